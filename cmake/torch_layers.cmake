@@ -1,0 +1,1 @@
+# The layers that need LibTorch, and the programs built on them.

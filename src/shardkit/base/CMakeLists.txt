@@ -1,0 +1,6 @@
+shardkit_layer(base
+  SOURCES
+    channel.cpp
+    error.cpp
+    interrupt.cpp
+  USES Threads::Threads)

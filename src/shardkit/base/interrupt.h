@@ -1,0 +1,16 @@
+#pragma once
+
+#include <chrono>
+
+namespace shardkit {
+
+/// How often a blocked call looks for an interrupt or a lost peer.
+inline constexpr std::chrono::milliseconds kPollInterval{50};
+
+/// Installs the function that long waits call to learn of Ctrl-C; it throws to end the wait. The
+/// Python front sets it once, at import. It may be called on any thread.
+void set_interrupt_check(void (*check)());
+
+void check_interrupt();
+
+}  // namespace shardkit
