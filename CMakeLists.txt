@@ -2,7 +2,8 @@ cmake_minimum_required(VERSION 3.22)
 project(shardkit VERSION 0.1.0 LANGUAGES CXX)
 
 option(SHARDKIT_TORCH "Build the layers that need LibTorch" ON)
-option(SHARDKIT_TESTS "Build the tests" OFF)
+option(SHARDKIT_TESTS "Define the target `tests`, which builds the tests" OFF)
+option(SHARDKIT_FUZZ "Define the target `fuzzers`; needs the flags of the fuzz preset" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -10,16 +11,30 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
+find_program(CCACHE_PROGRAM ccache)
+if(CCACHE_PROGRAM AND PROJECT_IS_TOP_LEVEL AND NOT DEFINED CMAKE_CXX_COMPILER_LAUNCHER)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE_PROGRAM})
+endif()
+# No source uses C++20 modules, and scanning for them would preprocess every file twice.
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+
+if(SHARDKIT_TESTS)
+  enable_testing()
+  add_custom_target(tests)
+endif()
+
 include(cmake/layer.cmake)
 include(cmake/dependencies.cmake)
 
 add_subdirectory(src/shardkit/base)
+
+add_subdirectory(src/shardkit/cli)
 
 if(SHARDKIT_TORCH)
   include(cmake/torch_layers.cmake)
 endif()
 
 if(SHARDKIT_TESTS)
-  enable_testing()
   add_subdirectory(tests/core)
+  add_subdirectory(tests/fuzz)
 endif()

@@ -1,9 +1,58 @@
+# Each library comes from the system if it is there, and otherwise from a pinned release.
+include(FetchContent)
+
+# shardkit_fetch(NAME GITHUB_REPOSITORY TAG [option...]) sets NAME_SOURCE_DIR.
+macro(shardkit_fetch name repository tag)
+  message(STATUS "${name} is not installed; fetching ${tag}")
+  FetchContent_Declare(${name}
+    GIT_REPOSITORY https://github.com/${repository}.git GIT_TAG ${tag} GIT_SHALLOW ON ${ARGN})
+  FetchContent_MakeAvailable(${name})
+endmacro()
+
+# Lets the variables set below override the fetched projects' options.
+set(CMAKE_POLICY_DEFAULT_CMP0077 NEW)
+
 find_package(Threads REQUIRED)
-find_package(nlohmann_json 3.10 REQUIRED)
-find_package(CLI11 2.1 REQUIRED)
-find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
+
+find_package(nlohmann_json 3.10 QUIET)
+if(NOT nlohmann_json_FOUND)
+  set(JSON_SystemInclude ON)
+  shardkit_fetch(nlohmann_json nlohmann/json v3.11.3)
+endif()
+
+find_package(CLI11 2.1 QUIET)
+if(NOT CLI11_FOUND)
+  shardkit_fetch(cli11 CLIUtils/CLI11 v2.4.2)
+endif()
+
+find_path(XXHASH_INCLUDE_DIR xxhash.h)
 add_library(xxhash_headers INTERFACE)
-target_include_directories(xxhash_headers SYSTEM INTERFACE ${XXHASH_INCLUDE_DIR})
+if(XXHASH_INCLUDE_DIR)
+  target_include_directories(xxhash_headers SYSTEM INTERFACE ${XXHASH_INCLUDE_DIR})
+else()
+  shardkit_fetch(xxhash Cyan4973/xxHash v0.8.3)
+  target_include_directories(xxhash_headers SYSTEM INTERFACE ${xxhash_SOURCE_DIR})
+endif()
+
+# For its CRC-32, which uses the processor's carry-less multiplication. Releases before 1.15 have
+# no CMake package.
+find_path(LIBDEFLATE_INCLUDE_DIR libdeflate.h)
+find_library(LIBDEFLATE_LIBRARY deflate)
+add_library(deflate_library INTERFACE)
+if(LIBDEFLATE_INCLUDE_DIR AND LIBDEFLATE_LIBRARY)
+  target_include_directories(deflate_library SYSTEM INTERFACE ${LIBDEFLATE_INCLUDE_DIR})
+  target_link_libraries(deflate_library INTERFACE ${LIBDEFLATE_LIBRARY})
+else()
+  set(LIBDEFLATE_BUILD_SHARED_LIB OFF)
+  set(LIBDEFLATE_BUILD_GZIP OFF)
+  shardkit_fetch(libdeflate ebiggers/libdeflate v1.23)
+  target_link_libraries(deflate_library INTERFACE libdeflate_static)
+endif()
+
 if(SHARDKIT_TESTS)
-  find_package(GTest REQUIRED)
+  find_package(GTest CONFIG QUIET)
+  if(NOT TARGET GTest::gmock_main)
+    set(INSTALL_GTEST OFF)
+    shardkit_fetch(googletest google/googletest v1.15.2)
+  endif()
 endif()

@@ -13,3 +13,9 @@ function(shardkit_layer name)
   target_link_libraries(shardkit_${name} PUBLIC ${ARG_USES} PRIVATE ${ARG_PRIVATE_USES})
   shardkit_warnings(shardkit_${name})
 endfunction()
+
+# Leaves a test program out of the default build, and builds it with the target `tests`.
+function(shardkit_test_program target)
+  set_target_properties(${target} PROPERTIES EXCLUDE_FROM_ALL ON)
+  add_dependencies(tests ${target})
+endfunction()

@@ -1,0 +1,47 @@
+# Every target does its own set-up. The work is in scripts/.
+.PHONY: build demo test bench lint format sanitize fuzz clean help
+.NOTPARALLEL:
+
+PY := .venv/bin/python
+SECONDS ?= 60
+# The recipe reads TEXT from the environment, so that no character in it means anything to make or sh.
+override TEXT := $(value TEXT)
+export TEXT
+
+build: ## Build the library, the Python package and .venv/bin/shardkit
+	@scripts/setup.sh system python
+	@scripts/build.sh release
+	@scripts/link_into_venv.sh
+
+demo: build ## Train on 2 ranks, save, resume on 3 and sample; TEXT=file picks the text
+	@examples/demo.sh "$$TEXT"
+
+test: build ## Run the C++ and Python tests
+	@scripts/build.sh release tests
+	ctest --preset release
+	$(PY) -m pytest tests
+
+bench: build ## Measure against PyTorch
+	$(PY) benchmarks/run.py
+
+lint: ## Check formatting, layering, types and likely bugs
+	@scripts/setup.sh system python linters
+	@scripts/lint.sh
+
+format: ## Format all code
+	@scripts/setup.sh linters
+	@scripts/format.sh
+
+sanitize: ## Run the torch-free tests under ASan with UBSan, and under TSan
+	@scripts/setup.sh system
+	@scripts/sanitize.sh
+
+fuzz: ## Run each parser's fuzzer for SECONDS=60; FUZZERS="pickle zip" picks some
+	@scripts/setup.sh system clang
+	@scripts/fuzz.sh "$(SECONDS)" $(FUZZERS)
+
+clean: ## Remove what was built, and keep .venv
+	rm -rf build python/shardkit/*.so .venv/bin/shardkit
+
+help: ## List these targets
+	@sed -n 's/^\([a-z]*\):.*## /\1\t/p' Makefile | expand -t 10

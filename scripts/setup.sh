@@ -1,0 +1,123 @@
+#!/usr/bin/env bash
+# Installs whatever is missing of the named groups, and nothing else.
+#   system   build tools and C++ libraries       python   .venv with torch and the test packages
+#   clang    clang with libFuzzer                linters  the linters, in .venv
+# PYTHON names the interpreter that .venv is made from.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+readonly groups=" $* " compiler=${CXX:-c++}
+python=${PYTHON:-python3}
+if [[ -x .venv/bin/python ]]; then python=.venv/bin/python; fi
+
+wants() { [[ $groups == *" $1 "* ]]; }
+has() { command -v "$1" >/dev/null; }
+die() {
+  echo "setup: $*" >&2
+  exit 1
+}
+
+# Asks the compiler, not the package manager, so that a library installed in any way counts.
+missing_libraries() {
+  local header package
+  while read -r header package; do
+    if ! printf '#if !__has_include(<%s>)\n#error\n#endif\n' "$header" |
+      $compiler -E -x c++ - &>/dev/null; then
+      echo "$package"
+    fi
+  done <<'LIBRARIES'
+CLI/CLI.hpp libcli11-dev
+gmock/gmock.h libgmock-dev
+gtest/gtest.h libgtest-dev
+libdeflate.h libdeflate-dev
+nlohmann/json.hpp nlohmann-json3-dev
+xxhash.h libxxhash-dev
+LIBRARIES
+}
+
+missing_python_parts() {
+  if ! has "$python"; then
+    printf '%s\n' python3 python3-venv python3-dev
+    return
+  fi
+  "$python" - <<'PYTHON'
+import importlib.util, os, sys, sysconfig
+name = "python%d.%d" % sys.version_info[:2]
+if not importlib.util.find_spec("ensurepip"):
+    print(name + "-venv")
+if not os.path.exists(os.path.join(sysconfig.get_path("include"), "Python.h")):
+    print(name + "-dev")
+PYTHON
+}
+
+missing_packages() {
+  if wants system; then
+    $compiler --version &>/dev/null || echo g++
+    has cmake || echo cmake
+    has ninja || echo ninja-build
+    missing_libraries
+  fi
+  if wants python || wants linters; then missing_python_parts; fi
+  if wants clang; then
+    has clang++ || echo clang
+    if ! echo 'extern "C" int LLVMFuzzerTestOneInput() { return 0; }' |
+      clang++ -fsanitize=fuzzer,address -x c++ - -o /dev/null &>/dev/null; then
+      echo libclang-rt-dev
+    fi
+  fi
+}
+
+install_packages() {
+  local as_root=(env DEBIAN_FRONTEND=noninteractive)
+  if ((EUID != 0)); then
+    has sudo || return
+    as_root=(sudo "${as_root[@]}")
+  fi
+  has apt-get || return
+  echo "setup: installing $*"
+  local apt=("${as_root[@]}" apt-get -qq -o DPkg::Lock::Timeout=300)
+  # An interrupted installation leaves dpkg refusing all others until this has run.
+  if compgen -G '/var/lib/dpkg/updates/*' >/dev/null; then "${as_root[@]}" dpkg --configure -a; fi
+  # One unreachable source fails the update, though the others may have all that we need.
+  "${apt[@]}" update || true
+  "${apt[@]}" install -y --no-install-recommends "$@" >/dev/null
+}
+
+make_venv() {
+  if [[ -x .venv/bin/python && -x .venv/bin/pip && ! -e .venv/.creating ]]; then return; fi
+  "$python" -c 'import sys; sys.exit(sys.version_info < (3, 10))' ||
+    die "$python is $("$python" -V), but 3.10 or later is needed; name one with PYTHON=..."
+  echo "setup: creating .venv"
+  mkdir -p .venv
+  touch .venv/.creating
+  rm -f .venv/.installed-* .venv/bin/python*
+  "${PYTHON:-python3}" -m venv .venv
+  # venv passes over a pip that an interrupted run left half written.
+  if [[ ! -x .venv/bin/pip ]] || ! .venv/bin/python -m pip --version &>/dev/null; then
+    "${PYTHON:-python3}" -m venv --clear .venv
+  fi
+  rm -f .venv/.creating
+}
+
+install_requirements() {
+  local list=requirements/$1.txt done=.venv/.installed-$1 begun=.venv/.installing-$1 repair=()
+  make_venv
+  if cmp -s "$list" "$done"; then return; fi
+  # pip would take a package that it was cut off in the middle of for an installed one.
+  if [[ -e $begun ]]; then repair=(--ignore-installed); fi
+  echo "setup: installing $list into .venv"
+  touch "$begun"
+  .venv/bin/python -m pip install --disable-pip-version-check "${repair[@]}" -r "$list" |
+    sed -u '/^Requirement already satisfied/d' ||
+    die "pip could not install $list; mend what it says above and run this again"
+  cp "$list" "$done"
+  rm "$begun"
+}
+
+mapfile -t missing < <(missing_packages)
+if ((${#missing[@]} > 0)) && ! install_packages "${missing[@]}"; then
+  die "these system packages are missing and could not be installed; as root, run:" \
+    "apt-get install ${missing[*]}"
+fi
+if wants python; then install_requirements dev; fi
+if wants linters; then install_requirements lint; fi

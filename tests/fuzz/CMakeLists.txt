@@ -1,0 +1,17 @@
+# One libFuzzer program for each *_fuzz.cpp here.
+file(GLOB sources CONFIGURE_DEPENDS *_fuzz.cpp)
+if(SHARDKIT_FUZZ)
+  add_custom_target(fuzzers)
+  foreach(source IN LISTS sources)
+    cmake_path(GET source STEM name)
+    add_executable(${name} ${source})
+    target_link_libraries(${name} PRIVATE shardkit_store)
+    target_link_options(${name} PRIVATE -fsanitize=fuzzer)
+    shardkit_warnings(${name})
+    add_dependencies(fuzzers ${name})
+  endforeach()
+elseif(sources)
+  # Never built. It puts the fuzzers into compile_commands.json, where clang-tidy finds them.
+  add_library(fuzzer_sources OBJECT EXCLUDE_FROM_ALL ${sources})
+  target_link_libraries(fuzzer_sources PRIVATE shardkit_store)
+endif()
