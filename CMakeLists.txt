@@ -27,6 +27,10 @@ include(cmake/layer.cmake)
 include(cmake/dependencies.cmake)
 
 add_subdirectory(src/shardkit/base)
+add_subdirectory(src/shardkit/layout)
+add_subdirectory(src/shardkit/io)
+add_subdirectory(src/shardkit/format)
+add_subdirectory(src/shardkit/store)
 
 add_subdirectory(src/shardkit/cli)
 

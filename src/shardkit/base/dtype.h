@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+namespace shardkit {
+
+/// The type of a tensor's elements. Files hold the names, so the order here is free to change.
+enum class DType : uint8_t {
+  kBool,
+  kUInt8,
+  kInt8,
+  kUInt16,
+  kInt16,
+  kUInt32,
+  kInt32,
+  kUInt64,
+  kInt64,
+  kFloat4E2M1FnX2,  ///< One element is a byte that packs two numbers, as in torch.
+  kFloat8E4M3Fn,
+  kFloat8E4M3Fnuz,
+  kFloat8E5M2,
+  kFloat8E5M2Fnuz,
+  kFloat8E8M0Fnu,
+  kFloat16,
+  kBFloat16,
+  kFloat32,
+  kFloat64,
+  kComplex32,
+  kComplex64,
+  kComplex128,
+};
+
+inline constexpr int kDTypeCount = static_cast<int>(DType::kComplex128) + 1;
+
+/// Bytes per element.
+int64_t dtype_size(DType dtype);
+
+/// torch's name without its prefix: "float32", "float8_e4m3fn".
+std::string_view dtype_name(DType dtype);
+std::optional<DType> dtype_from_name(std::string_view name);
+
+/// Whether the elements are real floating-point numbers.
+bool is_floating(DType dtype);
+bool is_complex(DType dtype);
+
+}  // namespace shardkit

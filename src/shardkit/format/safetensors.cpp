@@ -1,0 +1,186 @@
+#include "shardkit/format/safetensors.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstring>
+
+#include "shardkit/base/checked.h"
+#include "shardkit/format/json.h"
+
+namespace shardkit::format {
+namespace {
+
+static_assert(std::endian::native == std::endian::little, "files hold little-endian numbers");
+
+struct SafetensorsDType {
+  std::string_view name;
+  DType dtype;
+};
+
+constexpr std::array<SafetensorsDType, 20> kSafetensorsDTypes{{
+    {"F32", DType::kFloat32},
+    {"BF16", DType::kBFloat16},
+    {"F16", DType::kFloat16},
+    {"F64", DType::kFloat64},
+    {"BOOL", DType::kBool},
+    {"U8", DType::kUInt8},
+    {"I8", DType::kInt8},
+    {"U16", DType::kUInt16},
+    {"I16", DType::kInt16},
+    {"U32", DType::kUInt32},
+    {"I32", DType::kInt32},
+    {"U64", DType::kUInt64},
+    {"I64", DType::kInt64},
+    {"F4", DType::kFloat4E2M1FnX2},
+    {"F8_E4M3", DType::kFloat8E4M3Fn},
+    {"F8_E4M3FNUZ", DType::kFloat8E4M3Fnuz},
+    {"F8_E5M2", DType::kFloat8E5M2},
+    {"F8_E5M2FNUZ", DType::kFloat8E5M2Fnuz},
+    {"F8_E8M0", DType::kFloat8E8M0Fnu},
+    {"C64", DType::kComplex64},
+}};
+
+void append_dtype_and_shape(std::string& out, DType dtype, layout::Shape shape) {
+  if (!safetensors_has(dtype)) {
+    dtype = dtype == DType::kComplex32 ? DType::kFloat16 : DType::kFloat64;
+    shape.push_back(2);
+  } else if (dtype == DType::kFloat4E2M1FnX2) {
+    // The format counts 4-bit numbers where torch counts bytes.
+    if (shape.empty()) shape.push_back(1);
+    shape.back() = checked_mul(shape.back(), 2);
+  }
+  out.append(R"("dtype":")")
+      .append(std::ranges::find(kSafetensorsDTypes, dtype, &SafetensorsDType::dtype)->name)
+      .append(R"(","shape":)");
+  append_json_ints(out, shape);
+}
+
+int64_t entry_bytes(const SafetensorsEntry& entry) {
+  return checked_mul(layout::numel(entry.shape), dtype_size(entry.dtype));
+}
+
+SafetensorsEntry decode_safetensors_entry(const std::string& name, const Dict& fields) {
+  const Value& dtype = fields.at("dtype");
+  const auto* known =
+      std::ranges::find(kSafetensorsDTypes, dtype.as_string(), &SafetensorsDType::name);
+  if (known == kSafetensorsDTypes.end()) fail("the dtype ", to_string(dtype), " is not supported");
+
+  SafetensorsEntry entry{.name = name, .dtype = known->dtype};
+  for (const Value& size : fields.at("shape").items()) entry.shape.push_back(size.as_int());
+  if (entry.shape.size() > layout::kMaxDimensions) {
+    fail("it has ", entry.shape.size(), " dimensions; the limit is ", layout::kMaxDimensions);
+  }
+  if (entry.dtype == DType::kFloat4E2M1FnX2) {
+    if (entry.shape.empty() || entry.shape.back() % 2 != 0) {
+      fail("the rows of F4 ", layout::to_string(entry.shape), " do not end on whole bytes");
+    }
+    entry.shape.back() /= 2;
+  }
+
+  const Value& offsets = fields.at("data_offsets");
+  const int64_t bytes = entry_bytes(entry);
+  if (offsets.items().size() == 2) {
+    entry.offset = offsets.items()[0].as_int();
+    if (checked_add(entry.offset, bytes) == offsets.items()[1].as_int()) return entry;
+  }
+  fail("its shape needs ", bytes, " bytes but its data_offsets are ", to_string(offsets));
+}
+
+}  // namespace
+
+bool safetensors_has(DType dtype) {
+  return dtype != DType::kComplex32 && dtype != DType::kComplex128;
+}
+
+std::string encode_safetensors_header(const SafetensorsHeader& header) {
+  std::string out(kSafetensorsPrefix, '\0');
+  const auto begin_member = [&](std::string_view name) {
+    if (!is_utf8(name)) fail("the name ", quote(name), " is not UTF-8, which safetensors needs");
+    if (out.back() != '{') out += ',';
+    append_json_string(out, name);
+    out += ':';
+  };
+  out += '{';
+  if (!header.metadata.empty()) {
+    begin_member("__metadata__");
+    out += '{';
+    for (const auto& [key, text] : header.metadata) {
+      begin_member(key);
+      append_json_string(out, text);
+    }
+    out += '}';
+  }
+  int64_t offset = 0;
+  for (const SafetensorsEntry& entry : header.entries) {
+    if (entry.name == "__metadata__") fail("safetensors reserves the name ", quote(entry.name));
+    begin_member(entry.name);
+    out += '{';
+    append_dtype_and_shape(out, entry.dtype, entry.shape);
+    const int64_t end = checked_add(offset, entry_bytes(entry));
+    out += R"(,"data_offsets":)";
+    append_json_ints(out, std::array{offset, end});
+    out += '}';
+    offset = end;
+  }
+  out += '}';
+  out.resize(ceil_div(std::ssize(out), 8) * 8, ' ');
+
+  const int64_t length = std::ssize(out) - kSafetensorsPrefix;
+  if (length > kMaxSafetensorsHeader) {
+    fail("the safetensors header of ", header.entries.size(), " tensors needs ", length,
+         " bytes; the limit is ", kMaxSafetensorsHeader);
+  }
+  std::memcpy(out.data(), &length, sizeof length);
+  return out;
+}
+
+int64_t decode_safetensors_length(std::string_view prefix, int64_t file_size) {
+  uint64_t length = 0;
+  if (prefix.size() < sizeof length) fail("it has ", file_size, " bytes, too few for safetensors");
+  std::memcpy(&length, prefix.data(), sizeof length);
+  if (length > kMaxSafetensorsHeader) {
+    fail("its header claims ", length, " bytes; the limit is ", kMaxSafetensorsHeader);
+  }
+  if (static_cast<int64_t>(length) > file_size - kSafetensorsPrefix) {
+    fail("its header claims ", length, " bytes but the file has ", file_size);
+  }
+  return static_cast<int64_t>(length);
+}
+
+SafetensorsHeader decode_safetensors_header(std::string_view json, int64_t data_size) {
+  const Value root = parse_json(json);
+  SafetensorsHeader header;
+  for (const auto& [name, fields] : root.as_dict()) {
+    try {
+      if (name.as_string() != "__metadata__") {
+        header.entries.push_back(decode_safetensors_entry(name.as_string(), fields.as_dict()));
+      } else if (!fields.is(Value::Kind::kNone)) {
+        for (const auto& [key, text] : fields.as_dict()) {
+          header.metadata[key.as_string()] = text.as_string();
+        }
+      }
+    } catch (const Error& error) {
+      fail("the header's entry ", to_string(name, 200), ": ", error.what());
+    }
+  }
+  // An empty tensor shares its offset with the next one, and must come first.
+  std::ranges::stable_sort(header.entries, {}, [](const SafetensorsEntry& entry) {
+    return std::pair(entry.offset, entry_bytes(entry) != 0);
+  });
+  int64_t end = 0;
+  for (const SafetensorsEntry& entry : header.entries) {
+    if (entry.offset != end) {
+      fail(quote(entry.name), " starts at byte ", entry.offset, " of the data; expected ", end);
+    }
+    end += entry_bytes(entry);
+    if (end > data_size) {
+      fail("it is cut short: ", quote(entry.name), " ends at byte ", end,
+           " of the data, but there are ", data_size);
+    }
+  }
+  if (end != data_size) fail("its tensors take ", end, " bytes but its data has ", data_size);
+  return header;
+}
+
+}  // namespace shardkit::format

@@ -1,0 +1,109 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace shardkit::io {
+
+using Bytes = std::span<const std::byte>;
+using MutableBytes = std::span<std::byte>;
+
+inline Bytes as_bytes(std::string_view text) {
+  return std::as_bytes(std::span(text));
+}
+
+// Every call below throws an Error that names the path and gives the system's reason.
+
+/// Several threads may read at once.
+class ReadableFile {
+ public:
+  virtual ~ReadableFile() = default;
+
+  /// The size when it was opened.
+  [[nodiscard]] virtual int64_t size() const = 0;
+
+  /// Fills the buffers, in order, with the bytes from `offset` on. A file that ends first throws.
+  virtual void read_scattered(int64_t offset, std::span<const MutableBytes> buffers) const = 0;
+
+  void read(int64_t offset, MutableBytes buffer) const { read_scattered(offset, {&buffer, 1}); }
+
+  /// Checks the range against the file's size before it allocates.
+  [[nodiscard]] std::string read_string(int64_t offset, int64_t length) const;
+};
+
+/// A new file, written from front to back by one thread. Nothing is buffered in the process.
+class WritableFile {
+ public:
+  virtual ~WritableFile() = default;
+
+  virtual void append_gathered(std::span<const Bytes> buffers) = 0;
+  void append(Bytes buffer) { append_gathered({&buffer, 1}); }
+
+  /// Makes the contents survive a loss of power, and closes the file. The name survives only once
+  /// its folder has been synced. A file that is destroyed without this call may hold anything.
+  virtual void sync_and_close() = 0;
+};
+
+/// Held until it is destroyed or the process ends.
+class FileLock {
+ public:
+  virtual ~FileLock() = default;
+};
+
+struct FileStatus {
+  bool is_folder = false;
+  int64_t size = 0;
+};
+
+/// The one way in which shardkit touches files, so that tests can fail any operation or forget
+/// what was not synced. It may be used from several threads.
+class FileSystem {
+ public:
+  virtual ~FileSystem() = default;
+
+  /// Opens a regular file.
+  virtual std::unique_ptr<ReadableFile> open(const std::string& path) = 0;
+  /// Throws if the path exists: files are replaced by `rename`, never rewritten.
+  virtual std::unique_ptr<WritableFile> create(const std::string& path) = 0;
+
+  /// Nothing if the path does not exist. Links are followed.
+  virtual std::optional<FileStatus> status(const std::string& path) = 0;
+  /// The names in a folder, sorted; none if it does not exist.
+  virtual std::vector<std::string> list(const std::string& folder) = 0;
+
+  /// Replaces `to` atomically.
+  virtual void rename(const std::string& from, const std::string& to) = 0;
+  /// False if there was no such file.
+  virtual bool remove(const std::string& path) = 0;
+
+  /// Makes one folder, unless it exists.
+  virtual void make_folder(const std::string& path) = 0;
+  /// Removes a folder if it exists and is empty.
+  virtual void remove_folder_if_empty(const std::string& path) = 0;
+  /// Makes what was created, renamed and removed in a folder survive a loss of power.
+  virtual void sync_folder(const std::string& path) = 0;
+
+  /// Null if someone else holds the file's advisory lock. It succeeds where the file is missing or
+  /// the file system has no locks, so safety must never depend on it.
+  virtual std::unique_ptr<FileLock> try_lock(const std::string& path) = 0;
+};
+
+FileSystem& posix_file_system();
+
+std::string join_path(std::string_view folder, std::string_view name);
+/// "a" for "a/b/", "." for "a", and "/" for "/a".
+std::string parent_path(std::string_view path);
+
+/// Makes a folder and any missing parents, durably.
+void make_folders(FileSystem& files, const std::string& path);
+
+/// A whole file. One that is larger than `max_bytes` is refused unread.
+std::string read_file(FileSystem& files, const std::string& path, int64_t max_bytes);
+
+}  // namespace shardkit::io

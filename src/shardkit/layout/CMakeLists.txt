@@ -1,0 +1,4 @@
+shardkit_layer(layout
+  SOURCES
+    box.cpp
+  USES shardkit_base)

@@ -1,0 +1,37 @@
+// Recognises what a path holds.
+#include "shardkit/base/checksum.h"
+#include "shardkit/store/source.h"
+
+namespace shardkit::store {
+namespace {
+
+/// Empty if the two runs of ranks did not all open one checkpoint.
+std::string common_identity(std::string_view lower, std::string_view higher) {
+  return std::string(lower == higher ? lower : std::string_view());
+}
+
+}  // namespace
+
+std::unique_ptr<Source> open(const std::string& path, io::FileSystem& files) {
+  if (!files.status(path)) fail("there is no checkpoint at ", quote(path), ": it does not exist");
+  // Each format's opener returns null for a path that is not of its format.
+  fail("there is no checkpoint at ", quote(path), ": it is in no format that shardkit reads");
+}
+
+std::unique_ptr<Source> open(const std::string& path, Channel& channel, io::FileSystem& files) {
+  // Another job may commit between one rank's look and the next one's.
+  constexpr int kAttempts = 3;
+  for (int attempt = 0; attempt < kAttempts; ++attempt) {
+    std::unique_ptr<Source> source;
+    std::string identity;
+    channel.together("load", [&] {
+      source = open(path, files);
+      identity = to_hex(source->identity());
+    });
+    if (!channel.combine("load", identity, common_identity).empty()) return source;
+  }
+  fail("load: the ranks found different checkpoints; all must be given the same path, in a file ",
+       "system that they share");
+}
+
+}  // namespace shardkit::store

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "shardkit/base/channel.h"
+#include "shardkit/io/file_system.h"
+#include "shardkit/store/snapshot.h"
+#include "shardkit/store/source.h"
+
+namespace shardkit::store {
+
+struct SavePlan;
+
+/// Lets a save skip the planning of who writes what, while every rank's tensors keep their order,
+/// dtypes, shapes and boxes. It serves one save at a time and holds none of the caller's memory.
+struct PlanCache {
+  std::shared_ptr<const SavePlan> plan;
+};
+
+struct SaveOptions {
+  PlanCache* plan_cache = nullptr;
+  /// Recorded in the manifest, for choosing the best step. Rank 0's count.
+  std::map<std::string, double> metrics;
+  io::FileSystem* files = &io::posix_file_system();
+};
+
+struct SaveResult {
+  int64_t bytes_written = 0;  ///< The size of this rank's data file.
+  bool reused_plan = false;
+  /// On rank 0, why files that are no longer needed could not be deleted. The save stands.
+  std::vector<std::string> warnings;
+};
+
+/// Writes the ranks' snapshots as one checkpoint in the folder `path`, and replaces any that is
+/// there. Whatever happens meanwhile, the folder holds the old checkpoint or the new one, whole.
+///
+/// Every rank must call it; all return once the checkpoint is durable, or all throw the same error.
+/// It may run on any thread that has the channel to itself. The pieces must not change meanwhile.
+///
+/// The trees are merged. An entry of a mapping that only some ranks hold is saved. Plain values
+/// under one key must be equal, and so must the bytes of one box, unless they are in a per-rank
+/// value. The distinct boxes of a tensor must cover it exactly; replicas share the writing.
+SaveResult save(const std::string& path, const Snapshot& snapshot, Channel& channel,
+                const SaveOptions& options = {});
+
+struct CopyOptions {
+  /// A new data file is begun at this size. A tensor is never split between files.
+  int64_t max_file_bytes = int64_t{5} << 30;
+  /// Counts the tensors' bytes.
+  Progress progress;
+  io::FileSystem* files = &io::posix_file_system();
+};
+
+/// Writes all that `source` holds as a checkpoint in `path`, from one process, with the guarantees
+/// of `save`. Tensors stream through a buffer of 8 MiB, and are named by their paths in the tree.
+void save_copy(const std::string& path, Source& source, const CopyOptions& options = {});
+
+}  // namespace shardkit::store

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+#include "shardkit/base/dtype.h"
+#include "shardkit/format/value.h"
+#include "shardkit/layout/box.h"
+
+namespace shardkit::store {
+
+/// A box of a tensor and its elements: row-major, in host memory that the caller owns.
+struct Piece {
+  layout::Box box;
+  const std::byte* data = nullptr;
+};
+
+/// What one rank holds of a tensor. Empty pieces are ignored.
+struct LocalTensor {
+  DType dtype = DType::kFloat32;
+  layout::Shape shape;  ///< Of the whole tensor.
+  std::vector<Piece> pieces;
+  /// Replicas may differ, even in shape, and the lowest rank's is saved: for a module's buffers.
+  bool lowest_rank_wins = false;
+};
+
+/// One rank's state. The tree's tensor leaves are positions in `tensors`.
+struct Snapshot {
+  format::Value tree;
+  std::vector<LocalTensor> tensors;
+};
+
+}  // namespace shardkit::store

@@ -1,0 +1,116 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "shardkit/base/channel.h"
+#include "shardkit/base/dtype.h"
+#include "shardkit/format/value.h"
+#include "shardkit/io/file_system.h"
+#include "shardkit/layout/box.h"
+
+namespace shardkit::store {
+
+struct TensorInfo {
+  std::string name;
+  DType dtype = DType::kFloat32;
+  layout::Shape shape;
+
+  [[nodiscard]] int64_t bytes() const;
+};
+
+struct ReadRequest {
+  size_t tensor = 0;  ///< A position in `Source::tensors()`.
+  layout::Box box;
+  /// Room for the box, row-major, in the stored dtype. `check` does not use it.
+  std::byte* target = nullptr;
+};
+
+/// Told the bytes done so far and in all. It may throw to stop the work.
+using Progress = std::function<void(int64_t done, int64_t total)>;
+
+struct VerifyOptions {
+  /// Callers that pass 0 to `parts - 1` verify everything between them.
+  int part = 0;
+  int parts = 1;
+  Progress progress;
+};
+
+/// An opened checkpoint of any format, for one thread at a time. Its errors name the file and the
+/// tensor; the caller adds the operation.
+class Source {
+ public:
+  /// All that is known without reading a tensor.
+  struct Contents {
+    std::string format;  ///< "shardkit", "safetensors"...
+    std::string path;
+    format::Value tree;  ///< Its tensor leaves are positions in `tensors`.
+    std::vector<TensorInfo> tensors;
+    int world_size = 0;  ///< How many ranks saved it; 0 if the format does not say.
+  };
+
+  Source(const Source&) = delete;
+  Source& operator=(const Source&) = delete;
+  virtual ~Source() = default;
+
+  [[nodiscard]] const std::string& format_name() const { return contents_.format; }
+  [[nodiscard]] const std::string& path() const { return contents_.path; }
+  [[nodiscard]] const format::Value& tree() const { return contents_.tree; }
+  [[nodiscard]] const std::vector<TensorInfo>& tensors() const { return contents_.tensors; }
+  [[nodiscard]] int world_size() const { return contents_.world_size; }
+
+  /// The boxes in which a tensor is stored. They cover it exactly.
+  [[nodiscard]] virtual std::vector<layout::Box> stored_boxes(size_t tensor) const = 0;
+
+  /// Equal for two openings of one checkpoint. By default, a checksum of the contents.
+  [[nodiscard]] virtual uint64_t identity() const;
+
+  /// Throws if a request is out of bounds, or a file that it needs is missing or of the wrong size.
+  void check(std::span<const ReadRequest> requests);
+
+  /// Checks the requests, then fills their targets and verifies the checksums of what it reads.
+  /// If a checksum fails, what the targets hold is unspecified.
+  void read(std::span<const ReadRequest> requests);
+
+  /// Reads every byte, in bounded memory, and throws at the first damage. By default, it reads
+  /// each stored box.
+  virtual void verify(const VerifyOptions& options);
+
+  /// The bytes taken from files so far.
+  [[nodiscard]] int64_t bytes_read() const { return bytes_read_; }
+
+ protected:
+  explicit Source(Contents contents) : contents_(std::move(contents)) {}
+
+  // Both are given only requests that are in bounds and not empty.
+  virtual void check_files(std::span<const ReadRequest> requests) = 0;
+  virtual void read_boxes(std::span<const ReadRequest> requests) = 0;
+
+  void count_bytes_read(int64_t bytes) { bytes_read_ += bytes; }
+
+ private:
+  [[nodiscard]] std::vector<ReadRequest> in_bounds(std::span<const ReadRequest> requests) const;
+
+  Contents contents_;
+  int64_t bytes_read_ = 0;
+};
+
+/// Opens the checkpoint at `path`, whatever its format. `files` must outlive the source.
+std::unique_ptr<Source> open(const std::string& path,
+                             io::FileSystem& files = io::posix_file_system());
+
+/// Every rank must call it. All get the same checkpoint, or all throw the same error.
+std::unique_ptr<Source> open(const std::string& path, Channel& channel,
+                             io::FileSystem& files = io::posix_file_system());
+
+/// Every rank must call it, with its own requests. No target is written on any rank until all have
+/// passed `check`, and a failure on one rank is thrown on all.
+void read(Source& source, std::span<const ReadRequest> requests, Channel& channel);
+
+}  // namespace shardkit::store
