@@ -1,4 +1,5 @@
 shardkit_layer(layout
   SOURCES
     box.cpp
+    grid.cpp
   USES shardkit_base)

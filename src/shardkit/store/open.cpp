@@ -1,5 +1,7 @@
 // Recognises what a path holds.
 #include "shardkit/base/checksum.h"
+#include "shardkit/store/folder.h"
+#include "shardkit/store/native_source.h"
 #include "shardkit/store/source.h"
 
 namespace shardkit::store {
@@ -13,8 +15,15 @@ std::string common_identity(std::string_view lower, std::string_view higher) {
 }  // namespace
 
 std::unique_ptr<Source> open(const std::string& path, io::FileSystem& files) {
-  if (!files.status(path)) fail("there is no checkpoint at ", quote(path), ": it does not exist");
+  const std::optional<io::FileStatus> status = files.status(path);
+  if (!status) fail("there is no checkpoint at ", quote(path), ": it does not exist");
   // Each format's opener returns null for a path that is not of its format.
+  if (auto source = open_native(path, files)) return source;
+  // Before the foreign formats, which would take the data files for whole safetensors.
+  if (status->is_folder && has_save_files(files, path)) {
+    fail("there is no checkpoint at ", quote(path), ": it has data files but no manifest.json, ",
+         "so a save is still running or was interrupted");
+  }
   fail("there is no checkpoint at ", quote(path), ": it is in no format that shardkit reads");
 }
 

@@ -1,0 +1,164 @@
+#include "shardkit/format/data_file.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstring>
+#include <unordered_set>
+
+#include "shardkit/base/checked.h"
+#include "shardkit/base/checksum.h"
+#include "shardkit/format/safetensors.h"
+
+namespace shardkit::format {
+namespace {
+
+/// A tensor's position, a cell's number and a block size.
+using IndexRow = std::array<int64_t, 3>;
+
+constexpr int64_t kMinBlockBytes = 256;
+
+/// A read is widened to whole blocks, so they must be small beside the piece; at 4 KiB their
+/// checksums cost 0.2% of the space.
+int64_t block_size_for(int64_t piece_size) {
+  return std::clamp<int64_t>(static_cast<int64_t>(std::bit_floor<uint64_t>(piece_size / 32)),
+                             kMinBlockBytes, 4096);
+}
+
+/// Finds cells by number. A file's cells of one tensor ascend, so each search resumes the last.
+class CellFinder {
+ public:
+  explicit CellFinder(std::span<const StoredTensor> tensors) : tensors_(tensors) {}
+
+  struct Found {
+    layout::Shape shape;
+    int64_t bytes;
+    int64_t owner;
+  };
+
+  Found find(CellId id) {
+    if (id.tensor < 0 || id.tensor >= std::ssize(tensors_)) fail("there is no tensor ", id.tensor);
+    if (id.tensor != first_.tensor || id.cell < first_.cell) {
+      first_ = {id.tensor, 0};
+      grid_ = 0;
+    }
+    const StoredTensor& tensor = tensors_[id.tensor];
+    for (; id.cell >= 0 && grid_ < tensor.grids.size(); ++grid_) {
+      const layout::Grid& grid = tensor.grids[grid_];
+      if (id.cell - first_.cell < grid.cell_count()) {
+        layout::Shape shape = grid.cell_shape();
+        const int64_t bytes = layout::numel(shape) * dtype_size(tensor.dtype);
+        return {std::move(shape), bytes, grid.cell_owner(id.cell - first_.cell)};
+      }
+      first_.cell += grid.cell_count();
+    }
+    fail(quote(tensor.name), " has no box ", id.cell);
+  }
+
+ private:
+  std::span<const StoredTensor> tensors_;
+  CellId first_;  ///< The first cell of the grid `grid_`.
+  size_t grid_ = 0;
+};
+
+/// Sets the offsets of pieces whose sizes are known, and returns the size of the file.
+int64_t place_pieces(std::vector<StoredPiece>& pieces, int64_t head_size) {
+  int64_t end = head_size;
+  for (StoredPiece& piece : pieces) {
+    piece.offset = end;
+    end = checked_add(end, piece.size);
+  }
+  for (StoredPiece& piece : pieces) {
+    piece.checksums_offset = end;
+    end = checked_add(end, ceil_div(piece.size, piece.block_size) * kChecksumBytes);
+  }
+  return end;
+}
+
+/// Further cells of one tensor in one file need names of their own. Readers go by the index.
+void rename_further_cells(std::span<SafetensorsEntry> entries, std::span<const CellId> cells) {
+  std::unordered_set<std::string> taken;
+  for (size_t i = 1; i < cells.size(); ++i) {
+    if (cells[i].tensor != cells[i - 1].tensor) continue;
+    if (taken.empty()) {
+      for (const SafetensorsEntry& entry : entries) taken.insert(entry.name);
+    }
+    while (!taken.insert(entries[i].name).second) entries[i].name += concat("@", cells[i].cell);
+  }
+}
+
+}  // namespace
+
+DataFileHead encode_data_file_head(uint64_t id, int64_t number,
+                                   std::span<const StoredTensor> tensors,
+                                   std::vector<CellId> cells) {
+  // Wide dtypes go first, which aligns every piece without the padding that safetensors forbids.
+  std::ranges::sort(cells, {}, [&](const CellId& cell) {
+    return std::pair(-dtype_size(tensors[cell.tensor].dtype), cell);
+  });
+  SafetensorsHeader header{
+      .metadata = {{"shardkit_id", to_hex(id)}, {"shardkit_file", std::to_string(number)}}};
+  header.entries.push_back({"__index__", DType::kInt64, {std::ssize(cells), 3}});
+
+  DataFileHead head;
+  std::vector<IndexRow> index;
+  int64_t blocks = 0;
+  CellFinder finder(tensors);
+  for (const CellId& cell : cells) {
+    CellFinder::Found found = finder.find(cell);
+    const StoredTensor& tensor = tensors[cell.tensor];
+    const int64_t block_size = block_size_for(found.bytes);
+    header.entries.push_back({tensor.name, tensor.dtype, std::move(found.shape)});
+    head.pieces.push_back({.id = cell, .size = found.bytes, .block_size = block_size});
+    index.push_back({cell.tensor, cell.cell, block_size});
+    blocks += ceil_div(found.bytes, block_size);
+  }
+  rename_further_cells(std::span(header.entries).subspan(1), cells);
+  header.entries.push_back({"__checksums__", DType::kUInt8, {blocks, kChecksumBytes}});
+
+  head.bytes = encode_safetensors_header(header);
+  head.bytes.append(reinterpret_cast<const char*>(index.data()), index.size() * sizeof(IndexRow));
+  head.record = {.size = place_pieces(head.pieces, std::ssize(head.bytes)),
+                 .head_size = std::ssize(head.bytes),
+                 .head_checksum = checksum(head.bytes)};
+  return head;
+}
+
+std::vector<StoredPiece> decode_data_file_head(std::string_view head, int64_t number,
+                                               const FileRecord& record,
+                                               std::span<const StoredTensor> tensors) {
+  if (const uint64_t found = checksum(head); found != record.head_checksum) {
+    fail("its header should have the checksum ", to_hex(record.head_checksum), " but has ",
+         to_hex(found));
+  }
+  std::string_view index =
+      head.substr(kSafetensorsPrefix + decode_safetensors_length(head, std::ssize(head)));
+  if (index.size() % sizeof(IndexRow) != 0) fail("its index has ", index.size(), " bytes");
+
+  std::vector<StoredPiece> pieces;
+  pieces.reserve(index.size() / sizeof(IndexRow));
+  CellFinder finder(tensors);
+  for (; !index.empty(); index.remove_prefix(sizeof(IndexRow))) {
+    IndexRow row{};
+    std::memcpy(row.data(), index.data(), sizeof row);
+    const auto [tensor, cell, block_size] = row;
+    const CellFinder::Found found = finder.find({tensor, cell});
+    if (found.owner != number) {
+      fail("its index lists a box of ", quote(tensors[tensor].name), " from file ", found.owner);
+    }
+    if (block_size < kMinBlockBytes || block_size > kMaxBlockBytes) {
+      fail("its index has the block size ", block_size);
+    }
+    pieces.push_back({.id = {tensor, cell}, .size = found.bytes, .block_size = block_size});
+  }
+  if (const int64_t size = place_pieces(pieces, std::ssize(head)); size != record.size) {
+    fail("its index accounts for ", size, " of its ", record.size, " bytes");
+  }
+  return pieces;
+}
+
+uint64_t block_checksum(std::span<const std::byte> block, int64_t offset, uint64_t head_checksum) {
+  return checksum(block.data(), block.size()) ^ (head_checksum + static_cast<uint64_t>(offset));
+}
+
+}  // namespace shardkit::format

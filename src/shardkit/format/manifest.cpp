@@ -1,0 +1,204 @@
+#include "shardkit/format/manifest.h"
+
+#include <algorithm>
+#include <array>
+#include <unordered_set>
+
+#include "shardkit/base/checked.h"
+#include "shardkit/base/checksum.h"
+#include "shardkit/format/tree.h"
+#include "shardkit/format/value_json.h"
+
+namespace shardkit::format {
+namespace {
+
+std::string manifest_first_line(uint64_t body_checksum) {
+  return concat(kManifestMagic, R"("checksum":")", to_hex(body_checksum), "\",\n");
+}
+
+std::string manifest_body_start() {
+  return concat(R"("version":)", kFormatVersion, R"(,"id":")");
+}
+
+/// Starts the next element of an array or object on a line of its own.
+std::string& next_line(std::string& out) {
+  return out += out.back() == '[' || out.back() == '{' ? "\n" : ",\n";
+}
+
+void append_stored_tensor(std::string& out, const StoredTensor& tensor) {
+  append_json_string(out += R"({"name":)", tensor.name);
+  append_json_string(out += R"(,"dtype":)", dtype_name(tensor.dtype));
+  append_json_ints(out += R"(,"shape":)", tensor.shape);
+  out += R"(,"grids":[)";
+  for (const layout::Grid& grid : tensor.grids) {
+    append_json_int(out += out.back() == '[' ? "[" : ",[", grid.owner);
+    for (const layout::Axis& axis : grid.axes) {
+      append_json_ints(out += ',', std::array{axis.offset, axis.size, axis.count, axis.step});
+    }
+    out += ']';
+  }
+  out += "]}";
+}
+
+int64_t int_between(const Value& json, int64_t least, int64_t most, std::string_view what) {
+  const int64_t number = json.as_int();
+  if (number < least || number > most) {
+    fail(what, " is ", number, "; expected ", least, " to ", most);
+  }
+  return number;
+}
+
+const List& items_of_length(const Value& json, size_t length) {
+  if (json.items().size() != length) {
+    fail("expected ", length, " items but found ", to_string(json));
+  }
+  return json.items();
+}
+
+layout::Grid decode_grid(const Value& json, const layout::Shape& shape) {
+  const List& items = items_of_length(json, shape.size() + 1);
+  layout::Grid grid{.owner = int_between(items[0], 0, INT32_MAX, "a file's number")};
+  grid.axes.reserve(shape.size());
+  for (size_t d = 0; d < shape.size(); ++d) {
+    const List& numbers = items_of_length(items[d + 1], 4);
+    layout::Axis& axis = grid.axes.emplace_back();
+    axis.offset = int_between(numbers[0], 0, shape[d], "an offset");
+    const int64_t room = shape[d] - axis.offset;
+    axis.size = int_between(numbers[1], 1, room, "a size");
+    axis.count =
+        int_between(numbers[2], 1, std::min(room / axis.size, kMaxCellsPerTensor), "a count");
+    const bool several = axis.count > 1;
+    axis.step = int_between(numbers[3], several ? 1 : 0, several ? INT32_MAX : 0, "a step");
+  }
+  return grid;
+}
+
+void decode_tensor_layout(const Dict& fields, StoredTensor& tensor) {
+  const std::optional<DType> dtype = dtype_from_name(fields.at("dtype").as_string());
+  if (!dtype) fail("the dtype ", to_string(fields.at("dtype")), " is unknown; upgrade shardkit");
+  tensor.dtype = *dtype;
+  for (const Value& size : fields.at("shape").items()) tensor.shape.push_back(size.as_int());
+  if (tensor.shape.size() > layout::kMaxDimensions) {
+    fail("it has ", tensor.shape.size(), " dimensions; the limit is ", layout::kMaxDimensions);
+  }
+  checked_mul(layout::numel(tensor.shape), dtype_size(tensor.dtype));
+
+  std::vector<layout::Box> extents;
+  int64_t cells = 0;
+  for (const Value& json : fields.at("grids").items()) {
+    const layout::Grid& grid = tensor.grids.emplace_back(decode_grid(json, tensor.shape));
+    extents.push_back(grid.extent());
+    cells = checked_add(cells, grid.cell_count());
+  }
+  if (cells > kMaxCellsPerTensor) {
+    fail("it has ", cells, " boxes; the limit is ", kMaxCellsPerTensor);
+  }
+  layout::check_cover(tensor.shape, extents);
+}
+
+std::vector<StoredTensor> decode_stored_tensors(const List& items) {
+  std::vector<StoredTensor> tensors(items.size());
+  std::unordered_set<std::string_view> names(items.size());
+  for (size_t i = 0; i < items.size(); ++i) {
+    tensors[i].name = items[i].as_dict().at("name").as_string();
+    try {
+      if (!names.insert(tensors[i].name).second) fail("the name is repeated");
+      decode_tensor_layout(items[i].as_dict(), tensors[i]);
+    } catch (const Error& error) {
+      fail("tensor ", quote(tensors[i].name), ": ", error.what());
+    }
+  }
+  return tensors;
+}
+
+std::map<int64_t, FileRecord> decode_file_records(const List& items) {
+  std::map<int64_t, FileRecord> files;
+  int64_t total = 0;
+  for (const Value& json : items) {
+    const List& fields = items_of_length(json, 4);
+    const int64_t number = int_between(fields[0], 0, INT32_MAX, "a file's number");
+    const int64_t size = int_between(fields[1], 8, INT64_MAX - total, "a file's size");
+    const int64_t head_size = int_between(fields[2], 8, size, "the size of a file's head");
+    const std::optional<uint64_t> head_checksum = from_hex(fields[3].as_string());
+    if (!head_checksum) fail(to_string(fields[3]), " is not a checksum");
+    if (!files.emplace(number, FileRecord{size, head_size, *head_checksum}).second) {
+      fail("file ", number, " is listed twice");
+    }
+    total += size;
+  }
+  return files;
+}
+
+}  // namespace
+
+std::string seal_manifest(std::string_view body) {
+  return manifest_first_line(checksum(body)).append(body);
+}
+
+std::string encode_manifest(const Manifest& manifest) {
+  std::string out = manifest_body_start() + to_hex(manifest.id);
+  append_json_int(out += R"(","world_size":)", manifest.world_size);
+  out += ",\n\"metrics\":{";
+  for (const auto& [name, number] : manifest.metrics) {
+    if (!is_utf8(name)) fail("the name of the metric ", quote(name), " is not UTF-8");
+    append_json_string(next_line(out), name);
+    append_tree_json(out += ':', number);
+  }
+  out += "},\n\"files\":[";
+  for (const auto& [number, file] : manifest.files) {
+    append_json_ints(next_line(out), std::array{number, file.size, file.head_size});
+    out.back() = ',';
+    append_json_string(out, to_hex(file.head_checksum));
+    out += ']';
+  }
+  out += "],\n\"tensors\":[";
+  for (const StoredTensor& tensor : manifest.tensors) append_stored_tensor(next_line(out), tensor);
+  append_tree_json(out += "],\n\"tree\":", manifest.tree);
+  out = seal_manifest(out += "}\n");
+
+  // Never commit what no reader would accept. A value takes two bytes or more, so only a text
+  // this large can hold too many.
+  if (std::ssize(out) > kMaxManifestBytes) {
+    fail("the manifest needs ", out.size(), " bytes and the limit is ", kMaxManifestBytes,
+         "; save large values as tensors");
+  }
+  if (std::ssize(out) >= 2 * kTreeJsonLimits.max_values) parse_json(out, kTreeJsonLimits);
+  return out;
+}
+
+uint64_t decode_manifest_id(std::string_view text) {
+  const size_t line_size = manifest_first_line(0).size();
+  if (text.size() < line_size) fail("it is cut short at ", text.size(), " bytes");
+  const std::string_view body = text.substr(line_size);
+  const uint64_t found = checksum(body);
+  if (!text.starts_with(manifest_first_line(found))) {
+    fail("it is damaged: its contents have the checksum ", to_hex(found), " but its first line is ",
+         quote(text.substr(0, line_size - 1)));
+  }
+  const std::string start = manifest_body_start();
+  if (!body.starts_with(start)) {
+    fail("it begins ", quote(body.substr(0, std::min<size_t>(body.find(','), 40))),
+         " and this release reads format version ", kFormatVersion, "; upgrade shardkit");
+  }
+  const std::optional<uint64_t> id = from_hex(body.substr(start.size(), 16));
+  if (!id) fail("its id is not 16 hexadecimal digits");
+  return *id;
+}
+
+Manifest decode_manifest(std::string_view text) {
+  Manifest manifest{.id = decode_manifest_id(text)};
+  const Value root = parse_json(text, kTreeJsonLimits);
+  const Dict& fields = root.as_dict();
+  manifest.world_size =
+      static_cast<int>(int_between(fields.at("world_size"), 0, INT32_MAX, "world_size"));
+  for (const auto& [name, number] : fields.at("metrics").as_dict()) {
+    manifest.metrics[name.as_string()] = tree_from_json(number).as_float();
+  }
+  manifest.files = decode_file_records(fields.at("files").items());
+  manifest.tensors = decode_stored_tensors(fields.at("tensors").items());
+  manifest.tree = tree_from_json(fields.at("tree"));
+  check_tree(manifest.tree, manifest.tensors.size());
+  return manifest;
+}
+
+}  // namespace shardkit::format

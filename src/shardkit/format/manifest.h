@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "shardkit/base/dtype.h"
+#include "shardkit/format/value.h"
+#include "shardkit/layout/grid.h"
+
+namespace shardkit::format {
+
+inline constexpr int kFormatVersion = 1;
+inline constexpr int64_t kMaxManifestBytes = int64_t{1} << 30;
+inline constexpr int64_t kMaxCellsPerTensor = int64_t{1} << 22;
+
+/// Every manifest of every version begins with this.
+inline constexpr std::string_view kManifestMagic = R"({"format":"shardkit",)";
+
+struct StoredTensor {
+  std::string name;
+  DType dtype = DType::kFloat32;
+  layout::Shape shape;
+  /// They cover the tensor exactly. A cell's owner is the number of the data file that holds it.
+  /// Cells are numbered from the first grid's on through the last one's.
+  std::vector<layout::Grid> grids;
+
+  bool operator==(const StoredTensor&) const = default;
+};
+
+struct FileRecord {
+  int64_t size = 0;
+  int64_t head_size = 0;  ///< The safetensors header and the index.
+  uint64_t head_checksum = 0;
+
+  bool operator==(const FileRecord&) const = default;
+};
+
+/// What manifest.json holds. docs/format.md is the specification.
+struct Manifest {
+  uint64_t id = 0;  ///< Drawn at random for each save; it is part of each data file's name.
+  int world_size = 0;
+  std::map<std::string, double> metrics;
+  std::map<int64_t, FileRecord> files;
+  std::vector<StoredTensor> tensors;
+  Value tree;
+};
+
+std::string encode_manifest(const Manifest& manifest);
+
+/// Throws unless the text is intact, of a known version and consistent in itself.
+Manifest decode_manifest(std::string_view text);
+
+/// Checks the checksum and the version, and parses nothing else.
+uint64_t decode_manifest_id(std::string_view text);
+
+/// A manifest whose first line, which holds the checksum, is followed by `body`.
+std::string seal_manifest(std::string_view body);
+
+}  // namespace shardkit::format

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "shardkit/format/data_file.h"
+#include "shardkit/io/file_system.h"
+
+namespace shardkit::store {
+
+/// Writes one data file: the head, then the bytes of the head's pieces in order, then their
+/// checksums. It copies nothing, and gathers small pieces into large writes.
+class DataFileWriter {
+ public:
+  /// `head` must outlive the writer.
+  DataFileWriter(io::FileSystem& files, const std::string& path, const format::DataFileHead& head);
+
+  /// Takes the next bytes, which must end with a block of one piece, and stay as they are until the
+  /// next `flush` or `finish`.
+  void append(io::Bytes bytes);
+  void flush();
+
+  /// Returns once the file's contents are durable.
+  void finish();
+
+ private:
+  const format::DataFileHead* head_;
+  std::unique_ptr<io::WritableFile> file_;
+  size_t piece_ = 0;
+  int64_t offset_;
+  std::vector<io::Bytes> pending_;
+  size_t pending_size_ = 0;
+  std::vector<uint64_t> checksums_;
+};
+
+}  // namespace shardkit::store

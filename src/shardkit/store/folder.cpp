@@ -1,0 +1,220 @@
+// The commit protocol. One process, the committer, does all but step 2.
+//
+// 1. Draw a random id and create the empty file shardkit-ID.pending, the claim. Lock it.
+// 2. Each writer checks that it sees the claim, then writes and syncs shardkit-ID-N.safetensors.
+//    The writers agree that all succeeded.
+// 3. Check that every data file is here and has its size. Sync the folder.
+// 4. Write the manifest into the claim and sync it.
+// 5. Rename the claim to manifest.json. This is the commit.
+// 6. Sync the folder.
+// 7. Clear leftovers, which now include the checkpoint that was replaced.
+//
+// To clear leftovers, as anyone may at any time:
+//
+// a. For each id in the folder whose claim is not locked, delete the claim. That save can no longer
+//    commit, since step 5 has nothing to rename.
+// b. Only then read the manifest's id: if one of those saves committed first, this shows it.
+// c. Sync the folder, so that a loss of power cannot bring back an earlier manifest.
+// d. Delete the data files of those ids, except the manifest's.
+//
+// Safety rests on the atomic rename alone. The lock only keeps a running save from being cancelled;
+// where locks do not work, one of two concurrent saves may fail, and the folder stays whole.
+#include "shardkit/store/folder.h"
+
+#include <algorithm>
+#include <map>
+#include <optional>
+#include <random>
+
+#include "shardkit/base/checksum.h"
+#include "shardkit/base/error.h"
+
+namespace shardkit::store {
+namespace {
+
+constexpr std::string_view kSavePrefix = "shardkit-";
+constexpr std::string_view kClaimSuffix = ".pending";
+constexpr std::string_view kDataSuffix = ".safetensors";
+constexpr size_t kFileNumberDigits = 5;
+
+/// Whether `text` is "-00012.safetensors" or the like.
+bool is_data_file_ending(std::string_view text) {
+  if (!text.starts_with('-') || !text.ends_with(kDataSuffix)) return false;
+  const std::string_view digits = text.substr(1, text.size() - 1 - kDataSuffix.size());
+  return digits.size() >= kFileNumberDigits &&
+         digits.find_first_not_of("0123456789") == std::string_view::npos;
+}
+
+/// The names of the data files of each save that has any file in the folder.
+std::map<uint64_t, std::vector<std::string>> list_saves(io::FileSystem& files,
+                                                        const std::string& folder) {
+  std::map<uint64_t, std::vector<std::string>> saves;
+  for (const std::string& name : files.list(folder)) {
+    if (!name.starts_with(kSavePrefix)) continue;
+    const std::string_view rest = std::string_view(name).substr(kSavePrefix.size());
+    const std::optional<uint64_t> id = from_hex(rest.substr(0, 16));
+    if (!id) continue;
+    if (rest.substr(16) == kClaimSuffix) saves.try_emplace(*id);
+    if (is_data_file_ending(rest.substr(16))) saves[*id].push_back(name);
+  }
+  return saves;
+}
+
+template <typename Decode>
+auto decode_manifest_file(io::FileSystem& files, const std::string& folder, const Decode& decode) {
+  const std::string path = manifest_path(folder);
+  const std::string text = io::read_file(files, path, format::kMaxManifestBytes);
+  try {
+    return decode(text);
+  } catch (const Error& error) {
+    fail("cannot use ", quote(path), ": ", error.what());
+  }
+}
+
+std::vector<std::string> try_to_clear_leftovers(io::FileSystem& files, const std::string& folder) {
+  try {
+    clear_leftovers(files, folder);
+    return {};
+  } catch (const Error& error) {
+    return {concat("old files are left in ", quote(folder), ": ", error.what())};
+  }
+}
+
+uint64_t random_save_id() {
+  // Not a seeded generator: two jobs often share every seed.
+  std::random_device device;
+  return (uint64_t{device()} << 32) | device();
+}
+
+}  // namespace
+
+std::string manifest_path(const std::string& folder) {
+  return io::join_path(folder, "manifest.json");
+}
+
+std::string data_file_path(const std::string& folder, uint64_t id, int64_t number) {
+  std::string digits = std::to_string(number);
+  digits.insert(0, kFileNumberDigits - std::min(digits.size(), kFileNumberDigits), '0');
+  return io::join_path(folder, concat(kSavePrefix, to_hex(id), "-", digits, kDataSuffix));
+}
+
+std::string claim_path(const std::string& folder, uint64_t id) {
+  return io::join_path(folder, concat(kSavePrefix, to_hex(id), kClaimSuffix));
+}
+
+bool has_manifest(io::FileSystem& files, const std::string& folder) {
+  const std::string path = manifest_path(folder);
+  const std::optional<io::FileStatus> status = files.status(path);
+  if (!status || status->is_folder) return false;
+  const std::unique_ptr<io::ReadableFile> file = files.open(path);
+  const int64_t length = std::min<int64_t>(file->size(), std::ssize(format::kManifestMagic));
+  // The damage may be in the first bytes; then the files beside it show whose it is.
+  return file->read_string(0, length) == format::kManifestMagic || has_save_files(files, folder);
+}
+
+bool has_save_files(io::FileSystem& files, const std::string& folder) {
+  return !list_saves(files, folder).empty();
+}
+
+format::Manifest read_manifest(io::FileSystem& files, const std::string& folder) {
+  return decode_manifest_file(files, folder, format::decode_manifest);
+}
+
+Claim::Claim(io::FileSystem& files, std::string folder)
+    : files_(&files), folder_(std::move(folder)) {
+  if (files.status(manifest_path(folder_)) && !has_manifest(files, folder_)) {
+    fail(quote(manifest_path(folder_)), " was not written by shardkit and will not be replaced; ",
+         "move it, or save to another folder");
+  }
+  // Before writing, or saves that keep being killed would fill the disk. A failure is reported
+  // when the commit tries again.
+  try_to_clear_leftovers(files, folder_);
+  constexpr int kAttempts = 5;
+  for (int attempt = 0; attempt < kAttempts; ++attempt) {
+    if (try_claim()) return;
+  }
+  fail("another process keeps deleting this save's files in ", quote(folder_));
+}
+
+/// False if another job, clearing up, removed the empty folder or the claim before it was locked.
+bool Claim::try_claim() {
+  io::make_folders(*files_, folder_);
+  id_ = random_save_id();
+  const std::string path = claim_path(folder_, id_);
+  try {
+    file_ = files_->create(path);
+  } catch (const Error&) {
+    if (files_->status(folder_)) throw;
+    return false;
+  }
+  lock_ = files_->try_lock(path);
+  return lock_ != nullptr && files_->status(path).has_value();
+}
+
+Claim::~Claim() {
+  if (renamed_) return;
+  // NFS keeps a deleted file under another name for as long as it is open.
+  file_.reset();
+  lock_.reset();
+  try {
+    // A rename can take effect and still report failure; only a claim that is still here proves
+    // that it did not.
+    if (!files_->remove(claim_path(folder_, id_))) return;
+    auto saves = list_saves(*files_, folder_);
+    for (const std::string& name : saves[id_]) files_->remove(io::join_path(folder_, name));
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the next save clears them
+  }
+}
+
+std::vector<std::string> Claim::commit(const format::Manifest& manifest) {
+  const std::string path = claim_path(folder_, id_);
+  if (!files_->status(path)) {
+    fail(quote(path), " is gone: another job that uses this folder took this save for an ",
+         "interrupted one; give each job its own folder, or enable file locks");
+  }
+  for (const auto& [number, record] : manifest.files) {
+    // Opening, unlike looking up, makes NFS refresh the size.
+    const std::string data_path = data_file_path(folder_, id_, number);
+    const int64_t size = files_->open(data_path)->size();
+    if (size != record.size) {
+      fail(quote(data_path), " was written with ", record.size, " bytes but shows ", size, " here");
+    }
+  }
+  files_->sync_folder(folder_);
+  file_->append(io::as_bytes(format::encode_manifest(manifest)));
+  file_->sync_and_close();
+  files_->rename(path, manifest_path(folder_));
+  renamed_ = true;
+  lock_.reset();
+  files_->sync_folder(folder_);
+  return try_to_clear_leftovers(*files_, folder_);
+}
+
+void clear_leftovers(io::FileSystem& files, const std::string& folder) {
+  auto saves = list_saves(files, folder);
+  for (auto save = saves.begin(); save != saves.end();) {
+    const std::string claim = claim_path(folder, save->first);
+    if (const auto lock = files.try_lock(claim)) {
+      files.remove(claim);
+      ++save;
+    } else {
+      save = saves.erase(save);
+    }
+  }
+  if (!saves.empty() && files.status(manifest_path(folder))) {
+    saves.erase(decode_manifest_file(files, folder, format::decode_manifest_id));
+  }
+  if (saves.empty()) return;
+  files.sync_folder(folder);
+  for (const auto& [id, names] : saves) {
+    for (const std::string& name : names) files.remove(io::join_path(folder, name));
+  }
+}
+
+void remove_checkpoint(io::FileSystem& files, const std::string& folder) {
+  if (has_manifest(files, folder)) files.remove(manifest_path(folder));
+  clear_leftovers(files, folder);
+  files.remove_folder_if_empty(folder);
+}
+
+}  // namespace shardkit::store

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "shardkit/format/manifest.h"
+#include "shardkit/io/file_system.h"
+
+// The files in a checkpoint's folder, and the only code that renames or deletes them.
+
+namespace shardkit::store {
+
+std::string manifest_path(const std::string& folder);
+std::string data_file_path(const std::string& folder, uint64_t id, int64_t number);
+std::string claim_path(const std::string& folder, uint64_t id);
+
+/// Whether the folder has a manifest of ours, intact or not.
+bool has_manifest(io::FileSystem& files, const std::string& folder);
+/// Whether the folder has a data file or a claim of any save.
+bool has_save_files(io::FileSystem& files, const std::string& folder);
+
+format::Manifest read_manifest(io::FileSystem& files, const std::string& folder);
+
+/// One save's right to commit to a folder, held by one process. If it is destroyed without having
+/// committed, it deletes that save's files.
+class Claim {
+ public:
+  /// Makes the folder if need be, and clears leftovers. Throws if someone else's manifest.json is
+  /// in the way.
+  Claim(io::FileSystem& files, std::string folder);
+  Claim(const Claim&) = delete;
+  Claim& operator=(const Claim&) = delete;
+  ~Claim();
+
+  [[nodiscard]] uint64_t id() const { return id_; }
+
+  /// Makes `manifest` the folder's checkpoint, durably. Its data files must have been synced.
+  /// Returns why files that are no longer needed could not be deleted, if any could not.
+  std::vector<std::string> commit(const format::Manifest& manifest);
+
+ private:
+  bool try_claim();
+
+  io::FileSystem* files_;
+  std::string folder_;
+  uint64_t id_ = 0;
+  std::unique_ptr<io::WritableFile> file_;
+  std::unique_ptr<io::FileLock> lock_;
+  bool renamed_ = false;
+};
+
+/// Deletes the files of saves that were replaced or interrupted. It spares the checkpoint, saves
+/// that are still running, and every file that shardkit did not write. If the manifest cannot be
+/// read, it throws and deletes no data.
+void clear_leftovers(io::FileSystem& files, const std::string& folder);
+
+/// Deletes a checkpoint, and its folder if nothing else is in it. If it is interrupted, the
+/// checkpoint is whole or gone, and `clear_leftovers` finishes the work.
+void remove_checkpoint(io::FileSystem& files, const std::string& folder);
+
+}  // namespace shardkit::store

@@ -1,0 +1,90 @@
+#include "shardkit/store/holdings.h"
+
+#include <algorithm>
+#include <iterator>
+
+#include "shardkit/base/wire.h"
+
+namespace shardkit::store {
+namespace {
+
+void put_holding(WireWriter& out, const Holding& holding) {
+  out.put(holding.number).put(holding.dtype).put(holding.lowest_rank_wins);
+  out.put(holding.shape.size()).put(holding.grids.size());
+  for (const int64_t size : holding.shape) out.put(size);
+  for (const layout::Grid& grid : holding.grids) {
+    out.put(grid.owner).put(grid.copies).put(grid.copy_step);
+    for (const layout::Axis& axis : grid.axes) {
+      out.put(axis.offset).put(axis.size).put(axis.count).put(axis.step);
+    }
+  }
+}
+
+Holding get_holding(WireReader& in) {
+  Holding holding{in.get<int64_t>(), in.get<DType>(), in.get<bool>()};
+  holding.shape.resize(in.get<size_t>());
+  holding.grids.resize(in.get<size_t>());
+  for (int64_t& size : holding.shape) size = in.get<int64_t>();
+  for (layout::Grid& grid : holding.grids) {
+    grid.owner = in.get<int64_t>();
+    grid.copies = in.get<int64_t>();
+    grid.copy_step = in.get<int64_t>();
+    grid.axes.resize(holding.shape.size());
+    for (layout::Axis& axis : grid.axes) {
+      axis = {in.get<int64_t>(), in.get<int64_t>(), in.get<int64_t>(), in.get<int64_t>()};
+    }
+  }
+  return holding;
+}
+
+void absorb_holding(Holding& lower, Holding higher, const std::string& name) {
+  if (lower.dtype != higher.dtype || lower.shape != higher.shape) {
+    if (lower.lowest_rank_wins && higher.lowest_rank_wins) return;
+    fail("save: ", quote(name), " is ", dtype_name(lower.dtype), " ",
+         layout::to_string(lower.shape), " on one rank and ", dtype_name(higher.dtype), " ",
+         layout::to_string(higher.shape),
+         " on another; if it is meant to differ, wrap it in PerRank");
+  }
+  lower.lowest_rank_wins = lower.lowest_rank_wins && higher.lowest_rank_wins;
+  std::ranges::move(higher.grids, std::back_inserter(lower.grids));
+  layout::coalesce(lower.grids);
+}
+
+}  // namespace
+
+std::string describe_holdings(std::span<const Leaf> leaves, int rank) {
+  WireWriter out;
+  for (const auto& [number, tensor] : leaves) {
+    Holding holding{number, tensor->dtype, tensor->lowest_rank_wins, tensor->shape};
+    for (const Piece& piece : tensor->pieces) {
+      if (!piece.box.empty()) holding.grids.push_back(layout::Grid::of(piece.box, rank));
+    }
+    put_holding(out, holding);
+  }
+  return out.take();
+}
+
+std::string merge_holdings(std::string_view lower, std::string_view higher,
+                           std::span<const std::string> names) {
+  std::vector<Holding> others = decode_holdings(higher);
+  auto other = others.begin();
+  WireWriter out;
+  for (WireReader in(lower); !in.done();) {
+    Holding holding = get_holding(in);
+    while (other != others.end() && other->number < holding.number) put_holding(out, *other++);
+    if (other != others.end() && other->number == holding.number) {
+      absorb_holding(holding, std::move(*other++), names[holding.number]);
+    }
+    put_holding(out, holding);
+  }
+  while (other != others.end()) put_holding(out, *other++);
+  return out.take();
+}
+
+std::vector<Holding> decode_holdings(std::string_view message) {
+  std::vector<Holding> holdings;
+  for (WireReader in(message); !in.done();) holdings.push_back(get_holding(in));
+  return holdings;
+}
+
+}  // namespace shardkit::store

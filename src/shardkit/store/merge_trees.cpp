@@ -1,0 +1,144 @@
+#include "shardkit/store/merge_trees.h"
+
+#include <algorithm>
+
+#include "shardkit/base/checked.h"
+#include "shardkit/format/tree.h"
+#include "shardkit/format/value_json.h"
+
+namespace shardkit::store {
+namespace {
+
+using format::Dict;
+using format::Value;
+using Kind = Value::Kind;
+
+std::string tree_message(const Value& tree) {
+  std::string message;
+  format::append_tree_json(message, tree);
+  return message;
+}
+
+Value tree_of_message(std::string_view message) {
+  return format::tree_from_json(format::parse_json(message, format::kTreeJsonLimits));
+}
+
+bool is_sequence(const Value& value) {
+  return value.is(Kind::kList) || value.is(Kind::kTuple);
+}
+
+/// Adds `higher` to `lower`. Tensor leaves match whatever their indices, which are set afterwards.
+void merge_into(Value& lower, const Value& higher, const std::string& path) {
+  const bool same_kind = lower.kind() == higher.kind();
+  if (same_kind && lower.is(Kind::kDict)) {
+    for (const auto& [key, value] : higher.as_dict()) {
+      if (Value* present = lower.as_dict().find(key)) {
+        merge_into(*present, value, format::child_path(path, key));
+      } else {
+        lower.as_dict().set(key, value);
+      }
+    }
+  } else if (same_kind && lower.is(Kind::kPerRank)) {
+    for (const auto& [rank, value] : higher.by_rank()) lower.by_rank().set(rank, value);
+  } else if (same_kind && is_sequence(lower) && lower.items().size() == higher.items().size()) {
+    for (int64_t i = 0; i < std::ssize(lower.items()); ++i) {
+      if (lower.items()[i] == higher.items()[i]) continue;
+      merge_into(lower.items()[i], higher.items()[i], format::child_path(path, i));
+    }
+  } else if (same_kind && lower.is(Kind::kTagged) && lower.tag() == higher.tag()) {
+    merge_into(lower.inner(), higher.inner(), path);
+  } else if (!(same_kind && lower.is(Kind::kTensor)) && lower != higher) {
+    fail("save: ", quote(path), " is ", format::to_string(lower), " on one rank and ",
+         format::to_string(higher), " on another; if it is meant to differ, wrap it in PerRank");
+  }
+}
+
+std::string merge_tree_messages(std::string_view lower, std::string_view higher) {
+  if (lower == higher) return std::string(lower);
+  Value tree = tree_of_message(lower);
+  merge_into(tree, tree_of_message(higher), "");
+  return tree_message(tree);
+}
+
+/// Walks this rank's tree and the merged one, which contains it, side by side.
+void match_leaves(const Value& mine, const Value& merged, const Snapshot& snapshot,
+                  std::vector<Leaf>& leaves) {
+  if (mine.is(Kind::kTensor)) {
+    leaves.push_back(
+        {static_cast<int64_t>(merged.tensor_index()), &snapshot.tensors[mine.tensor_index()]});
+  } else if (mine.is(Kind::kDict)) {
+    for (const auto& [key, value] : mine.as_dict()) {
+      match_leaves(value, merged.as_dict().at(key), snapshot, leaves);
+    }
+  } else if (mine.is(Kind::kPerRank)) {
+    for (const auto& [rank, value] : mine.by_rank()) {
+      match_leaves(value, merged.by_rank().at(rank), snapshot, leaves);
+    }
+  } else if (is_sequence(mine)) {
+    for (size_t i = 0; i < mine.items().size(); ++i) {
+      match_leaves(mine.items()[i], merged.items().at(i), snapshot, leaves);
+    }
+  } else if (mine.is(Kind::kTagged)) {
+    match_leaves(mine.inner(), merged.inner(), snapshot, leaves);
+  }
+}
+
+void check_own_rank(const Value& node, int rank) {
+  if (node.is(Kind::kPerRank)) {
+    if (node.by_rank().size() == 1 && node.by_rank().find(rank) != nullptr) return;
+    fail("a per-rank value must hold this rank's part alone, but is ", format::to_string(node));
+  }
+  if (node.is(Kind::kDict)) {
+    for (const Dict::Entry& entry : node.as_dict()) check_own_rank(entry.value, rank);
+  } else if (is_sequence(node)) {
+    for (const Value& item : node.items()) check_own_rank(item, rank);
+  } else if (node.is(Kind::kTagged)) {
+    check_own_rank(node.inner(), rank);
+  }
+}
+
+void check_local_tensor(const LocalTensor& tensor) {
+  if (tensor.shape.size() > layout::kMaxDimensions) {
+    fail("it has ", tensor.shape.size(), " dimensions; the limit is ", layout::kMaxDimensions);
+  }
+  checked_mul(layout::numel(tensor.shape), dtype_size(tensor.dtype));
+  for (const Piece& piece : tensor.pieces) {
+    if (piece.box.empty()) continue;
+    if (!layout::fits(piece.box, tensor.shape)) {
+      fail("the box ", layout::to_string(piece.box), " lies outside the shape ",
+           layout::to_string(tensor.shape));
+    }
+    if (piece.data == nullptr) fail("the box ", layout::to_string(piece.box), " has no data");
+  }
+}
+
+}  // namespace
+
+void check_snapshot(const Snapshot& snapshot, int rank) {
+  format::check_tree(snapshot.tree, snapshot.tensors.size());
+  check_own_rank(snapshot.tree, rank);
+  format::for_each_tensor(snapshot.tree, [&](const std::string& path, const Value& leaf) {
+    try {
+      check_local_tensor(snapshot.tensors[leaf.tensor_index()]);
+    } catch (const Error& error) {
+      fail(quote(path), ": ", error.what());
+    }
+  });
+}
+
+MergedTree merge_trees(const Snapshot& snapshot, Channel& channel) {
+  // Numbered in order, equal trees give equal messages, which merge without being parsed.
+  MergedTree merged{.tree = snapshot.tree};
+  format::renumber_tensors(merged.tree);
+  const std::string mine = tree_message(merged.tree);
+  const std::string all = channel.combine("save", mine, merge_tree_messages);
+  if (all != mine) {
+    merged.tree = tree_of_message(all);
+    format::renumber_tensors(merged.tree);
+  }
+  match_leaves(snapshot.tree, merged.tree, snapshot, merged.leaves);
+  std::ranges::sort(merged.leaves, {}, &Leaf::number);
+  return merged;
+}
+
+}  // namespace shardkit::store

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "shardkit/base/channel.h"
+#include "shardkit/store/snapshot.h"
+
+namespace shardkit::store {
+
+/// One of this rank's tensor leaves.
+struct Leaf {
+  int64_t number = 0;  ///< Its index in the merged tree.
+  const LocalTensor* tensor = nullptr;
+};
+
+struct MergedTree {
+  format::Value tree;        ///< The same on all ranks; its tensors are numbered in order.
+  std::vector<Leaf> leaves;  ///< By ascending number. They point into the snapshot.
+};
+
+/// Every rank must call it, with a snapshot that has passed `check_snapshot`. If the ranks hold
+/// different values under one key, all throw.
+MergedTree merge_trees(const Snapshot& snapshot, Channel& channel);
+
+/// Throws, naming the key, if the snapshot of `rank` is malformed or exceeds the format's limits.
+void check_snapshot(const Snapshot& snapshot, int rank);
+
+}  // namespace shardkit::store

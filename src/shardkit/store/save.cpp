@@ -1,0 +1,177 @@
+#include "shardkit/store/save.h"
+
+#include <algorithm>
+#include <optional>
+
+#include "shardkit/base/checksum.h"
+#include "shardkit/base/wire.h"
+#include "shardkit/format/tree.h"
+#include "shardkit/store/data_file_writer.h"
+#include "shardkit/store/folder.h"
+#include "shardkit/store/holdings.h"
+#include "shardkit/store/save_plan.h"
+
+namespace shardkit::store {
+namespace {
+
+constexpr std::string_view kSave = "save";
+
+io::Bytes piece_bytes(std::span<const Leaf> leaves, PiecePlace place) {
+  const LocalTensor& tensor = *leaves[place.leaf].tensor;
+  const Piece& piece = tensor.pieces[place.piece];
+  return {piece.data, static_cast<size_t>(piece.box.numel() * dtype_size(tensor.dtype))};
+}
+
+/// Whether all ranks passed the same text, and it is not empty.
+bool all_say(Channel& channel, const std::string& text) {
+  const auto if_equal = [](std::string_view lower, std::string_view higher) {
+    return std::string(lower == higher ? lower : std::string_view());
+  };
+  return !channel.combine(kSave, text, if_equal).empty();
+}
+
+/// The cached plan, if it still stands on every rank, or else a new one.
+std::shared_ptr<const SavePlan> agree_on_plan(const MergedTree& merged, Channel& channel,
+                                              const std::shared_ptr<const SavePlan>& cached) {
+  const std::vector<std::string> names = format::name_tensors(merged.tree);
+  std::string own = describe_holdings(merged.leaves, channel.rank());
+  const bool stands = cached && cached->rank == channel.rank() &&
+                      cached->world_size == channel.size() && cached->own_holdings == own &&
+                      std::ranges::equal(cached->tensors, names, {}, &format::StoredTensor::name);
+  if (all_say(channel, stands ? to_hex(cached->all_holdings_checksum) : "")) return cached;
+
+  const std::string all =
+      channel.combine(kSave, own, [&](std::string_view lower, std::string_view higher) {
+        return merge_holdings(lower, higher, names);
+      });
+  auto plan = std::make_shared<SavePlan>();
+  channel.together(
+      kSave, [&] { *plan = plan_save(all, names, merged.leaves, channel.rank(), channel.size()); });
+  plan->own_holdings = std::move(own);
+  return plan;
+}
+
+std::string add_checksum_sums(std::string_view lower, std::string_view higher) {
+  WireWriter out;
+  for (WireReader a(lower), b(higher); !a.done();) out.put(a.get<uint64_t>() + b.get<uint64_t>());
+  return out.take();
+}
+
+/// Costs one number per tensor on the wire, however many ranks and boxes there are.
+void check_replicas(const SavePlan& plan, std::span<const Leaf> leaves, Channel& channel) {
+  if (!plan.any_replica_checks) return;
+  std::vector<uint64_t> sums(plan.tensors.size(), 0);
+  for (const auto& [place, weight] : plan.replica_checks) {
+    const io::Bytes bytes = piece_bytes(leaves, place);
+    // With the offsets mixed in, differences in two boxes of a tensor cannot cancel.
+    WireWriter digest;
+    digest.put(checksum(bytes.data(), bytes.size()));
+    const Leaf& leaf = leaves[place.leaf];
+    for (const int64_t offset : leaf.tensor->pieces[place.piece].box.offsets) digest.put(offset);
+    sums[leaf.number] += checksum(digest.take()) * static_cast<uint64_t>(weight);
+  }
+  WireWriter out;
+  for (const uint64_t sum : sums) out.put(sum);
+  const std::string totals = channel.combine(kSave, out.take(), add_checksum_sums);
+
+  std::vector<std::string_view> differing;
+  WireReader in(totals);
+  for (const format::StoredTensor& tensor : plan.tensors) {
+    if (in.get<uint64_t>() != 0) differing.emplace_back(tensor.name);
+  }
+  if (differing.empty()) return;
+  fail("save: the tensor ", quote(differing.front()),
+       differing.size() > 1 ? concat(" (and ", differing.size() - 1, " more)") : "",
+       " has different values on ranks that hold the same part of it; if it is meant to differ, ",
+       "wrap it in PerRank");
+}
+
+void check_folder_is_shared(io::FileSystem& files, const std::string& folder, uint64_t id) {
+  if (files.status(claim_path(folder, id))) return;
+  // NFS may remember that the folder did not exist a moment ago, until someone tries to make it.
+  io::make_folders(files, folder);
+  if (files.status(claim_path(folder, id))) return;
+  fail("cannot see ", quote(claim_path(folder, id)), ", which rank 0 has just created; all ranks ",
+       "must save to the same folder, on a file system that their hosts share");
+}
+
+format::FileRecord write_data_file(io::FileSystem& files, const std::string& folder, uint64_t id,
+                                   int rank, const SavePlan& plan, std::span<const Leaf> leaves) {
+  check_folder_is_shared(files, folder, id);
+  std::vector<format::CellId> cells;
+  for (const auto& [cell, place] : plan.writes) cells.push_back(cell);
+  const format::DataFileHead head =
+      format::encode_data_file_head(id, rank, plan.tensors, std::move(cells));
+  DataFileWriter writer(files, data_file_path(folder, id, rank), head);
+  for (const format::StoredPiece& piece : head.pieces) {
+    writer.append(piece_bytes(leaves, plan.writes.at(piece.id)));
+  }
+  writer.finish();
+  return head.record;
+}
+
+/// Each rank's record, after checking that all worked from the same plan.
+std::map<int64_t, format::FileRecord> gather_records(const format::FileRecord& mine,
+                                                     const SavePlan& plan, Channel& channel) {
+  WireWriter out;
+  out.put(plan.all_holdings_checksum).put(mine.size).put(mine.head_size).put(mine.head_checksum);
+  std::map<int64_t, format::FileRecord> records;
+  int64_t rank = 0;
+  for (const std::string& message : channel.all_gather(kSave, out.take())) {
+    WireReader in(message);
+    if (in.get<uint64_t>() != plan.all_holdings_checksum) {
+      fail("save: the ranks made different plans; all must run the same release of shardkit");
+    }
+    const format::FileRecord record{in.get<int64_t>(), in.get<int64_t>(), in.get<uint64_t>()};
+    if (record.size > 0) records[rank] = record;
+    ++rank;
+  }
+  return records;
+}
+
+}  // namespace
+
+// folder.cpp has the steps of the commit protocol; rank 0 is the committer. Only its claim deletes
+// the files of a failed save, since another rank that loses contact cannot know that it failed.
+SaveResult save(const std::string& path, const Snapshot& snapshot, Channel& channel,
+                const SaveOptions& options) {
+  io::FileSystem& files = *options.files;
+  const int rank = channel.rank();
+  channel.together(kSave, [&] { check_snapshot(snapshot, rank); });
+  MergedTree merged = merge_trees(snapshot, channel);
+
+  PlanCache unused;
+  PlanCache& cache = options.plan_cache == nullptr ? unused : *options.plan_cache;
+  const std::shared_ptr<const SavePlan> plan = agree_on_plan(merged, channel, cache.plan);
+  SaveResult result{.reused_plan = plan == cache.plan};
+  cache.plan = plan;
+  check_replicas(*plan, merged.leaves, channel);
+
+  std::optional<Claim> claim;
+  channel.together(kSave, [&] {
+    if (rank == 0) claim.emplace(files, path);
+  });
+  const std::string id_message = WireWriter().put(claim ? claim->id() : uint64_t{0}).take();
+  const auto id = WireReader(channel.broadcast(kSave, id_message)).get<uint64_t>();
+
+  format::FileRecord record;
+  channel.together(kSave, [&] {
+    if (plan->writes.empty()) return;
+    record = write_data_file(files, path, id, rank, *plan, merged.leaves);
+  });
+  result.bytes_written = record.size;
+  std::map<int64_t, format::FileRecord> records = gather_records(record, *plan, channel);
+
+  channel.together(kSave, [&] {
+    if (!claim) return;
+    result.warnings = claim->commit({.id = id,
+                                     .world_size = channel.size(),
+                                     .metrics = options.metrics,
+                                     .files = std::move(records),
+                                     .tensors = plan->tensors,
+                                     .tree = std::move(merged.tree)});
+  });
+  return result;
+}
+
+}  // namespace shardkit::store
