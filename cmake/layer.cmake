@@ -1,6 +1,8 @@
 # Applies the project's warnings to one of its own targets.
 function(shardkit_warnings target)
-  target_compile_options(${target} PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
+  target_compile_options(${target} PRIVATE -Wall -Wextra -Wno-missing-field-initializers
+    # GCC 12 gives these two, wrongly and by the page, for std::variant and std::string.
+    $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized -Wno-restrict>)
 endfunction()
 
 # shardkit_layer(NAME SOURCES file... [USES target...] [PRIVATE_USES target...])

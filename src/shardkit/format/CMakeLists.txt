@@ -1,13 +1,24 @@
 shardkit_layer(format
   SOURCES
     data_file.cpp
+    dcp_metadata.cpp
     dict.cpp
+    elements.cpp
+    hugging_face.cpp
     json.cpp
     manifest.cpp
+    pickle.cpp
+    pickle_bytes.cpp
+    pickle_machine.cpp
+    pickle_value.cpp
+    pickle_writer.cpp
     safetensors.cpp
+    torch_archive.cpp
+    torch_tensor.cpp
     tree.cpp
     value.cpp
     value_json.cpp
     value_text.cpp
+    zip.cpp
   USES shardkit_layout
-  PRIVATE_USES nlohmann_json::nlohmann_json)
+  PRIVATE_USES deflate_library nlohmann_json::nlohmann_json)

@@ -11,6 +11,13 @@ constexpr size_t kUnindexedEntries = 8;
 
 }  // namespace
 
+Dict::Dict() = default;
+Dict::Dict(const Dict& other) = default;
+Dict::Dict(Dict&& other) noexcept = default;
+Dict& Dict::operator=(const Dict& other) = default;
+Dict& Dict::operator=(Dict&& other) noexcept = default;
+Dict::~Dict() = default;
+
 size_t Dict::size() const {
   return entries_.size();
 }

@@ -24,6 +24,14 @@ class Dict {
  public:
   struct Entry;
 
+  // Not inline, since clang would instantiate them while Entry is still incomplete.
+  Dict();
+  Dict(const Dict& other);
+  Dict(Dict&& other) noexcept;
+  Dict& operator=(const Dict& other);
+  Dict& operator=(Dict&& other) noexcept;
+  ~Dict();
+
   [[nodiscard]] size_t size() const;
   [[nodiscard]] bool empty() const;
   [[nodiscard]] const Entry* begin() const;

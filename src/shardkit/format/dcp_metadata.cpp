@@ -1,0 +1,228 @@
+#include "shardkit/format/dcp_metadata.h"
+
+#include <algorithm>
+#include <array>
+#include <map>
+#include <utility>
+
+#include "shardkit/base/checked.h"
+#include "shardkit/format/file_name.h"
+#include "shardkit/format/pickle_value.h"
+#include "shardkit/format/pickle_writer.h"
+
+namespace shardkit::format {
+namespace {
+
+constexpr std::string_view kDcpModule = "torch.distributed.checkpoint.metadata";
+
+bool is_dcp_global(std::string_view name) {
+  constexpr auto kKnown = std::to_array<std::string_view>({
+      "torch.distributed.checkpoint.metadata.Metadata",
+      "torch.distributed.checkpoint.metadata.MetadataIndex",
+      "torch.distributed.checkpoint.metadata.BytesStorageMetadata",
+      "torch.distributed.checkpoint.metadata.ChunkStorageMetadata",
+      "torch.distributed.checkpoint.metadata.TensorStorageMetadata",
+      "torch.distributed.checkpoint.metadata.TensorProperties",
+      "torch.distributed.checkpoint.metadata.StorageMeta",
+      "torch.distributed.checkpoint.metadata._MEM_FORMAT_ENCODING",
+      "torch.distributed.checkpoint.filesystem._StorageInfo",
+      "torch.serialization._get_layout",
+      "pathlib.PosixPath",
+      "pathlib.WindowsPath",
+      "pathlib._local.PosixPath",
+      "pathlib._local.WindowsPath",
+      // Where early releases had them.
+      "torch.distributed._shard.sharded_tensor.metadata.TensorProperties",
+      "torch.distributed._shard.sharded_tensor.metadata.MEM_FORMAT_ENCODING",
+      "torch.distributed.checkpoint._fsspec_filesystem._StorageInfo",
+  });
+  return std::ranges::find(kKnown, name) != kKnown.end() || is_value_global(name);
+}
+
+class DcpDecoder {
+ public:
+  explicit DcpDecoder(const Pickle& pickle)
+      : root_(pickle.root().as_call_of("torch.distributed.checkpoint.metadata.Metadata")) {
+    budget_.allow_for(pickle);
+  }
+
+  std::vector<DcpEntry> decode() {
+    for_each_pair("storage_data", [&](const PickleNode& index, const PickleNode& info) {
+      const PickleNode& offset = index.attribute("offset");
+      layout::Shape offsets = offset.is(Kind::kNone) ? layout::Shape() : shape(offset);
+      places_[{text(index.attribute("fqn")), std::move(offsets)}] = &info;
+    });
+    std::map<std::string_view, const PickleNode*> pending;
+    for_each_pair("state_dict_metadata", [&](const PickleNode& key, const PickleNode& about) {
+      if (!pending.emplace(text(key), &about).second)
+        fail("it lists ", quote(key.text()), " twice");
+    });
+
+    std::vector<DcpEntry> entries;
+    const auto add = [&](const PickleNode& key, const PickleNode* path) {
+      if (const auto found = pending.extract(text(key))) {
+        entries.push_back(entry(found.key(), *found.mapped(), path));
+      }
+    };
+    // A planner that does not flatten leaves None here, and a custom one may leave anything.
+    if (root_.attribute("planner_data").is(Kind::kDict)) {
+      for_each_pair("planner_data", [&](const PickleNode& key, const PickleNode& path) {
+        if (key.is(Kind::kString) && path.is(Kind::kTuple)) add(key, &path);
+      });
+    }
+    for_each_pair("state_dict_metadata",
+                  [&](const PickleNode& key, const PickleNode& /*about*/) { add(key, nullptr); });
+    return entries;
+  }
+
+ private:
+  using Kind = PickleNode::Kind;
+
+  template <typename Visit>
+  void for_each_pair(std::string_view attribute, const Visit& visit) const {
+    const PickleNode::Items parts = root_.attribute(attribute).as(Kind::kDict).items();
+    for (size_t i = 0; i < parts.size(); i += 2) visit(*parts[i], *parts[i + 1]);
+  }
+
+  std::string_view text(const PickleNode& node) {
+    budget_.spend(sizeof(Value) + node.string().size());
+    return node.string();
+  }
+
+  layout::Shape shape(const PickleNode& node) {
+    layout::Shape sizes = node.shape();
+    budget_.spend(sizeof(layout::Shape) + sizeof(int64_t) * sizes.size());
+    return sizes;
+  }
+
+  DcpEntry entry(std::string_view key, const PickleNode& about, const PickleNode* path) try {
+    DcpEntry entry{.key = std::string(key), .path = path != nullptr ? parts(*path) : List{key}};
+    if (dcp_key(entry.path) != key) fail("its path is ", quote(dcp_key(entry.path)));
+    if (about.is_call_of("torch.distributed.checkpoint.metadata.BytesStorageMetadata")) {
+      entry.items.push_back(item(key, {}));
+      return entry;
+    }
+    const PickleNode& tensor =
+        about.as_call_of("torch.distributed.checkpoint.metadata.TensorStorageMetadata");
+    const std::string_view dtype = tensor.attribute("properties").state().at(0).text();
+    entry.dtype = dtype_of_global(dtype);
+    if (!entry.dtype) fail("the dtype ", quote(dtype), " is not supported");
+    entry.shape = shape(tensor.attribute("size"));
+    for (const PickleNode* chunk : tensor.attribute("chunks").as(Kind::kList).items()) {
+      layout::Box box{shape(chunk->attribute("offsets")), shape(chunk->attribute("sizes"))};
+      if (layout::numel(box.sizes) > 0) entry.items.push_back(item(key, std::move(box)));
+    }
+    return entry;
+  } catch (const Error& error) {
+    fail("the entry ", quote(key), ": ", error.what());
+  }
+
+  List parts(const PickleNode& path) {
+    if (path.items().empty() || path.items().size() > kMaxDepth) {
+      fail("its path has ", path.items().size(), " parts; expected 1 to ", kMaxDepth);
+    }
+    List list;
+    for (const PickleNode* part : path.items()) {
+      budget_.spend(sizeof(Value));
+      list.push_back(part->is(Kind::kInt) ? Value(part->integer()) : Value(text(*part)));
+    }
+    return list;
+  }
+
+  DcpItem item(std::string_view key, layout::Box box) {
+    const auto place = places_.extract({key, box.offsets});
+    if (!place) fail("no file is given for its part ", layout::to_string(box));
+    const PickleNode& info = *place.mapped();
+    const PickleNode& transforms = info.attribute("transform_descriptors");
+    if (!transforms.is(Kind::kNone) && !transforms.items().empty()) {
+      fail("it was saved through the extension ", quote(transforms.at(0).string()),
+           ", which is not supported; load it with PyTorch and save it without `_extensions`");
+    }
+    DcpItem item{.box = std::move(box),
+                 .file = std::string(text(info.attribute("relative_path"))),
+                 .offset = info.attribute("offset").integer(),
+                 .length = info.attribute("length").integer()};
+    check_stays_in_folder(item.file);
+    if (item.offset < 0 || item.length <= 0 || checked_add(item.offset, item.length) < 0) {
+      fail("it is said to take ", item.length, " bytes from offset ", item.offset);
+    }
+    return item;
+  }
+
+  const PickleNode& root_;
+  ExpansionBudget budget_;
+  std::map<std::pair<std::string_view, layout::Shape>, const PickleNode*> places_;
+};
+
+void write_dcp_tensor(PickleWriter& out, const DcpEntry& entry) {
+  out.begin_object(kDcpModule, "TensorStorageMetadata").string("properties");
+  // The state is (dtype, layout, requires_grad, memory format, pin_memory).
+  out.global(kDcpModule, "TensorProperties").op(PickleOp::kEmptyTuple).op(PickleOp::kNewObj);
+  out.op(PickleOp::kMark).global("torch", dtype_name(*entry.dtype));
+  out.begin_call("torch.serialization", "_get_layout").string("torch.strided").end_call();
+  out.value(false).begin_call(kDcpModule, "_MEM_FORMAT_ENCODING").integer(0).end_call();
+  out.value(false).op(PickleOp::kTuple).op(PickleOp::kBuild);
+  out.string("size").torch_size(entry.shape).string("chunks").op(PickleOp::kEmptyList);
+  for (const DcpItem& item : entry.items) {
+    out.begin_object(kDcpModule, "ChunkStorageMetadata");
+    out.string("offsets").torch_size(item.box.offsets).string("sizes").torch_size(item.box.sizes);
+    out.end_object().op(PickleOp::kAppend);
+  }
+  out.end_object();
+}
+
+void write_dcp_places(PickleWriter& out, const DcpEntry& entry) {
+  int64_t position = 0;
+  for (const DcpItem& item : entry.items) {
+    out.begin_object(kDcpModule, "MetadataIndex").string("fqn").string(entry.key);
+    out.string("index").value(entry.dtype ? Value(position++) : Value());
+    if (entry.dtype) out.string("offset").torch_size(item.box.offsets);
+    out.end_object().begin_object("torch.distributed.checkpoint.filesystem", "_StorageInfo");
+    out.string("relative_path").string(item.file).string("offset").integer(item.offset);
+    out.string("length").integer(item.length).end_object().op(PickleOp::kSetItem);
+  }
+}
+
+}  // namespace
+
+std::vector<DcpEntry> decode_dcp_metadata(std::string bytes) {
+  const Pickle pickle(std::move(bytes));
+  for (const std::string& name : pickle.globals()) {
+    if (!is_dcp_global(name)) refuse_pickled_class(name);
+  }
+  return DcpDecoder(pickle).decode();
+}
+
+std::string encode_dcp_metadata(const std::vector<DcpEntry>& entries) {
+  PickleWriter out;
+  out.begin_object(kDcpModule, "Metadata").string("state_dict_metadata").op(PickleOp::kEmptyDict);
+  for (const DcpEntry& entry : entries) {
+    out.string(entry.key);
+    if (entry.dtype) {
+      write_dcp_tensor(out, entry);
+    } else {
+      out.global(kDcpModule, "BytesStorageMetadata")
+          .op(PickleOp::kEmptyTuple)
+          .op(PickleOp::kNewObj);
+    }
+    out.op(PickleOp::kSetItem);
+  }
+  out.string("planner_data").op(PickleOp::kEmptyDict);
+  for (const DcpEntry& entry : entries) {
+    out.string(entry.key).value(Value::tuple(entry.path)).op(PickleOp::kSetItem);
+  }
+  out.string("storage_data").op(PickleOp::kEmptyDict);
+  for (const DcpEntry& entry : entries) write_dcp_places(out, entry);
+  return out.string("version").string("1.0.0").end_object().finish();
+}
+
+std::string dcp_key(const List& path) {
+  std::string key;
+  for (const Value& part : path) {
+    if (&part != path.data()) key += '.';
+    key += part.is(Value::Kind::kInt) ? std::to_string(part.as_int()) : part.as_string();
+  }
+  return key;
+}
+
+}  // namespace shardkit::format

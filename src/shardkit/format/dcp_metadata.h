@@ -1,0 +1,47 @@
+#pragma once
+
+// The .metadata file of a PyTorch Distributed Checkpoint.
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "shardkit/base/dtype.h"
+#include "shardkit/format/value.h"
+#include "shardkit/layout/box.h"
+
+namespace shardkit::format {
+
+/// One torch.save archive within a data file.
+struct DcpItem {
+  layout::Box box;   ///< The part of a tensor that it holds. Unused for other values.
+  std::string file;  ///< Relative to the checkpoint's folder, and never outside it.
+  int64_t offset = 0;
+  int64_t length = 0;
+
+  bool operator==(const DcpItem&) const = default;
+};
+
+struct DcpEntry {
+  std::string key;
+  /// Where it lay in the nested state: strings for mappings, integers for lists. Joined with dots
+  /// they give `key`.
+  List path;
+  std::optional<DType> dtype;  ///< Only a tensor has one.
+  layout::Shape shape;
+  /// A tensor's chunks, or the one item of another value. Decoding drops empty chunks.
+  std::vector<DcpItem> items;
+
+  bool operator==(const DcpEntry&) const = default;
+};
+
+/// The entries in the order of the saved state. Whether chunks cover their tensor is not checked.
+std::vector<DcpEntry> decode_dcp_metadata(std::string bytes);
+
+std::string encode_dcp_metadata(const std::vector<DcpEntry>& entries);
+
+/// Joins a path as DCP does.
+std::string dcp_key(const List& path);
+
+}  // namespace shardkit::format

@@ -1,0 +1,43 @@
+#include "shardkit/format/hugging_face.h"
+
+#include "shardkit/format/file_name.h"
+#include "shardkit/format/json.h"
+
+namespace shardkit::format {
+
+WeightMap decode_weight_index(std::string_view json) {
+  constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
+  if (json.starts_with(kByteOrderMark)) json.remove_prefix(kByteOrderMark.size());
+  const Value index = parse_json(json);
+  WeightMap files;
+  for (const auto& [name, file] : index.as_dict().at("weight_map").as_dict()) {
+    check_stays_in_folder(file.as_string());
+    files[name.as_string()] = file.as_string();
+  }
+  return files;
+}
+
+std::string encode_weight_index(const WeightMap& files, int64_t total_bytes) {
+  std::string out =
+      concat("{\n  \"metadata\": {\"total_size\": ", total_bytes, "},\n  \"weight_map\": {");
+  for (const auto& [name, file] : files) {
+    out += out.ends_with('{') ? "\n    " : ",\n    ";
+    append_json_string(out, name);
+    append_json_string(out += ": ", file);
+  }
+  return out + "\n  }\n}\n";
+}
+
+std::map<std::string, layout::Shape> decode_sharding_info(std::string_view json) {
+  const Value info = parse_json(json);
+  std::map<std::string, layout::Shape> shards;
+  for (const auto& [name, about] : info.as_dict()) {
+    layout::Shape& offsets = shards[name.as_string()];
+    for (const Value& offset : about.as_dict().at("saved_offsets").items()) {
+      offsets.push_back(offset.as_int());
+    }
+  }
+  return shards;
+}
+
+}  // namespace shardkit::format

@@ -1,0 +1,126 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <span>
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "shardkit/layout/box.h"
+
+namespace shardkit::format {
+
+inline constexpr uint64_t kMaxPickleBytes = uint64_t{1} << 30;
+inline constexpr size_t kMaxPickleInstructions = size_t{1} << 27;
+
+/// One object of a pickle. A call is recorded and never made, so a class is only ever a name.
+///
+/// Nodes may be shared and may form cycles: whoever walks them must bound the depth and the work.
+/// An accessor throws if the node is of another kind.
+class PickleNode {
+ public:
+  enum class Kind : uint8_t {
+    kNone,
+    kBool,
+    kInt,
+    kBigInt,  ///< Beyond 64 bits; `text` is little-endian two's complement.
+    kFloat,
+    kString,
+    kBytes,
+    kByteArray,
+    kTuple,
+    kList,
+    kDict,  ///< `items` are keys and values in turn.
+    kSet,
+    kFrozenSet,
+    kGlobal,      ///< `text` is "module.name".
+    kCall,        ///< See `callee`. `items` are what was appended or assigned to the result.
+    kPersistent,  ///< The one item names something outside the pickle.
+  };
+  using Items = std::span<const PickleNode* const>;
+
+  [[nodiscard]] Kind kind() const { return kind_; }
+  [[nodiscard]] bool is(Kind kind) const { return kind_ == kind; }
+  [[nodiscard]] bool is_call_of(std::string_view name) const;
+
+  /// This node, if it is of that kind.
+  [[nodiscard]] const PickleNode& as(Kind kind) const;
+  [[nodiscard]] const PickleNode& as_call_of(std::string_view name) const;
+
+  [[nodiscard]] bool boolean() const;
+  [[nodiscard]] int64_t integer() const;
+  [[nodiscard]] double real() const;
+  [[nodiscard]] std::string_view text() const;
+  [[nodiscard]] std::string_view string() const { return as(Kind::kString).text(); }
+  [[nodiscard]] Items items() const;
+  [[nodiscard]] const PickleNode& at(size_t index) const;
+
+  /// The numbers in a tuple or a torch.Size; no more than a tensor has dimensions.
+  [[nodiscard]] layout::Shape shape() const;
+
+  /// Of a call: the function or class as "module.name", the tuple that it is given, and what
+  /// `__setstate__` would receive (None if nothing).
+  [[nodiscard]] std::string_view callee() const;
+  [[nodiscard]] const PickleNode& arguments() const;
+  [[nodiscard]] const PickleNode& state() const;
+
+  /// Of a call whose state is a dict: the attribute of that name, or None.
+  [[nodiscard]] const PickleNode& attribute(std::string_view name) const;
+
+  /// "a list", "an object of class "argparse.Namespace"", for errors.
+  [[nodiscard]] std::string describe() const;
+
+ private:
+  friend class PickleMachine;
+  using Children = std::vector<const PickleNode*>;
+  /// A call's children begin with its callee, arguments and state.
+  static constexpr size_t kCallParts = 3;
+
+  [[noreturn]] void refuse(std::string_view expected) const;
+
+  Kind kind_ = Kind::kNone;
+  std::variant<int64_t, double, std::string_view, Children> content_;
+};
+
+/// A decoded pickle of protocol 2 to 5. It owns its bytes and its nodes.
+class Pickle {
+ public:
+  explicit Pickle(std::string bytes);
+  Pickle(const Pickle&) = delete;
+  Pickle& operator=(const Pickle&) = delete;
+
+  [[nodiscard]] const PickleNode& root() const { return *root_; }
+  [[nodiscard]] size_t size() const { return bytes_.size(); }
+
+  /// Every function and class that it names, as "module.name".
+  [[nodiscard]] const std::deque<std::string>& globals() const { return globals_; }
+
+ private:
+  friend class PickleMachine;
+
+  std::string bytes_;
+  std::deque<PickleNode> nodes_;
+  std::deque<std::string> globals_;
+  const PickleNode* root_ = nullptr;
+};
+
+/// Bounds what is built from pickles. Through its memo, a few bytes can stand for a tree of any
+/// size.
+class ExpansionBudget {
+ public:
+  static constexpr uint64_t kFreeBytes = uint64_t{64} << 20;
+  static constexpr uint64_t kBytesPerPickleByte = 128;
+
+  void allow_for(const Pickle& pickle) { left_ += kBytesPerPickleByte * pickle.size(); }
+  void spend(uint64_t bytes);
+
+ private:
+  uint64_t left_ = kFreeBytes;
+};
+
+/// Throws the error for a function or class that we have no meaning for.
+[[noreturn]] void refuse_pickled_class(std::string_view name);
+
+}  // namespace shardkit::format

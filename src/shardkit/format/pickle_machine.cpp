@@ -1,0 +1,300 @@
+// Decodes a pickle's instructions into PickleNodes.
+
+#include <bit>
+#include <utility>
+
+#include "shardkit/base/error.h"
+#include "shardkit/format/little_endian.h"
+#include "shardkit/format/pickle.h"
+#include "shardkit/format/pickle_opcodes.h"
+
+namespace shardkit::format {
+
+/// Python's unpickler, less the part that imports and calls. It does not recurse, and each
+/// instruction adds a bounded amount of memory.
+class PickleMachine {
+ public:
+  explicit PickleMachine(Pickle& pickle) : pickle_(pickle), in_(pickle.bytes_, "the pickle") {}
+
+  const PickleNode* run() {
+    size_t instructions = 0;
+    for (PickleOp op = next(); op != PickleOp::kStop; op = next()) {
+      if (!push_scalar(op) && !build_container(op) && !record_call(op) && !manage_stack(op)) {
+        fail("the pickle has the unsupported instruction ", static_cast<int>(op), " at byte ",
+             pickle_.size() - in_.rest().size() - 1, "; expected protocol 2 to 5");
+      }
+      if (++instructions > kMaxPickleInstructions) {
+        fail("the pickle has more than ", kMaxPickleInstructions, " instructions");
+      }
+    }
+    const PickleNode* root = pop();
+    if (!stack_.empty() || !marks_.empty() || !in_.rest().empty()) {
+      fail("the pickle stops before its end");
+    }
+    return root;
+  }
+
+ private:
+  using Kind = PickleNode::Kind;
+  using Children = PickleNode::Children;
+  static constexpr size_t kMaxNameBytes = 256;
+  static constexpr size_t kMaxGlobals = 1 << 16;
+
+  bool push_scalar(PickleOp op) {
+    using enum PickleOp;
+    switch (op) {
+      case kNone:
+        return push(Kind::kNone, int64_t{0});
+      case kNewFalse:
+        return push(Kind::kBool, int64_t{0});
+      case kNewTrue:
+        return push(Kind::kBool, int64_t{1});
+      case kBinInt1:
+        return push(Kind::kInt, static_cast<int64_t>(in_.number(1)));
+      case kBinInt2:
+        return push(Kind::kInt, static_cast<int64_t>(in_.number(2)));
+      case kBinInt:
+        return push_long(in_.bytes(4));
+      case kLong1:
+        return push_long(counted(1));
+      case kLong4:
+        return push_long(counted(4));
+      case kBinFloat:
+        return push(Kind::kFloat, std::bit_cast<double>(__builtin_bswap64(in_.number(8))));
+      case kShortBinUnicode:
+        return push(Kind::kString, counted(1));
+      case kBinUnicode:
+        return push(Kind::kString, counted(4));
+      case kBinUnicode8:
+        return push(Kind::kString, counted(8));
+      case kShortBinBytes:
+        return push(Kind::kBytes, counted(1));
+      case kBinBytes:
+        return push(Kind::kBytes, counted(4));
+      case kBinBytes8:
+        return push(Kind::kBytes, counted(8));
+      case kByteArray8:
+        return push(Kind::kByteArray, counted(8));
+      default:
+        return false;
+    }
+  }
+
+  bool build_container(PickleOp op) {
+    using enum PickleOp;
+    switch (op) {
+      case kEmptyTuple:
+        return push(Kind::kTuple, Children());
+      case kEmptyList:
+        return push(Kind::kList, Children());
+      case kEmptyDict:
+        return push(Kind::kDict, Children());
+      case kEmptySet:
+        return push(Kind::kSet, Children());
+      case kTuple1:
+        return push(Kind::kTuple, take(1));
+      case kTuple2:
+        return push(Kind::kTuple, take(2));
+      case kTuple3:
+        return push(Kind::kTuple, take(3));
+      case kTuple:
+        return push(Kind::kTuple, take_to_mark());
+      case kFrozenSet:
+        return push(Kind::kFrozenSet, take_to_mark());
+      case kAppend:
+        return extend(Kind::kList, take(1));
+      case kAppends:
+        return extend(Kind::kList, take_to_mark());
+      case kSetItem:
+        return extend(Kind::kDict, take(2));
+      case kSetItems:
+        return extend(Kind::kDict, take_to_mark());
+      case kAddItems:
+        return extend(Kind::kSet, take_to_mark());
+      default:
+        return false;
+    }
+  }
+
+  bool record_call(PickleOp op) {
+    using enum PickleOp;
+    switch (op) {
+      case kGlobal: {
+        const std::string_view module = line();
+        return push_global(module, line());
+      }
+      case kStackGlobal: {
+        const Children parts = take(2);
+        return push_global(parts[0]->string(), parts[1]->string());
+      }
+      case kReduce:
+      case kNewObj: {
+        static const PickleNode no_state;
+        const Children parts = take(2);
+        return push(Kind::kCall,
+                    Children{&parts[0]->as(Kind::kGlobal), &parts[1]->as(Kind::kTuple), &no_state});
+      }
+      case kNewObjEx:
+        refuse_pickled_class(take(3)[0]->as(Kind::kGlobal).text());
+      case kBuild: {
+        const PickleNode* state = pop();
+        if (!top().is(Kind::kCall)) top().refuse("an object");
+        std::get<Children>(top().content_)[2] = state;
+        return true;
+      }
+      case kBinPersId:
+        return push(Kind::kPersistent, take(1));
+      default:
+        return false;
+    }
+  }
+
+  bool manage_stack(PickleOp op) {
+    using enum PickleOp;
+    switch (op) {
+      case kProto:
+        in_.number(1);
+        break;
+      case kFrame:
+        in_.number(8);
+        break;
+      case kMark:
+        marks_.push_back(stack_.size());
+        break;
+      case kPop:
+        pop();
+        break;
+      case kPopMark:
+        take_to_mark();
+        break;
+      case kMemoize:
+        remember(memo_.size());
+        break;
+      case kBinPut:
+        remember(in_.number(1));
+        break;
+      case kLongBinPut:
+        remember(in_.number(4));
+        break;
+      case kBinGet:
+        recall(in_.number(1));
+        break;
+      case kLongBinGet:
+        recall(in_.number(4));
+        break;
+      default:
+        return false;
+    }
+    return true;
+  }
+
+  PickleOp next() { return static_cast<PickleOp>(in_.number(1)); }
+  std::string_view counted(size_t width) { return in_.bytes(in_.number(width)); }
+
+  std::string_view line() {
+    const std::string_view text = in_.bytes(in_.rest().find('\n'));
+    in_.bytes(1);
+    return text;
+  }
+
+  template <typename Content>
+  bool push(Kind kind, Content content) {
+    PickleNode& node = pickle_.nodes_.emplace_back();
+    node.kind_ = kind;
+    node.content_ = std::move(content);
+    stack_.push_back(&node);
+    return true;
+  }
+
+  bool push_long(std::string_view bytes) {
+    if (bytes.size() > 8) return push(Kind::kBigInt, bytes);
+    if (bytes.empty()) return push(Kind::kInt, int64_t{0});
+    const size_t unused = 64 - 8 * bytes.size();
+    const uint64_t bits = FieldReader(bytes, "").number(bytes.size());
+    return push(Kind::kInt, static_cast<int64_t>(bits << unused) >> unused);
+  }
+
+  bool push_global(std::string_view module, std::string_view name) {
+    if (module.size() + name.size() > kMaxNameBytes || pickle_.globals_.size() == kMaxGlobals) {
+      fail("the pickle names more than ", kMaxGlobals, " classes, or one with a name of more than ",
+           kMaxNameBytes, " bytes");
+    }
+    if (module == "__builtin__") module = "builtins";  // Protocol 2 keeps Python 2's spelling.
+    return push(Kind::kGlobal,
+                std::string_view(pickle_.globals_.emplace_back(concat(module, ".", name))));
+  }
+
+  bool extend(Kind kind, const Children& more) {
+    PickleNode& target = top();
+    if (!target.is(kind) && !target.is(Kind::kCall)) target.refuse("a container to add to");
+    if (kind == Kind::kDict && more.size() % 2 != 0) fail("the pickle has a key with no value");
+    auto& children = std::get<Children>(target.content_);
+    children.insert(children.end(), more.begin(), more.end());
+    return true;
+  }
+
+  void require(size_t count) const {
+    if (stack_.size() - (marks_.empty() ? 0 : marks_.back()) < count) {
+      fail("the pickle uses an object that it has not made");
+    }
+  }
+
+  PickleNode& top() {
+    require(1);
+    return *stack_.back();
+  }
+
+  const PickleNode* pop() {
+    const PickleNode* node = &top();
+    stack_.pop_back();
+    return node;
+  }
+
+  Children take(size_t count) {
+    require(count);
+    Children taken(stack_.end() - static_cast<ptrdiff_t>(count), stack_.end());
+    stack_.resize(stack_.size() - count);
+    return taken;
+  }
+
+  Children take_to_mark() {
+    if (marks_.empty()) fail("the pickle closes a container that it has not opened");
+    Children taken = take(stack_.size() - marks_.back());
+    marks_.pop_back();
+    return taken;
+  }
+
+  void remember(uint64_t slot) {
+    // Writers number their slots in turn, from 0 or 1; a jump would only make us allocate.
+    if (slot > memo_.size() + 1) fail("the pickle's memo jumps to slot ", slot);
+    if (slot >= memo_.size()) memo_.resize(slot + 1);
+    memo_[slot] = &top();
+  }
+
+  void recall(uint64_t slot) {
+    if (slot >= memo_.size() || memo_[slot] == nullptr) {
+      fail("the pickle refers to memo slot ", slot, ", which it has not filled");
+    }
+    stack_.push_back(memo_[slot]);
+  }
+
+  Pickle& pickle_;
+  FieldReader in_;
+  std::vector<PickleNode*> stack_;
+  std::vector<size_t> marks_;
+  std::vector<PickleNode*> memo_;
+};
+
+Pickle::Pickle(std::string bytes) : bytes_(std::move(bytes)) {
+  if (bytes_.size() > kMaxPickleBytes) {
+    fail("the pickle has ", bytes_.size(), " bytes, but the limit is ", kMaxPickleBytes);
+  }
+  try {
+    root_ = PickleMachine(*this).run();
+  } catch (const Error& error) {
+    if (globals_.empty()) throw;
+    fail(error.what(), " (it last named ", quote(globals_.back()), "; nothing in it was run)");
+  }
+}
+
+}  // namespace shardkit::format

@@ -1,0 +1,50 @@
+#pragma once
+
+// What torch.save writes: a zip of one pickle and the storages that it refers to. Each item of a
+// DCP checkpoint is one too.
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "shardkit/format/pickle.h"
+#include "shardkit/format/torch_tensor.h"
+#include "shardkit/format/value.h"
+#include "shardkit/format/zip.h"
+
+namespace shardkit::format {
+
+struct TorchArchive {
+  struct Storage {
+    int64_t offset = 0;  ///< From the start of the archive; `storage_bytes` from there lie in it.
+    /// Absent if it was saved after `torch.serialization.set_crc32_options(False)`.
+    std::optional<uint32_t> crc;
+  };
+
+  Value tree;  ///< Its tensor leaves are positions in `tensors` and `storages`.
+  std::vector<TorchTensor> tensors;
+  std::vector<Storage> storages;
+  /// Equal for archives of the same pickle and storages.
+  uint32_t fingerprint = 0;
+
+  /// Reads and checks all but the storages' bytes.
+  static TorchArchive parse(const ReadRange& read, int64_t size, ExpansionBudget& budget);
+};
+
+/// Writes an archive front to back: the pickle, then storages 0, 1, 2... as the pickle numbers
+/// them.
+class TorchArchiveWriter {
+ public:
+  TorchArchiveWriter(ZipWriter::Sink sink, std::string_view pickle);
+
+  void begin_storage(int64_t bytes);
+  void append(std::string_view bytes) { zip_.append(bytes); }
+  void finish();
+
+ private:
+  ZipWriter zip_;
+  size_t storages_ = 0;
+};
+
+}  // namespace shardkit::format

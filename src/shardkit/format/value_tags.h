@@ -1,0 +1,23 @@
+#pragma once
+
+#include <string_view>
+
+/// The tags of the values that have a pickled form, each with what its inner value holds.
+namespace shardkit::format::tags {
+
+inline constexpr std::string_view kByteArray = "bytearray";          ///< bytes
+inline constexpr std::string_view kBytesIo = "io.BytesIO";           ///< bytes
+inline constexpr std::string_view kCounter = "collections.Counter";  ///< dict
+inline constexpr std::string_view kDevice = "torch.device";          ///< "cuda:0"
+inline constexpr std::string_view kDType = "torch.dtype";            ///< "float32"
+inline constexpr std::string_view kSize = "torch.Size";              ///< tuple of ints
+/// (`dtype.str` such as "<f4", the shape as a tuple, the elements as bytes in row-major order)
+inline constexpr std::string_view kNumpyArray = "numpy.ndarray";
+/// (`dtype.str`, bytes)
+inline constexpr std::string_view kNumpyScalar = "numpy.generic";
+
+/// The name of a class that a pickle asks for and we have no meaning for. `store::open` refuses a
+/// checkpoint that has one; it exists so that `store::convert` can leave such an entry out.
+inline constexpr std::string_view kUnknownClass = "unknown class";
+
+}  // namespace shardkit::format::tags
