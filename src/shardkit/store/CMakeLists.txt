@@ -1,8 +1,22 @@
 shardkit_layer(store
   SOURCES
     block_reader.cpp
+    convert.cpp
     data_file_writer.cpp
+    entries.cpp
     folder.cpp
+    foreign/chunked_source.cpp
+    foreign/data_files.cpp
+    foreign/dcp_reader.cpp
+    foreign/dcp_writer.cpp
+    foreign/recognise.cpp
+    foreign/safetensors_reader.cpp
+    foreign/safetensors_writer.cpp
+    foreign/staged_files.cpp
+    foreign/tensor_stream.cpp
+    foreign/torch_reader.cpp
+    foreign/torch_writer.cpp
+    foreign/view_reader.cpp
     holdings.cpp
     merge_trees.cpp
     native_source.cpp

@@ -1,6 +1,9 @@
 // Recognises what a path holds.
 #include "shardkit/base/checksum.h"
+#include "shardkit/format/pickle_value.h"
 #include "shardkit/store/folder.h"
+#include "shardkit/store/foreign/chunked_source.h"
+#include "shardkit/store/foreign/readers.h"
 #include "shardkit/store/native_source.h"
 #include "shardkit/store/source.h"
 
@@ -14,7 +17,7 @@ std::string common_identity(std::string_view lower, std::string_view higher) {
 
 }  // namespace
 
-std::unique_ptr<Source> open(const std::string& path, io::FileSystem& files) {
+std::unique_ptr<Source> open_with_unknown_classes(const std::string& path, io::FileSystem& files) {
   const std::optional<io::FileStatus> status = files.status(path);
   if (!status) fail("there is no checkpoint at ", quote(path), ": it does not exist");
   // Each format's opener returns null for a path that is not of its format.
@@ -24,7 +27,14 @@ std::unique_ptr<Source> open(const std::string& path, io::FileSystem& files) {
     fail("there is no checkpoint at ", quote(path), ": it has data files but no manifest.json, ",
          "so a save is still running or was interrupted");
   }
+  if (auto source = foreign::open(path, files)) return source;
   fail("there is no checkpoint at ", quote(path), ": it is in no format that shardkit reads");
+}
+
+std::unique_ptr<Source> open(const std::string& path, io::FileSystem& files) {
+  std::unique_ptr<Source> source = open_with_unknown_classes(path, files);
+  foreign::in_file(path, [&] { format::refuse_unknown_classes(source->tree()); });
+  return source;
 }
 
 std::unique_ptr<Source> open(const std::string& path, Channel& channel, io::FileSystem& files) {

@@ -68,6 +68,9 @@ class Source {
   /// The boxes in which a tensor is stored. They cover it exactly.
   [[nodiscard]] virtual std::vector<layout::Box> stored_boxes(size_t tensor) const = 0;
 
+  /// Whether reading notices a changed byte. A safetensors file, for one, has no checksums.
+  [[nodiscard]] virtual bool has_checksums() const { return true; }
+
   /// Equal for two openings of one checkpoint. By default, a checksum of the contents.
   [[nodiscard]] virtual uint64_t identity() const;
 
@@ -104,6 +107,10 @@ class Source {
 /// Opens the checkpoint at `path`, whatever its format. `files` must outlive the source.
 std::unique_ptr<Source> open(const std::string& path,
                              io::FileSystem& files = io::posix_file_system());
+
+/// `open`, but a pickled object of an unknown class stays in the tree, as a tagged class name. For
+/// a caller that will drop it.
+std::unique_ptr<Source> open_with_unknown_classes(const std::string& path, io::FileSystem& files);
 
 /// Every rank must call it. All get the same checkpoint, or all throw the same error.
 std::unique_ptr<Source> open(const std::string& path, Channel& channel,

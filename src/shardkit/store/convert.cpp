@@ -1,0 +1,183 @@
+#include "shardkit/store/convert.h"
+
+#include <algorithm>
+#include <array>
+#include <set>
+#include <utility>
+
+#include "shardkit/base/checked.h"
+#include "shardkit/format/elements.h"
+#include "shardkit/format/pickle_value.h"
+#include "shardkit/format/tree.h"
+#include "shardkit/store/foreign/chunked_source.h"
+#include "shardkit/store/foreign/readers.h"
+#include "shardkit/store/foreign/writers.h"
+#include "shardkit/store/save.h"
+
+namespace shardkit::store {
+namespace {
+
+constexpr std::array<std::string_view, 4> kFormatNames{"shardkit", "dcp", "safetensors", "torch"};
+
+/// Part of another source, with its floating-point tensors in another dtype.
+class ConvertedSource final : public Source {
+ public:
+  /// `origins` gives the number in `original` of each tensor in `contents`.
+  ConvertedSource(Source& original, Contents contents, std::vector<size_t> origins)
+      : Source(std::move(contents)), original_(original), origins_(std::move(origins)) {}
+
+  [[nodiscard]] std::vector<layout::Box> stored_boxes(size_t tensor) const override {
+    return original_.stored_boxes(origins_[tensor]);
+  }
+
+  [[nodiscard]] const std::set<std::string>& overflowed() const { return overflowed_; }
+
+ private:
+  void check_files(std::span<const ReadRequest> requests) override {
+    std::vector<ReadRequest> translated(requests.begin(), requests.end());
+    for (ReadRequest& request : translated) request.tensor = origins_[request.tensor];
+    original_.check(translated);
+  }
+
+  void read_boxes(std::span<const ReadRequest> requests) override {
+    for (const ReadRequest& request : requests) {
+      const TensorInfo& tensor = tensors()[request.tensor];
+      ReadRequest translated{origins_[request.tensor], request.box, request.target};
+      const DType stored = original_.tensors()[translated.tensor].dtype;
+      const int64_t count = request.box.numel();
+      if (stored != tensor.dtype) {
+        uncast_.resize(std::max<size_t>(uncast_.size(), count * dtype_size(stored)));
+        translated.target = uncast_.data();
+      }
+      original_.read({&translated, 1});
+      if (stored != tensor.dtype &&
+          format::cast_elements(stored, uncast_.data(), tensor.dtype, request.target, count) > 0) {
+        overflowed_.insert(tensor.name);
+      }
+    }
+  }
+
+  Source& original_;
+  std::vector<size_t> origins_;
+  std::vector<std::byte> uncast_;
+  std::set<std::string> overflowed_;
+};
+
+ConvertedSource apply_options(Source& source, const ConvertOptions& options) {
+  Selected selected = select(source.tree(), options.selection);
+  if (!selected.unmatched.empty()) {
+    fail(quote(*selected.unmatched.begin()), " matches no key in ", quote(source.path()),
+         "; `shardkit inspect` lists them");
+  }
+  if (list_entries(selected.tree).empty() && !list_entries(source.tree()).empty()) {
+    fail("the selection leaves nothing of ", quote(source.path()));
+  }
+  foreign::in_file(source.path(), [&] { format::refuse_unknown_classes(selected.tree); });
+
+  Source::Contents contents{.format = source.format_name(),
+                            .path = source.path(),
+                            .tree = std::move(selected.tree),
+                            .world_size = source.world_size()};
+  std::vector<size_t> origins = format::renumber_tensors(contents.tree);
+  for (std::string& name : format::name_tensors(contents.tree)) {
+    TensorInfo tensor = source.tensors()[origins[contents.tensors.size()]];
+    tensor.name = std::move(name);
+    if (options.dtype && is_floating(tensor.dtype) &&
+        format::numbers_per_element(tensor.dtype) == 1) {
+      tensor.dtype = *options.dtype;
+    }
+    contents.tensors.push_back(std::move(tensor));
+  }
+  return {source, std::move(contents), std::move(origins)};
+}
+
+Format implied_format(std::string_view path) {
+  if (path.ends_with(".safetensors")) return Format::kSafetensors;
+  const bool is_torch = path.ends_with(".pt") || path.ends_with(".pth") || path.ends_with(".bin");
+  return is_torch ? Format::kTorch : Format::kShardkit;
+}
+
+void check_convert_options(const std::string& destination, Format format,
+                           const ConvertOptions& options) {
+  if (destination.empty()) fail("the destination is empty");
+  if (options.dtype && !format::is_cast_target(*options.dtype)) {
+    fail("cannot convert to ", dtype_name(*options.dtype),
+         "; choose float16, bfloat16, float32 or float64");
+  }
+  const bool one_file = format == Format::kTorch ||
+                        (format == Format::kSafetensors && destination.ends_with(".safetensors"));
+  if (options.max_file_bytes && one_file) {
+    fail(quote(destination),
+         " is one file, so a maximum file size cannot apply; write to a folder");
+  }
+  if (options.max_file_bytes && *options.max_file_bytes <= 0) {
+    fail("the maximum file size must be positive, but is ", *options.max_file_bytes);
+  }
+  const std::optional<io::FileStatus> status = options.files->status(destination);
+  if (one_file && (destination.ends_with('/') || (status && status->is_folder))) {
+    fail(quote(destination), " names a folder, but this format is one file");
+  }
+  if (status && !status->is_folder) {
+    fail(quote(destination), " exists; remove it, or choose another destination");
+  }
+  for (const std::string& name :
+       status ? options.files->list(destination) : std::vector<std::string>()) {
+    if (name == "manifest.json" || foreign::marks_a_checkpoint(name)) {
+      fail(quote(destination), " already has ", quote(name),
+           "; remove that checkpoint, or choose another destination");
+    }
+  }
+}
+
+}  // namespace
+
+std::string_view format_name(Format format) {
+  return kFormatNames.at(static_cast<size_t>(format));
+}
+
+Format format_from_name(std::string_view name) {
+  const auto* found = std::ranges::find(kFormatNames, name);
+  if (found == kFormatNames.end()) {
+    fail("there is no format ", quote(name), "; choose shardkit, dcp, safetensors or torch");
+  }
+  return static_cast<Format>(found - kFormatNames.begin());
+}
+
+ConvertResult convert(const std::string& source, const std::string& destination,
+                      const ConvertOptions& options) {
+  ConvertResult result{.format = options.format.value_or(implied_format(destination))};
+  check_convert_options(destination, result.format, options);
+  const std::unique_ptr<Source> original = open_with_unknown_classes(source, *options.files);
+  ConvertedSource converted = apply_options(*original, options);
+
+  // A missing file should stop us now, and not after an hour of copying.
+  std::vector<ReadRequest> everything;
+  for (const TensorInfo& tensor : converted.tensors()) {
+    everything.push_back({.tensor = everything.size(), .box = layout::Box::whole(tensor.shape)});
+    result.bytes = checked_add(result.bytes, tensor.bytes());
+  }
+  result.tensors = std::ssize(everything);
+  converted.check(everything);
+
+  const CopyOptions copy{.max_file_bytes = options.max_file_bytes.value_or(5'000'000'000),
+                         .progress = options.progress,
+                         .files = options.files};
+  switch (result.format) {
+    case Format::kShardkit:
+      save_copy(destination, converted, copy);
+      break;
+    case Format::kDcp:
+      result.left_out = foreign::write_dcp(destination, converted, copy);
+      break;
+    case Format::kSafetensors:
+      result.left_out = foreign::write_safetensors(destination, converted, copy);
+      break;
+    case Format::kTorch:
+      foreign::write_torch_save(destination, converted, copy);
+      break;
+  }
+  result.overflowed.assign(converted.overflowed().begin(), converted.overflowed().end());
+  return result;
+}
+
+}  // namespace shardkit::store

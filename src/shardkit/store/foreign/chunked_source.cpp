@@ -1,0 +1,176 @@
+#include "shardkit/store/foreign/chunked_source.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "shardkit/base/checked.h"
+#include "shardkit/base/interrupt.h"
+#include "shardkit/format/tree.h"
+
+namespace shardkit::store::foreign {
+namespace {
+
+View view_in_archive(const format::TorchArchive& archive, size_t index, size_t file, int64_t base) {
+  const format::TorchTensor& tensor = archive.tensors[index];
+  const format::TorchArchive::Storage& storage = archive.storages[index];
+  return {.storage = {file, base + storage.offset, tensor.storage_bytes, storage.crc},
+          .first = tensor.offset,
+          .strides = tensor.strides};
+}
+
+void shift_tensor_leaves(format::Value& node, size_t by) {
+  using Kind = format::Value::Kind;
+  if (node.is(Kind::kTensor)) {
+    node = format::Value::tensor(node.tensor_index() + by);
+  } else if (node.has_items()) {
+    for (format::Value& item : node.items()) shift_tensor_leaves(item, by);
+  } else if (node.is(Kind::kDict)) {
+    format::Dict& entries = node.as_dict();
+    for (size_t i = 0; i < entries.size(); ++i) shift_tensor_leaves(entries.value_at(i), by);
+  } else if (node.is(Kind::kTagged)) {
+    shift_tensor_leaves(node.inner(), by);
+  }
+}
+
+std::vector<layout::Box> boxes_of_chunks(const std::vector<Chunk>& chunks) {
+  std::vector<layout::Box> boxes;
+  boxes.reserve(chunks.size());
+  for (const Chunk& chunk : chunks) boxes.push_back(chunk.box);
+  return boxes;
+}
+
+class ChunkedSource final : public Source {
+ public:
+  ChunkedSource(Contents contents, DataFiles files, std::vector<std::vector<Chunk>> chunks)
+      : Source(std::move(contents)), files_(std::move(files)), chunks_(std::move(chunks)) {}
+
+  [[nodiscard]] std::vector<layout::Box> stored_boxes(size_t tensor) const override {
+    return boxes_of_chunks(chunks_.at(tensor));
+  }
+
+  [[nodiscard]] bool has_checksums() const override {
+    return std::ranges::all_of(chunks_, [](const std::vector<Chunk>& chunks) {
+      return std::ranges::all_of(chunks,
+                                 [](const Chunk& c) { return c.archived || c.view.storage.crc; });
+    });
+  }
+
+  /// By storages and not by elements: a storage may be shared, or be larger than its views.
+  void verify(const VerifyOptions& options) override {
+    std::vector<ReadRequest> requests;
+    int64_t total = 0;
+    for (size_t i = options.part; i < tensors().size(); i += options.parts) {
+      requests.push_back({.tensor = i, .box = layout::Box::whole(tensors()[i].shape)});
+      total = checked_add(total, tensors()[i].bytes());
+    }
+    check(requests);
+    int64_t done = 0;
+    for_each_chunk(requests, [&](const ReadRequest& request, Chunk& chunk) {
+      const int64_t bytes = chunk.box.numel() * dtype_size(tensors()[request.tensor].dtype);
+      reader_.verify(files_.open(chunk.view.storage.file), chunk.view.storage, [&](double share) {
+        const auto part = static_cast<int64_t>(share * static_cast<double>(bytes));
+        if (options.progress) options.progress(done + std::min(part, bytes), total);
+      });
+      done += bytes;
+    });
+    if (options.progress) options.progress(total, total);
+  }
+
+ private:
+  void check_files(std::span<const ReadRequest> requests) override {
+    for_each_chunk(requests, [&](const ReadRequest& request, Chunk& chunk) {
+      files_.open(chunk.view.storage.file);
+      unpack(request.tensor, chunk);
+    });
+  }
+
+  void read_boxes(std::span<const ReadRequest> requests) override {
+    for_each_chunk(requests, [&](const ReadRequest& request, Chunk& chunk) {
+      check_interrupt();
+      reader_.read(files_.open(chunk.view.storage.file), chunk.view,
+                   dtype_size(tensors()[request.tensor].dtype), chunk.box, request.box,
+                   request.target);
+    });
+  }
+
+  template <typename Visit>
+  void for_each_chunk(std::span<const ReadRequest> requests, const Visit& visit) {
+    for (const ReadRequest& request : requests) {
+      for (Chunk& chunk : chunks_[request.tensor]) {
+        if (!layout::intersect(chunk.box, request.box)) continue;
+        const auto subject = [&] {
+          return concat(quote(tensors()[request.tensor].name), " in ",
+                        quote(files_.path(chunk.view.storage.file)));
+        };
+        blaming(subject, [&] { visit(request, chunk); });
+        count_bytes_read(reader_.take_bytes_read());
+      }
+    }
+  }
+
+  void unpack(size_t tensor, Chunk& chunk) {
+    if (!chunk.archived) return;
+    const Storage item = chunk.view.storage;
+    format::ExpansionBudget budget;
+    const auto archive =
+        format::TorchArchive::parse(files_.reader(item.file, item.offset), item.bytes, budget);
+    if (!archive.tree.is(format::Value::Kind::kTensor)) {
+      fail("expected a tensor but found ", to_string(archive.tree, 200));
+    }
+    const format::TorchTensor& found = archive.tensors.front();
+    const DType dtype = tensors()[tensor].dtype;
+    if (found.dtype != dtype || found.shape != chunk.box.sizes) {
+      fail("expected a chunk of ", dtype_name(dtype), " ", layout::to_string(chunk.box.sizes),
+           " but found ", dtype_name(found.dtype), " ", layout::to_string(found.shape));
+    }
+    chunk.view = view_in_archive(archive, 0, item.file, item.offset);
+    chunk.archived = false;
+  }
+
+  DataFiles files_;
+  std::vector<std::vector<Chunk>> chunks_;
+  ViewReader reader_;
+};
+
+}  // namespace
+
+format::Value Catalog::add_tensor(DType dtype, layout::Shape shape,
+                                  std::vector<Chunk> tensor_chunks) {
+  std::erase_if(tensor_chunks, [](const Chunk& chunk) { return chunk.box.empty(); });
+  tensors.push_back({.dtype = dtype, .shape = std::move(shape)});
+  chunks.push_back(std::move(tensor_chunks));
+  return format::Value::tensor(tensors.size() - 1);
+}
+
+format::Value Catalog::add_archive(size_t file, int64_t offset, int64_t length) {
+  auto archive = format::TorchArchive::parse(files.reader(file, offset), length, budget);
+  shift_tensor_leaves(archive.tree, tensors.size());
+  for (size_t i = 0; i < archive.tensors.size(); ++i) {
+    const format::TorchTensor& tensor = archive.tensors[i];
+    add_tensor(tensor.dtype, tensor.shape,
+               {{layout::Box::whole(tensor.shape), view_in_archive(archive, i, file, offset)}});
+  }
+  return std::move(archive.tree);
+}
+
+std::unique_ptr<Source> Catalog::finish(std::string format_name, const std::string& path,
+                                        format::Value tree) && {
+  in_file(path, [&] { format::check_tree(tree, tensors.size()); });
+  Source::Contents contents{.format = std::move(format_name), .path = path};
+  std::vector<std::string> names = format::name_tensors(tree);
+  std::vector<std::vector<Chunk>> ordered;
+  for (const size_t before : format::renumber_tensors(tree)) {
+    TensorInfo& tensor = contents.tensors.emplace_back(std::move(tensors[before]));
+    tensor.name = std::move(names[ordered.size()]);
+    ordered.push_back(std::move(chunks[before]));
+    blaming([&] { return concat(quote(tensor.name), " in ", quote(path)); },
+            [&] {
+              static_cast<void>(tensor.bytes());  // It throws if the size overflows.
+              layout::check_cover(tensor.shape, boxes_of_chunks(ordered.back()));
+            });
+  }
+  contents.tree = std::move(tree);
+  return std::make_unique<ChunkedSource>(std::move(contents), std::move(files), std::move(ordered));
+}
+
+}  // namespace shardkit::store::foreign

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "shardkit/format/torch_archive.h"
+#include "shardkit/store/foreign/data_files.h"
+#include "shardkit/store/foreign/view_reader.h"
+#include "shardkit/store/source.h"
+
+namespace shardkit::store::foreign {
+
+/// A stored box of a tensor.
+struct Chunk {
+  layout::Box box;
+  View view;
+  /// Until this is cleared, `view.storage` is a torch.save archive that holds the chunk. DCP has
+  /// one for each chunk, so a rank looks only into those that it needs.
+  bool archived = false;
+};
+
+/// What every foreign format comes down to: a tree, and tensors that lie in chunks in files. A
+/// format's reader fills one, and `finish` makes the Source.
+struct Catalog {
+  explicit Catalog(io::FileSystem& file_system) : files(file_system) {}
+
+  /// Returns the leaf to put in the tree.
+  format::Value add_tensor(DType dtype, layout::Shape shape, std::vector<Chunk> tensor_chunks);
+
+  /// The state in the torch.save archive at that place, with its tensors added.
+  format::Value add_archive(size_t file, int64_t offset, int64_t length);
+
+  /// Throws unless the chunks of each tensor in the tree cover it.
+  std::unique_ptr<Source> finish(std::string format_name, const std::string& path,
+                                 format::Value tree) &&;
+
+  DataFiles files;
+  format::ExpansionBudget budget;
+  std::vector<TensorInfo> tensors;
+  std::vector<std::vector<Chunk>> chunks;
+};
+
+/// Runs `work`, and begins the message of any Error with `subject()`.
+template <typename Subject, typename Work>
+auto blaming(const Subject& subject, const Work& work) {
+  try {
+    return work();
+  } catch (const Error& error) {
+    fail(subject(), ": ", error.what());
+  }
+}
+
+/// `blaming` for work on one file.
+template <typename Work>
+auto in_file(const std::string& path, const Work& work) {
+  return blaming([&] { return quote(path); }, work);
+}
+
+}  // namespace shardkit::store::foreign

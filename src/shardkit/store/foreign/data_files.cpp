@@ -1,0 +1,42 @@
+#include "shardkit/store/foreign/data_files.h"
+
+#include <algorithm>
+
+#include "shardkit/base/error.h"
+
+namespace shardkit::store::foreign {
+
+size_t DataFiles::add(const std::string& path, int64_t min_size) {
+  const auto [found, is_new] = numbers_.try_emplace(path, entries_.size());
+  if (is_new) entries_.push_back({.path = path});
+  Entry& entry = entries_[found->second];
+  entry.min_size = std::max(entry.min_size, min_size);
+  return found->second;
+}
+
+const io::ReadableFile& DataFiles::open(size_t file) {
+  // Two sources at once must fit under the usual limit of 1024 descriptors.
+  constexpr size_t kMaxOpen = 256;
+  Entry& entry = entries_[file];
+  if (!entry.handle) {
+    if (open_count_ == kMaxOpen) {
+      for (Entry& other : entries_) other.handle.reset();
+      open_count_ = 0;
+    }
+    entry.handle = files_->open(entry.path);
+    ++open_count_;
+  }
+  if (entry.handle->size() < entry.min_size) {
+    fail(quote(entry.path), " is cut short: expected at least ", entry.min_size,
+         " bytes but found ", entry.handle->size());
+  }
+  return *entry.handle;
+}
+
+format::ReadRange DataFiles::reader(size_t file, int64_t base) {
+  return [this, file, base](uint64_t offset, size_t size) {
+    return open(file).read_string(base + static_cast<int64_t>(offset), static_cast<int64_t>(size));
+  };
+}
+
+}  // namespace shardkit::store::foreign
