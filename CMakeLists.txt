@@ -33,6 +33,9 @@ add_subdirectory(src/shardkit/format)
 add_subdirectory(src/shardkit/store)
 
 add_subdirectory(src/shardkit/cli)
+# Each of their many small files would spend most of its time on the same standard headers.
+set_target_properties(shardkit_format shardkit_store shardkit_cli PROPERTIES
+  UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 
 if(SHARDKIT_TORCH)
   include(cmake/torch_layers.cmake)

@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 from pathlib import Path
@@ -24,6 +25,9 @@ class Tool:
         )
         assert result.returncode == status, result.stdout + result.stderr
         return result
+
+    def json(self, *arguments, status=0):
+        return json.loads(self(*arguments, "--json", status=status).stdout)
 
 
 @pytest.fixture(scope="session")

@@ -38,10 +38,10 @@ RankProcesses::RankProcesses() {
   prctl(PR_SET_CHILD_SUBREAPER, 1);
   std::array<int, 2> ends{};
   if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()) != 0) {
-    fail_errno("run: cannot make a socket");
+    fail_errno("cannot make a socket");
   }
   guard_ = fork();
-  if (guard_ < 0) fail_errno("run: cannot start a process");
+  if (guard_ < 0) fail_errno("cannot start a process");
   if (guard_ == 0) {
     close(ends[0]);
     guard_groups(ends[1]);
@@ -71,10 +71,10 @@ int RankProcesses::start(std::vector<std::string> command, const sigset_t& mask)
 
   // A successful exec closes this pipe; a failed one writes its reason there.
   std::array<int, 2> report{};
-  if (pipe2(report.data(), O_CLOEXEC) != 0) fail_errno("run: cannot make a pipe");
+  if (pipe2(report.data(), O_CLOEXEC) != 0) fail_errno("cannot make a pipe");
   const pid_t launcher = getpid();
   const pid_t pid = fork();
-  if (pid < 0) fail_errno(concat("run: cannot start rank ", ranks_.size()));
+  if (pid < 0) fail_errno(concat("cannot start rank ", ranks_.size()));
   if (pid == 0) {
     setsid();
     tell_guard(getpid());

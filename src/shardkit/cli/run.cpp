@@ -33,7 +33,7 @@ int free_port() {
   socklen_t size = sizeof address;
   auto* generic = reinterpret_cast<sockaddr*>(&address);
   if (probe < 0 || bind(probe, generic, size) != 0 || getsockname(probe, generic, &size) != 0) {
-    fail_errno("run: cannot find a free port");
+    fail_errno("cannot find a free port");
   }
   close(probe);
   return ntohs(address.sin_port);

@@ -1,0 +1,41 @@
+#include "shardkit/base/checked.h"
+#include "shardkit/cli/commands.h"
+#include "shardkit/cli/output.h"
+#include "shardkit/cli/progress_bar.h"
+
+namespace shardkit::cli {
+
+int verify(const std::string& path, bool json) {
+  if (!io::posix_file_system().status(path)) fail(quote(path), " does not exist");
+  std::unique_ptr<store::Source> source;
+  try {
+    ProgressBar bar("verify");
+    source = store::open(path);
+    source->verify({.progress = [&](int64_t done, int64_t total) { bar.update(done, total); }});
+  } catch (const Error& error) {
+    if (json) print_json(json_object({{"path", path}, {"ok", false}, {"error", error.what()}}));
+    print_notice(concat("verify: ", error.what()));
+    return kExitFinding;
+  }
+
+  const int64_t tensors = std::ssize(source->tensors());
+  int64_t bytes = 0;
+  for (const store::TensorInfo& tensor : source->tensors())
+    bytes = checked_add(bytes, tensor.bytes());
+  if (json) {
+    print_json(json_object({{"path", path},
+                            {"ok", true},
+                            {"format", source->format_name()},
+                            {"tensors", tensors},
+                            {"bytes", bytes},
+                            {"checksums", source->has_checksums()}}));
+  } else {
+    print_line(concat(path, ": OK: ", count_text(tensors, "tensor"), " (", size_text(bytes), "), ",
+                      source->has_checksums()
+                          ? "all checksums match"
+                          : "complete; it has no checksums to show changed values"));
+  }
+  return 0;
+}
+
+}  // namespace shardkit::cli
