@@ -21,7 +21,7 @@ constexpr int64_t kMinBlockBytes = 256;
 /// A read is widened to whole blocks, so they must be small beside the piece; at 4 KiB their
 /// checksums cost 0.2% of the space.
 int64_t block_size_for(int64_t piece_size) {
-  return std::clamp<int64_t>(static_cast<int64_t>(std::bit_floor<uint64_t>(piece_size / 32)),
+  return std::clamp<int64_t>(static_cast<int64_t>(std::bit_floor<uint64_t>(piece_size / 128)),
                              kMinBlockBytes, 4096);
 }
 

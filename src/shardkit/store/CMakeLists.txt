@@ -25,4 +25,5 @@ shardkit_layer(store
     save_copy.cpp
     save_plan.cpp
     source.cpp
+    steps.cpp
   USES shardkit_format shardkit_io)

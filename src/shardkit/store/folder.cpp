@@ -71,15 +71,6 @@ auto decode_manifest_file(io::FileSystem& files, const std::string& folder, cons
   }
 }
 
-std::vector<std::string> try_to_clear_leftovers(io::FileSystem& files, const std::string& folder) {
-  try {
-    clear_leftovers(files, folder);
-    return {};
-  } catch (const Error& error) {
-    return {concat("old files are left in ", quote(folder), ": ", error.what())};
-  }
-}
-
 uint64_t random_save_id() {
   // Not a seeded generator: two jobs often share every seed.
   std::random_device device;
@@ -106,7 +97,13 @@ bool has_manifest(io::FileSystem& files, const std::string& folder) {
   const std::string path = manifest_path(folder);
   const std::optional<io::FileStatus> status = files.status(path);
   if (!status || status->is_folder) return false;
-  const std::unique_ptr<io::ReadableFile> file = files.open(path);
+  std::unique_ptr<io::ReadableFile> file;
+  try {
+    file = files.open(path);
+  } catch (const Error&) {
+    if (files.status(path)) throw;
+    return false;  // Another job has just deleted it.
+  }
   const int64_t length = std::min<int64_t>(file->size(), std::ssize(format::kManifestMagic));
   // The damage may be in the first bytes; then the files beside it show whose it is.
   return file->read_string(0, length) == format::kManifestMagic || has_save_files(files, folder);
@@ -190,6 +187,14 @@ std::vector<std::string> Claim::commit(const format::Manifest& manifest) {
   return try_to_clear_leftovers(*files_, folder_);
 }
 
+void sync_if_present(io::FileSystem& files, const std::string& folder) {
+  try {
+    files.sync_folder(folder);
+  } catch (const Error&) {
+    if (files.status(folder)) throw;
+  }
+}
+
 void clear_leftovers(io::FileSystem& files, const std::string& folder) {
   auto saves = list_saves(files, folder);
   for (auto save = saves.begin(); save != saves.end();) {
@@ -205,9 +210,18 @@ void clear_leftovers(io::FileSystem& files, const std::string& folder) {
     saves.erase(decode_manifest_file(files, folder, format::decode_manifest_id));
   }
   if (saves.empty()) return;
-  files.sync_folder(folder);
+  sync_if_present(files, folder);
   for (const auto& [id, names] : saves) {
     for (const std::string& name : names) files.remove(io::join_path(folder, name));
+  }
+}
+
+std::vector<std::string> try_to_clear_leftovers(io::FileSystem& files, const std::string& folder) {
+  try {
+    clear_leftovers(files, folder);
+    return {};
+  } catch (const Error& error) {
+    return {concat("old files are left in ", quote(folder), ": ", error.what())};
   }
 }
 

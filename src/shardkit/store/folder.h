@@ -56,6 +56,12 @@ class Claim {
 /// read, it throws and deletes no data.
 void clear_leftovers(io::FileSystem& files, const std::string& folder);
 
+/// The same, but it returns the reason for a failure.
+std::vector<std::string> try_to_clear_leftovers(io::FileSystem& files, const std::string& folder);
+
+/// Syncs a folder that another job may have deleted.
+void sync_if_present(io::FileSystem& files, const std::string& folder);
+
 /// Deletes a checkpoint, and its folder if nothing else is in it. If it is interrupted, the
 /// checkpoint is whole or gone, and `clear_leftovers` finishes the work.
 void remove_checkpoint(io::FileSystem& files, const std::string& folder);

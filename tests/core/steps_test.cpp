@@ -1,0 +1,136 @@
+#include "shardkit/store/steps.h"
+
+#include <gmock/gmock.h>
+
+#include <cmath>
+
+#include "memory_file_system.h"
+#include "shardkit/store/folder.h"
+#include "store_fixtures.h"
+
+namespace shardkit::test {
+namespace {
+
+using testing::ElementsAre;
+using testing::HasSubstr;
+
+class Steps : public testing::Test {
+ protected:
+  void save(int step, std::map<std::string, double> metrics = {}) {
+    EXPECT_EQ("", shared_error(2, [&](Channel& channel) {
+                save_version(steps_.path(step), step, channel,
+                             {.metrics = metrics, .files = &files_});
+              }));
+  }
+
+  void damage_data(int step) {
+    files_.contents(io::join_path(steps_.path(step), files_.list(steps_.path(step)).back()))
+        .back() ^= 1;
+  }
+
+  MemoryFileSystem files_;
+  store::StepFolders steps_{"/run", files_};
+};
+
+TEST_F(Steps, ListsCommittedStepsNewestFirst) {
+  EXPECT_TRUE(steps_.committed().empty());
+  for (const int step : {9, 100, 0}) save(step);
+  for (const char* name : {"step-5", "step-007", "step-9x", "step--1", "logs"}) {
+    files_.make_folder(io::join_path("/run", name));
+  }
+  files_.create("/run/step-6");
+  EXPECT_THAT(steps_.committed(), ElementsAre(100, 9, 0));
+}
+
+TEST_F(Steps, KeepsTheLastAndTheBest) {
+  int step = 0;
+  for (const double loss : {double{NAN}, 3.0, 1.0, 9.0, 2.0, 5.0, 4.0})
+    save(step++, {{"loss", loss}});
+  EXPECT_EQ(steps_.best("loss", false), 2);
+  EXPECT_EQ(steps_.best("loss", true), 3);
+  EXPECT_EQ(steps_.best("accuracy", true), std::nullopt);
+  EXPECT_THAT(steps_.prune({.keep_last = 2, .keep_best = 1, .metric = "loss"}, 6),
+              ElementsAre(4, 3, 1, 0));
+  EXPECT_THAT(files_.list("/run"), ElementsAre("step-2", "step-5", "step-6"));
+  EXPECT_THAT(thrown_by([&] { steps_.prune({.keep_last = 0}, 6); }), HasSubstr("keep_last"));
+}
+
+TEST_F(Steps, DamagedStepsDoNotPushOutIntactOnes) {
+  for (const int step : {1, 2, 3, 4, 9}) save(step);
+  damage_data(9);
+  files_.contents(store::manifest_path(steps_.path(3))).back() ^= 1;
+  EXPECT_THAT(steps_.prune({.keep_last = 2}, 4), ElementsAre(1));
+}
+
+TEST_F(Steps, LosingPowerWhilePruningLeavesEachStepWholeOrGone) {
+  for (const int step : {1, 2, 3}) save(step);
+  files_.after = [&](std::string_view, const std::string&) {
+    for (uint64_t survivors = 0; survivors < uint64_t{1} << files_.unsynced_changes();
+         ++survivors) {
+      const auto disk = files_.after_power_loss(survivors);
+      const store::StepFolders steps("/run", *disk);
+      steps.clear_interrupted();
+      EXPECT_EQ(disk->list("/run").size(), steps.committed().size());
+      EXPECT_EQ(steps.committed().at(0), 3);
+      for (const int64_t step : steps.committed())
+        EXPECT_EQ(load_version(steps.path(step), *disk), step);
+    }
+  };
+  EXPECT_THAT(steps_.prune({.keep_last = 1}, 3), ElementsAre(2, 1));
+}
+
+TEST_F(Steps, AnotherJobMayPruneAndClearAtAnyOperation) {
+  for (int at = 0;; ++at) {
+    SCOPED_TRACE(at);
+    MemoryFileSystem files;
+    const store::StepFolders steps("/run", files);
+    SoloChannel channel;
+    save_version(steps.path(1), 1, channel, {.files = &files});
+    int count = 0;
+    files.before = [&](std::string_view, const std::string&) {
+      if (count++ != at) return;
+      steps.clear_interrupted();
+      steps.prune({.keep_last = 1}, 2);
+      const auto disk = files.after_power_loss(0);
+      EXPECT_GE(
+          load_version(steps.path(store::StepFolders("/run", *disk).committed().at(0)), *disk), 1);
+    };
+    save_version(steps.path(2), 2, channel, {.files = &files});
+    steps.prune({.keep_last = 1}, 2);
+    files.before = {};
+    EXPECT_THAT(files.list("/run"), ElementsAre("step-2"));
+    EXPECT_EQ(load_version(steps.path(2), files), 2);
+    if (count <= at) break;
+  }
+}
+
+TEST_F(Steps, ResumesFromTheNewestStepThatVerifies) {
+  for (const int step : {1, 2, 3, 4}) save(step);
+  damage_data(3);
+  files_.remove(store::manifest_path(steps_.path(4)));
+  EXPECT_EQ("", shared_error(3, [&](Channel& channel) {
+              const store::NewestStep newest = steps_.newest_intact(channel);
+              ASSERT_EQ(newest.step, 2);
+              EXPECT_TRUE(holds_pattern(*newest.source, 0, 2));
+              ASSERT_EQ(newest.passed_over.size(), 2);
+              EXPECT_THAT(newest.passed_over[0].reason, HasSubstr("interrupted"));
+              EXPECT_EQ(newest.passed_over[1].step, 3);
+              EXPECT_THAT(newest.passed_over[1].reason, HasSubstr("is damaged"));
+            }));
+}
+
+TEST_F(Steps, AStoppedSearchPassesOverNothing) {
+  SoloChannel solo;
+  EXPECT_EQ(steps_.newest_intact(solo).step, std::nullopt);
+  for (const int step : {1, 2}) save(step);
+  EXPECT_EQ(shared_error(2,
+                         [&](Channel& channel) {
+                           steps_.newest_intact(channel, [&](int64_t, int64_t) {
+                             if (channel.rank() == 1) fail("stopped");
+                           });
+                         }),
+            "resume: rank 1: stopped");
+}
+
+}  // namespace
+}  // namespace shardkit::test
