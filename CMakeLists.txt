@@ -37,6 +37,10 @@ add_subdirectory(src/shardkit/cli)
 set_target_properties(shardkit_format shardkit_store shardkit_cli PROPERTIES
   UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 
+add_executable(bench_planning EXCLUDE_FROM_ALL benchmarks/planning.cpp)
+target_link_libraries(bench_planning PRIVATE shardkit_store)
+shardkit_warnings(bench_planning)
+
 if(SHARDKIT_TORCH)
   include(cmake/torch_layers.cmake)
 endif()
