@@ -7,6 +7,7 @@
 #include <csignal>
 
 #include "memory_file_system.h"
+#include "shardkit/format/safetensors.h"
 #include "shardkit/store/folder.h"
 #include "store_fixtures.h"
 
@@ -93,6 +94,20 @@ TEST(Faults, LosingPowerDuringAFirstSaveLeavesNoCheckpointOrAWholeOne) {
                 AnyOf("", HasSubstr("there is no checkpoint")));
   }
   EXPECT_EQ(load_version(kRun, *files.after_power_loss(0)), 2);
+}
+
+TEST(Faults, LosingPowerWhileSavingOverAnotherFormatLeavesOneOfTheTwo) {
+  MemoryFileSystem files;
+  io::make_folders(files, kRun);
+  const auto file = files.create(kRun + "/weights.safetensors");
+  file->append(io::as_bytes(format::encode_safetensors_header({{{"w", DType::kInt8, {1}}}}) + "x"));
+  file->sync_and_close();
+  files.sync_folder(kRun);
+  for (const auto& disk : disks_during_a_save(files)) {
+    const auto source = store::open(kRun, *disk);
+    source->verify({});
+    EXPECT_EQ(source->tensors().size(), source->format_name() == "shardkit" ? 2 : 1);
+  }
 }
 
 TEST(Faults, AnotherJobMayStepInAtAnyOperation) {

@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 
 #include <cmath>
+#include <filesystem>
 
 #include "memory_file_system.h"
 #include "shardkit/store/folder.h"
@@ -60,6 +61,17 @@ TEST_F(Steps, DamagedStepsDoNotPushOutIntactOnes) {
   damage_data(9);
   files_.contents(store::manifest_path(steps_.path(3))).back() ^= 1;
   EXPECT_THAT(steps_.prune({.keep_last = 2}, 4), ElementsAre(1));
+}
+
+TEST_F(Steps, AStepLinkedFromAnotherRunIsNeverDeleted) {
+  const ScratchFolder scratch;
+  const store::StepFolders steps(scratch.path());
+  SoloChannel channel;
+  save_version(scratch.path() + "/other", 1, channel, {});
+  std::filesystem::create_directory_symlink("other", steps.path(1));
+  for (const int step : {2, 3}) save_version(steps.path(step), step, channel, {});
+  EXPECT_THAT(steps.prune({.keep_last = 1}, 3), ElementsAre(2));
+  EXPECT_EQ(load_version(steps.path(1), io::posix_file_system()), 1);
 }
 
 TEST_F(Steps, LosingPowerWhilePruningLeavesEachStepWholeOrGone) {

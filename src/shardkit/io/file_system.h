@@ -59,6 +59,7 @@ class FileLock {
 struct FileStatus {
   bool is_folder = false;
   int64_t size = 0;
+  bool is_link = false;  ///< The other fields describe what it points to.
 };
 
 /// The one way in which shardkit touches files, so that tests can fail any operation or forget

@@ -172,8 +172,11 @@ class PosixFileSystem final : public FileSystem {
 
   std::optional<FileStatus> status(const std::string& path) override {
     struct stat facts{};
-    if (::stat(system_path(path), &facts) == 0) {
-      return FileStatus{S_ISDIR(facts.st_mode), facts.st_size};
+    if (::lstat(system_path(path), &facts) == 0) {
+      const bool is_link = S_ISLNK(facts.st_mode);
+      if (!is_link || ::stat(path.c_str(), &facts) == 0) {
+        return FileStatus{S_ISDIR(facts.st_mode), facts.st_size, is_link};
+      }
     }
     if (errno != ENOENT && errno != ENOTDIR) fail_on("look up", path);
     return std::nullopt;
@@ -225,8 +228,9 @@ class PosixFileSystem final : public FileSystem {
     if (!folder.is_open() && errno == EACCES) return;
     if (!folder.is_open()) fail_on("sync", path);
     if (uninterrupted([&] { return ::fsync(folder.number()); }) == 0) return;
-    // Some network and FUSE file systems have no such operation.
-    if (errno != EINVAL && errno != ENOTSUP && errno != ENOSYS) fail_on("sync", path);
+    // Some network and FUSE file systems have no such operation, and a parent may be read-only.
+    if (errno == EINVAL || errno == ENOTSUP || errno == ENOSYS || errno == EROFS) return;
+    fail_on("sync", path);
   }
 
   std::unique_ptr<FileLock> try_lock(const std::string& path) override {

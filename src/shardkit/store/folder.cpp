@@ -1,6 +1,7 @@
 // The commit protocol. One process, the committer, does all but step 2.
 //
-// 1. Draw a random id and create the empty file shardkit-ID.pending, the claim. Lock it.
+// 1. Clear leftovers. Draw an id, create the empty file shardkit-ID.pending, the claim, and lock
+// it.
 // 2. Each writer checks that it sees the claim, then writes and syncs shardkit-ID-N.safetensors.
 //    The writers agree that all succeeded.
 // 3. Check that every data file is here and has its size. Sync the folder.
@@ -37,12 +38,14 @@ constexpr std::string_view kClaimSuffix = ".pending";
 constexpr std::string_view kDataSuffix = ".safetensors";
 constexpr size_t kFileNumberDigits = 5;
 
-/// Whether `text` is "-00012.safetensors" or the like.
-bool is_data_file_ending(std::string_view text) {
-  if (!text.starts_with('-') || !text.ends_with(kDataSuffix)) return false;
-  const std::string_view digits = text.substr(1, text.size() - 1 - kDataSuffix.size());
-  return digits.size() >= kFileNumberDigits &&
-         digits.find_first_not_of("0123456789") == std::string_view::npos;
+/// The id in a name that begins as those of a save's files do.
+std::optional<uint64_t> save_id_in(std::string_view name) {
+  if (!name.starts_with(kSavePrefix)) return std::nullopt;
+  return from_hex(name.substr(kSavePrefix.size(), 16));
+}
+
+std::string_view after_save_id(std::string_view name) {
+  return name.substr(kSavePrefix.size() + 16);
 }
 
 /// The names of the data files of each save that has any file in the folder.
@@ -50,12 +53,10 @@ std::map<uint64_t, std::vector<std::string>> list_saves(io::FileSystem& files,
                                                         const std::string& folder) {
   std::map<uint64_t, std::vector<std::string>> saves;
   for (const std::string& name : files.list(folder)) {
-    if (!name.starts_with(kSavePrefix)) continue;
-    const std::string_view rest = std::string_view(name).substr(kSavePrefix.size());
-    const std::optional<uint64_t> id = from_hex(rest.substr(0, 16));
+    const std::optional<uint64_t> id = save_id_in(name);
     if (!id) continue;
-    if (rest.substr(16) == kClaimSuffix) saves.try_emplace(*id);
-    if (is_data_file_ending(rest.substr(16))) saves[*id].push_back(name);
+    if (after_save_id(name) == kClaimSuffix) saves.try_emplace(*id);
+    if (is_data_file_name(name)) saves[*id].push_back(name);
   }
   return saves;
 }
@@ -91,6 +92,15 @@ std::string data_file_path(const std::string& folder, uint64_t id, int64_t numbe
 
 std::string claim_path(const std::string& folder, uint64_t id) {
   return io::join_path(folder, concat(kSavePrefix, to_hex(id), kClaimSuffix));
+}
+
+bool is_data_file_name(std::string_view name) {
+  if (!save_id_in(name)) return false;
+  const std::string_view rest = after_save_id(name);
+  if (!rest.starts_with('-') || !rest.ends_with(kDataSuffix)) return false;
+  const std::string_view digits = rest.substr(1, rest.size() - 1 - kDataSuffix.size());
+  return digits.size() >= kFileNumberDigits &&
+         digits.find_first_not_of("0123456789") == std::string_view::npos;
 }
 
 bool has_manifest(io::FileSystem& files, const std::string& folder) {

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "shardkit/format/manifest.h"
@@ -15,6 +16,7 @@ namespace shardkit::store {
 std::string manifest_path(const std::string& folder);
 std::string data_file_path(const std::string& folder, uint64_t id, int64_t number);
 std::string claim_path(const std::string& folder, uint64_t id);
+bool is_data_file_name(std::string_view name);
 
 /// Whether the folder has a manifest of ours, intact or not.
 bool has_manifest(io::FileSystem& files, const std::string& folder);

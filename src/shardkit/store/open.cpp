@@ -22,12 +22,11 @@ std::unique_ptr<Source> open_with_unknown_classes(const std::string& path, io::F
   if (!status) fail("there is no checkpoint at ", quote(path), ": it does not exist");
   // Each format's opener returns null for a path that is not of its format.
   if (auto source = open_native(path, files)) return source;
-  // Before the foreign formats, which would take the data files for whole safetensors.
+  if (auto source = foreign::open(path, files)) return source;
   if (status->is_folder && has_save_files(files, path)) {
     fail("there is no checkpoint at ", quote(path), ": it has data files but no manifest.json, ",
          "so a save is still running or was interrupted");
   }
-  if (auto source = foreign::open(path, files)) return source;
   fail("there is no checkpoint at ", quote(path), ": it is in no format that shardkit reads");
 }
 

@@ -38,7 +38,8 @@ struct SaveResult {
 /// Writes the ranks' snapshots as one checkpoint in the folder `path`, and replaces any that is
 /// there. Whatever happens meanwhile, the folder holds the old checkpoint or the new one, whole.
 ///
-/// Every rank must call it; all return once the checkpoint is durable, or all throw the same error.
+/// Every rank must call it; all return once the checkpoint is durable, or all throw the same error;
+/// a rank that loses contact throws PeerError, and the save may have been committed all the same.
 /// It may run on any thread that has the channel to itself. The pieces must not change meanwhile.
 ///
 /// The trees are merged. An entry of a mapping that only some ranks hold is saved. Plain values

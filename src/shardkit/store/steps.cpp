@@ -17,6 +17,11 @@ constexpr std::string_view kStepPrefix = "step-";
 using Metrics = std::map<std::string, double>;
 using MetricsByStep = std::map<int64_t, Metrics, std::greater<>>;
 
+/// A step that is a link belongs to another run, from which this one was started.
+bool is_link(io::FileSystem& files, const std::string& path) {
+  return files.status(path).value_or(io::FileStatus{}).is_link;
+}
+
 /// The committed steps whose manifests can be read.
 MetricsByStep read_step_metrics(const StepFolders& steps, io::FileSystem& files) {
   MetricsByStep metrics;
@@ -95,7 +100,7 @@ std::vector<int64_t> StepFolders::prune(const Retention& retention, int64_t late
   int seen = 0;
   for (const auto& [step, metrics] : steps) {
     const bool kept = ++seen <= retention.keep_last || std::ranges::count(best, step) > 0;
-    if (!kept) doomed.push_back(step);
+    if (!kept && !is_link(*files_, path(step))) doomed.push_back(step);
   }
   if (doomed.empty()) return doomed;
   // Another job may have renamed the manifest of a step that is kept, and not yet synced it.
@@ -109,6 +114,7 @@ std::vector<int64_t> StepFolders::prune(const Retention& retention, int64_t late
 void StepFolders::clear_interrupted() const {
   for (const int64_t step : numbered()) {
     const std::string folder = path(step);
+    if (is_link(*files_, folder)) continue;
     if (has_manifest(*files_, folder)) {
       // A damaged manifest does not say which files are left over, and is for a resume to report.
       try_to_clear_leftovers(*files_, folder);

@@ -53,7 +53,7 @@ class StepFolders {
   /// Deletes the steps that `retention` does not keep, and returns them. Pass the step that was
   /// just saved as `latest`. Later steps, left by a run that went further, are neither counted nor
   /// deleted, since they may be the damaged ones that a resume passed over. Nor is a step whose
-  /// manifest cannot be read.
+  /// manifest cannot be read, and one that is a symbolic link is never deleted.
   std::vector<int64_t> prune(const Retention& retention, int64_t latest) const;
 
   /// Deletes what interrupted saves and deletions left. Saves that are still running are spared.

@@ -4,6 +4,7 @@
 #include <charconv>
 #include <set>
 
+#include "shardkit/store/folder.h"
 #include "shardkit/store/foreign/chunked_source.h"
 #include "shardkit/store/foreign/readers.h"
 
@@ -76,7 +77,9 @@ std::unique_ptr<Source> open_indexed(const std::string& folder, const std::strin
 }
 
 std::unique_ptr<Source> open_foreign_folder(const std::string& folder, io::FileSystem& files) {
-  const Names names = files.list(folder);
+  Names names = files.list(folder);
+  // What an interrupted save of ours left here holds shards, not a model.
+  std::erase_if(names, is_data_file_name);
   const auto matching = [&](const auto& matches) {
     Names paths;
     for (const std::string& name : names) {
