@@ -117,7 +117,7 @@ std::unique_ptr<MemoryFileSystem> MemoryFileSystem::after_power_loss(uint64_t su
     if (!files->names_.contains(io::parent_path(path))) continue;
     const size_t size = node->bytes.size() / (node->synced ? 1 : 2);
     files->names_[path] =
-        std::make_shared<Node>(node->is_folder, true, false, node->bytes.substr(0, size));
+        std::make_shared<Node>(node->is_folder, true, node->bytes.substr(0, size));
   }
   files->durable_names_ = files->names_;
   return files;

@@ -52,8 +52,11 @@ class MemoryFileSystem final : public io::FileSystem {
   class Lock;
 
   struct Node {
-    bool is_folder = false;
-    bool synced = false;
+    explicit Node(bool is_folder = false, bool synced = false, std::string bytes = "")
+        : is_folder(is_folder), synced(synced), bytes(std::move(bytes)) {}
+
+    bool is_folder;
+    bool synced;
     std::atomic<bool> locked = false;
     std::string bytes;
   };

@@ -10,6 +10,7 @@ if(SHARDKIT_FUZZ)
     shardkit_warnings(${name})
     add_dependencies(fuzzers ${name})
   endforeach()
+  target_sources(foreign_folder_fuzz PRIVATE ../core/memory_file_system.cpp)
 elseif(sources)
   # Never built. It puts the fuzzers into compile_commands.json, where clang-tidy finds them.
   add_library(fuzzer_sources OBJECT EXCLUDE_FROM_ALL ${sources})

@@ -200,15 +200,16 @@ def test_a_failed_write_gives_the_reason_and_leaves_nothing(tool, tmp_path, form
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
-def test_an_interrupted_copy_is_no_checkpoint_and_can_be_repeated(tool, tmp_path, number):
+@pytest.mark.parametrize("option", ["--format=dcp", "--format=shardkit"])
+def test_an_interrupted_copy_is_no_checkpoint_and_can_be_repeated(tool, tmp_path, option, number):
     source = saved({"long": torch.zeros(1).expand(2**30), "short": 1}, tmp_path / "in.pt")
     out = tmp_path / "out"
-    with subprocess.Popen([tool.path, "convert", source, out, "--format=dcp"]) as process:
-        while process.poll() is None and not list(out.glob(".*")):
+    with subprocess.Popen([tool.path, "convert", source, out, option]) as process:
+        while process.poll() is None and not any(f.stat().st_size for f in out.glob("*")):
             time.sleep(0.001)
         process.send_signal(number)
     assert process.returncode == -number
-    assert out.exists() == (number == signal.SIGKILL)
+    assert any(out.glob("*")) == (number == signal.SIGKILL)
     tool("inspect", out, status=2)
-    tool("convert", source, out, "--format=dcp", "--include=short")
+    tool("convert", source, out, option, "--include=short")
     assert read_by_tool(tool, out, tmp_path) == {"short": 1}

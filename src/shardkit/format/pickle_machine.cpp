@@ -14,7 +14,8 @@ namespace shardkit::format {
 /// instruction adds a bounded amount of memory.
 class PickleMachine {
  public:
-  explicit PickleMachine(Pickle& pickle) : pickle_(pickle), in_(pickle.bytes_, "the pickle") {}
+  explicit PickleMachine(Pickle& pickle)
+      : pickle_(pickle), in_(pickle.bytes_, "the pickle"), twins_(1 + pickle.size() / 256) {}
 
   const PickleNode* run() {
     size_t instructions = 0;
@@ -199,11 +200,35 @@ class PickleMachine {
 
   template <typename Content>
   bool push(Kind kind, Content content) {
-    PickleNode& node = pickle_.nodes_.emplace_back();
+    PickleNode node;
     node.kind_ = kind;
     node.content_ = std::move(content);
-    stack_.push_back(&node);
+    PickleNode** twin = slot_for_twin(node);
+    if (twin != nullptr && *twin != nullptr && (*twin)->kind_ == kind &&
+        (*twin)->content_ == node.content_) {
+      stack_.push_back(*twin);
+      return true;
+    }
+    stack_.push_back(&pickle_.nodes_.emplace_back(std::move(node)));
+    if (twin != nullptr) *twin = stack_.back();
     return true;
+  }
+
+  /// Where a recent equal of an immutable node would be. Most of a large DCP index is the same few
+  /// offsets and sizes, so sharing those nodes saves much of its memory.
+  PickleNode** slot_for_twin(const PickleNode& node) {
+    constexpr uint64_t kMixer = 0x9e3779b97f4a7c15;
+    uint64_t hash = 0;
+    if (node.is(Kind::kInt)) {
+      hash = node.integer() * kMixer;
+    } else if (node.is(Kind::kTuple) || node.is_call_of("torch.Size")) {
+      for (const PickleNode* child : std::get<Children>(node.content_)) {
+        hash = (hash + reinterpret_cast<uintptr_t>(child)) * kMixer;
+      }
+    } else {
+      return nullptr;
+    }
+    return &twins_[(hash >> 32) % twins_.size()];
   }
 
   bool push_long(std::string_view bytes) {
@@ -282,7 +307,8 @@ class PickleMachine {
   FieldReader in_;
   std::vector<PickleNode*> stack_;
   std::vector<size_t> marks_;
-  std::vector<PickleNode*> memo_;
+  std::deque<PickleNode*> memo_;
+  std::vector<PickleNode*> twins_;
 };
 
 Pickle::Pickle(std::string bytes) : bytes_(std::move(bytes)) {

@@ -131,6 +131,7 @@ std::unique_ptr<Source> open(const std::string& path, io::FileSystem& files) {
 }
 
 bool marks_a_checkpoint(std::string_view name) {
+  if (is_data_file_name(name)) return false;
   return name == ".metadata" || is_rank_metadata(name) || is_safetensors_name(name) ||
          is_safetensors_index(name) || name == "pytorch_model.bin" ||
          name == "pytorch_model.bin.index.json";

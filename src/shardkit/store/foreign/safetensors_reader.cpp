@@ -31,10 +31,6 @@ class SafetensorsGatherer {
         shards = format::decode_sharding_info(info->second);
 
       for (const format::SafetensorsEntry& entry : header.entries) {
-        if (!alone && entry.name == "__checksums__") {
-          fail("it is part of a shardkit checkpoint that has no manifest.json: ",
-               "the first save did not finish, or the manifest was lost");
-        }
         const auto listed = index_.find(entry.name);
         if (listed != index_.end() && listed->second != path) continue;
         const auto shard = shards.find(entry.name);
