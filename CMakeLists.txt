@@ -31,6 +31,7 @@ add_subdirectory(src/shardkit/layout)
 add_subdirectory(src/shardkit/io)
 add_subdirectory(src/shardkit/format)
 add_subdirectory(src/shardkit/store)
+add_subdirectory(src/shardkit/schedule)
 
 add_subdirectory(src/shardkit/cli)
 # Each of their many small files would spend most of its time on the same standard headers.

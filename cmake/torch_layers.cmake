@@ -1,1 +1,28 @@
 # The layers that need LibTorch, and the programs built on them.
+include(cmake/torch.cmake)
+
+# Parsing torch's headers costs far more than compiling our code, so all targets share one
+# precompiled header and each compiles as one file.
+file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/torch_pch.cpp CONTENT "")
+add_library(shardkit_pch OBJECT ${PROJECT_BINARY_DIR}/torch_pch.cpp)
+target_link_libraries(shardkit_pch PRIVATE shardkit_torch)
+target_precompile_headers(shardkit_pch PRIVATE <torch/torch.h>)
+target_compile_options(shardkit_pch PRIVATE -O2)
+
+function(shardkit_uses_torch target)
+  target_link_libraries(${target} PUBLIC shardkit_torch)
+  target_precompile_headers(${target} REUSE_FROM shardkit_pch)
+  target_compile_options(${target} PRIVATE -O2)
+  # Programs get -fPIC like the header, not -fPIE.
+  get_target_property(type ${target} TYPE)
+  if(type STREQUAL EXECUTABLE)
+    target_compile_options(${target} PRIVATE -fPIC)
+    set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE OFF)
+  endif()
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+endfunction()
+
+foreach(layer tensor comm)
+  add_subdirectory(src/shardkit/${layer})
+  shardkit_uses_torch(shardkit_${layer})
+endforeach()

@@ -1,0 +1,77 @@
+#include "shardkit/comm/connect.h"
+
+#include "shardkit/comm/c10d_transport.h"
+#include "shardkit/comm/environment.h"
+#include "shardkit/comm/gloo_channel.h"
+#include "shardkit/comm/shm_channel.h"
+#include "shardkit/comm/shm_transport.h"
+
+namespace shardkit::comm {
+namespace {
+
+/// Throws on every rank unless all want the same mesh. It uses the store, since what they want
+/// decides the kind of channel.
+void check_same_wish(const Peers& peers, const std::string& wish) {
+  if (peers.size() == 1) return;
+  const std::string mine = concat(peers.name({peers.rank}), " asks for ", wish);
+  const std::string first = peers.store->compareSet("wish", std::string(), mine);
+  if (!first.ends_with(" asks for " + wish)) {
+    peers.store->set("conflict", concat(first, " but ", mine));
+  }
+  // If it is WORLD_SIZE that differs, the ranks that one of them waits for do not exist.
+  const auto in_conflict = [&] { return peers.store->check({"conflict"}); };
+  peers.wait_for_all("arrived", in_conflict);
+  if (!in_conflict()) return;
+  const std::string conflict = peers.store->get_to_str("conflict");
+  peers.linger();
+  fail("mesh: ", conflict, "; every rank must ask for the same");
+}
+
+std::string describe_wish(const Connection& connection, TransportKind kind) {
+  const char* transport = kind == TransportKind::kAuto ? "auto" : "c10d";
+  return concat(connection.position.replicas, " replicas of ", connection.position.shards,
+                " shards (transport ", kind == TransportKind::kSharedMemory ? "shm" : transport,
+                ')');
+}
+
+}  // namespace
+
+std::shared_ptr<MeshState> connect(const Connection& connection) {
+  const Peers& peers = connection.peers;
+  const TransportKind wish =
+      connection.kind == TransportKind::kAuto ? default_transport() : connection.kind;
+  if (wish == TransportKind::kSharedMemory && !connection.device.is_cpu()) {
+    fail("mesh: the shm transport serves CPU ranks, not ", connection.device);
+  }
+  check_same_wish(peers, describe_wish(connection, wish));
+
+  auto state = std::make_shared<MeshState>();
+  state->position = connection.position;
+  state->device = connection.device;
+  const auto next_peers = [peers, count = std::make_shared<int>(0)] {
+    return peers.under(concat("channel", (*count)++));
+  };
+
+  if (wish != TransportKind::kC10d && connection.device.is_cpu()) {
+    std::string obstacle;
+    if (auto channel = ShmChannel::join(next_peers(), obstacle)) {
+      state->kind = TransportKind::kSharedMemory;
+      state->transport = make_shm_transport(channel, connection.position);
+      state->channel = channel;
+      state->open_channel = [channel] { return channel->sibling(); };
+      return state;
+    }
+    if (wish == TransportKind::kSharedMemory) {
+      peers.linger();
+      fail("mesh: the shm transport was asked for, but ", obstacle);
+    }
+  }
+  state->open_channel = [next_peers, peers] { return open_gloo_channel(next_peers(), peers); };
+  state->channel = state->open_channel();
+  state->transport = make_c10d_transport(connection);
+  // Rank 0 may host the store, and must not leave while another rank is still connecting.
+  state->channel->barrier("mesh");
+  return state;
+}
+
+}  // namespace shardkit::comm

@@ -1,0 +1,80 @@
+#include "shardkit/comm/gloo_channel.h"
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "shardkit/base/wire.h"
+#include "shardkit/comm/gloo_backend.h"
+#include "shardkit/comm/waiter.h"
+
+namespace shardkit::comm {
+namespace {
+
+/// A receiver must know a message's size. So the first has this size, and holds the length and the
+/// beginning; most need no second.
+constexpr size_t kHeadBytes = 1024;
+
+/// Merges up a binomial tree and passes the result down it.
+class GlooChannel final : public Channel {
+ public:
+  GlooChannel(const Peers& peers, const Peers& everybody)
+      : Channel(peers.rank, peers.size()), waiter_(make_gloo_backend(peers), everybody) {}
+
+ private:
+  std::string fold(std::string mine, const Merge& merge) override {
+    int span = 1;
+    for (; span < size() && (rank() & span) == 0; span *= 2) {
+      if (rank() + span < size()) mine = merge(mine, receive(rank() + span));
+    }
+    std::vector<Waiter::Ticket> sent;
+    if (rank() != 0) {
+      sent.push_back(send(rank() - span, mine));
+      mine = receive(rank() - span);
+    }
+    for (span /= 2; span > 0; span /= 2) {
+      if (rank() + span < size()) sent.push_back(send(rank() + span, mine));
+    }
+    for (const Waiter::Ticket& ticket : sent) waiter_.wait(ticket);
+    return mine;
+  }
+
+  Waiter::Ticket send(int to, std::string_view message) {
+    const std::string framed = WireWriter().put_bytes(message).take();
+    const at::Tensor bytes = at::zeros(std::max(framed.size(), kHeadBytes), at::kByte);
+    std::memcpy(bytes.mutable_data_ptr(), framed.data(), framed.size());
+    return waiter_.start([&](c10d::Backend& backend) {
+      std::vector<at::Tensor> head = {bytes.slice(0, 0, kHeadBytes)};
+      std::vector<at::Tensor> rest = {bytes.slice(0, kHeadBytes)};
+      Works works = {backend.send(head, to, 0)};
+      if (framed.size() > kHeadBytes) works.push_back(backend.send(rest, to, 1));
+      return works;
+    });
+  }
+
+  std::string receive(int from) {
+    std::string framed = receive_part(from, kHeadBytes, 0);
+    const size_t size = sizeof(uint64_t) + WireReader(framed).get<uint64_t>();
+    if (size > kHeadBytes) framed += receive_part(from, size - kHeadBytes, 1);
+    return std::string(WireReader(framed).get_bytes());
+  }
+
+  std::string receive_part(int from, size_t size, int tag) {
+    std::vector<at::Tensor> part = {at::empty(static_cast<int64_t>(size), at::kByte)};
+    waiter_.wait(waiter_.start(
+        [&](c10d::Backend& backend) { return Works{backend.recv(part, from, tag)}; }));
+    return {static_cast<const char*>(part[0].const_data_ptr()), size};
+  }
+
+  Waiter waiter_;
+};
+
+}  // namespace
+
+std::shared_ptr<Channel> open_gloo_channel(const Peers& peers, const Peers& everybody) {
+  if (peers.size() == 1) return std::make_shared<SoloChannel>();
+  return std::make_shared<GlooChannel>(peers, everybody);
+}
+
+}  // namespace shardkit::comm

@@ -1,0 +1,113 @@
+#include "shardkit/comm/mesh.h"
+
+#include <ATen/ATen.h>
+
+#include <cstring>
+#include <mutex>
+#include <vector>
+
+#include "shardkit/base/wire.h"
+#include "shardkit/comm/connect.h"
+#include "shardkit/comm/environment.h"
+#include "shardkit/comm/mesh_state.h"
+#include "shardkit/comm/rendezvous.h"
+#include "shardkit/tensor/dtype.h"
+
+namespace shardkit {
+namespace {
+
+struct LivingMeshes {
+  std::mutex mutex;
+  std::vector<std::weak_ptr<comm::MeshState>> states;
+};
+
+LivingMeshes& living_meshes() {
+  static LivingMeshes meshes;
+  return meshes;
+}
+
+using Fold = at::Tensor (*)(const at::Tensor&, const at::Tensor&);
+
+at::Tensor fold_values(Channel& channel, const char* name, const at::Tensor& value, Fold fold) {
+  const at::Tensor mine = value.detach().cpu().contiguous();
+  const auto encode = [](const at::Tensor& t) {
+    return std::string(static_cast<const char*>(t.const_data_ptr()), t.nbytes());
+  };
+  const auto decode = [&](std::string_view bytes) {
+    at::Tensor t = at::empty_like(mine);
+    if (!bytes.empty()) std::memcpy(t.mutable_data_ptr(), bytes.data(), t.nbytes());
+    return t;
+  };
+  // The channel compares the operations, and so the shapes and dtypes too.
+  const std::string all = channel.combine(
+      concat(name, " of ", tensor::type_name(mine.scalar_type()), ' ', mine.sizes()), encode(mine),
+      [&](std::string_view a, std::string_view b) { return encode(fold(decode(a), decode(b))); });
+  return decode(all).to(value.device());
+}
+
+}  // namespace
+
+Mesh Mesh::from_environment(const MeshOptions& options) {
+  const comm::Launch launch = comm::read_launch();
+  const comm::Position position =
+      comm::arrange(launch.rank, launch.size, options.replicas, options.shards);
+  const auto timeout = options.timeout.count() > 0 ? options.timeout : comm::default_timeout();
+  auto state = comm::connect(
+      {.peers = comm::meet(launch, timeout), .position = position, .kind = options.transport});
+  LivingMeshes& meshes = living_meshes();
+  const std::scoped_lock lock(meshes.mutex);
+  std::erase_if(meshes.states, [](const auto& other) { return other.expired(); });
+  meshes.states.push_back(state);
+  return Mesh(std::move(state));
+}
+
+Mesh comm::default_mesh() {
+  {
+    LivingMeshes& meshes = living_meshes();
+    const std::scoped_lock lock(meshes.mutex);
+    for (const auto& candidate : meshes.states) {
+      if (auto state = candidate.lock()) return Mesh(std::move(state));
+    }
+  }
+  return Mesh::from_environment();
+}
+
+int Mesh::rank() const {
+  return state_->position.rank;
+}
+
+int Mesh::size() const {
+  return state_->position.size();
+}
+
+int Mesh::replicas() const {
+  return state_->position.replicas;
+}
+
+int Mesh::shards() const {
+  return state_->position.shards;
+}
+
+std::string_view Mesh::transport() const {
+  return state_->kind == TransportKind::kSharedMemory ? "shm" : "c10d";
+}
+
+void Mesh::barrier() const {
+  state_->channel->barrier("barrier");
+}
+
+at::Tensor Mesh::sum(const at::Tensor& value) const {
+  return fold_values(*state_->channel, "sum", value,
+                     [](const at::Tensor& a, const at::Tensor& b) { return a + b; });
+}
+
+at::Tensor Mesh::mean(const at::Tensor& value) const {
+  return sum(value) / size();
+}
+
+at::Tensor Mesh::max(const at::Tensor& value) const {
+  return fold_values(*state_->channel, "max", value,
+                     [](const at::Tensor& a, const at::Tensor& b) { return at::maximum(a, b); });
+}
+
+}  // namespace shardkit

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "shardkit/base/channel.h"
+#include "shardkit/comm/mesh.h"
+#include "shardkit/comm/transport.h"
+
+namespace shardkit::comm {
+
+/// What the copies of a Mesh share.
+struct MeshState {
+  Position position;
+  at::Device device = at::kCPU;
+  TransportKind kind = TransportKind::kC10d;
+  std::shared_ptr<Channel> channel;
+  std::shared_ptr<Transport> transport;
+  /// Opens another channel between the same ranks. Every rank must call it.
+  std::function<std::shared_ptr<Channel>()> open_channel;
+
+  // Later layers keep here what must be made, and end, on all ranks together.
+  std::shared_ptr<void> engine;
+  std::shared_ptr<void> saver;
+};
+
+/// The oldest living mesh from the environment, or a new one. Every rank must call it.
+Mesh default_mesh();
+
+}  // namespace shardkit::comm

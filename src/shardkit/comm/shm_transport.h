@@ -1,0 +1,16 @@
+#pragma once
+
+#include <memory>
+
+#include "shardkit/comm/shm_channel.h"
+#include "shardkit/comm/transport.h"
+
+namespace shardkit::comm {
+
+/// For CPU ranks on one host. Each whole parameter lies once per replica in shared memory, and a
+/// rank's shard is its rows of it, so a gather moves nothing. A reduction copies each gradient row
+/// once, to its owner in each replica.
+std::shared_ptr<Transport> make_shm_transport(std::shared_ptr<ShmChannel> channel,
+                                              Position position);
+
+}  // namespace shardkit::comm

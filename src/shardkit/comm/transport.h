@@ -1,0 +1,111 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "shardkit/tensor/pool.h"
+#include "shardkit/tensor/split.h"
+
+namespace shardkit::comm {
+
+/// A rank's place in a mesh of `replicas` rows, each of which holds one copy of the model.
+struct Position {
+  int rank = 0;
+  int replicas = 1;
+  int shards = 1;
+
+  [[nodiscard]] int size() const { return replicas * shards; }
+  [[nodiscard]] int replica() const { return rank / shards; }
+  [[nodiscard]] int shard() const { return rank % shards; }
+};
+
+struct ParamSpec {
+  tensor::Split split;
+  at::ScalarType dtype;          ///< Of the shard and its gradient.
+  at::ScalarType compute_dtype;  ///< Of the whole parameter.
+  at::ScalarType reduce_dtype;
+};
+
+struct BankSpec {
+  std::vector<ParamSpec> params;
+  at::Device home = at::kCPU;  ///< Where the shards rest. Wholes lie on the transport's device.
+  /// If not 0, groups of this many ranks keep one copy between them from forward to backward.
+  int keep_across = 0;
+};
+
+enum class GatherFor : uint8_t {
+  kForward,    ///< A backward may follow.
+  kInference,  ///< None will.
+  kBackward,
+  kUser,  ///< The wholes may be read at any time, so they must be private copies.
+};
+
+/// A gather in flight. Dropping it is safe.
+class Gather {
+ public:
+  virtual ~Gather() = default;
+  /// Waits, and returns each whole parameter's memory.
+  virtual std::vector<at::DataPtr> take() = 0;
+  /// Waits, for a rank that only takes part.
+  virtual void discard() = 0;
+};
+
+/// "Sum these gradients over all ranks into these shards." Every rank lists the same parameters.
+struct Reduction {
+  struct Item {
+    size_t param = 0;
+    at::Tensor whole;   ///< This rank's gradient. Undefined stands for zeros.
+    at::Tensor target;  ///< Contiguous and like the shard. If undefined, the sum is dropped.
+    bool accumulate = false;
+  };
+
+  std::vector<Item> items;
+  double scale = 1;
+  /// If false, the transport may keep the replica's sum back, and add it to the next reduction.
+  bool across_replicas = true;
+};
+
+/// The shards of one unit's parameters on this rank. Except for `hold`, `released` and
+/// `drop_held_back`, every rank must make each call, in one order across all banks.
+class Bank {
+ public:
+  virtual ~Bank() = default;
+
+  /// Makes `values` a parameter's shard, and returns the tensor that is to be used for it from now
+  /// on. It copies if the transport needs the shard elsewhere.
+  virtual at::Tensor hold(size_t param, const at::Tensor& values) = 0;
+  /// Gives all replicas the first one's shards.
+  virtual void copy_first_replica() = 0;
+
+  virtual std::unique_ptr<Gather> start_gather(GatherFor purpose) = 0;
+  /// The memory of the last gather is no longer in use.
+  virtual void released() {}
+
+  /// The targets are ready after `Transport::settle`.
+  virtual void start_reduce(Reduction reduction) = 0;
+  /// Forgets a sum that a reduction kept back.
+  virtual void drop_held_back(size_t /*param*/) {}
+};
+
+/// Moves parameters and gradients between the ranks of a mesh. One thread uses it at a time.
+class Transport {
+ public:
+  virtual ~Transport() = default;
+
+  /// Every rank must call it. The bank keeps the transport and the pool alive.
+  virtual std::unique_ptr<Bank> allocate(BankSpec spec, std::shared_ptr<tensor::Pool> pool) = 0;
+
+  /// Whether a gather involves no other rank. Shards may then be written only while no rank is
+  /// between the agreements that open and close a pass.
+  [[nodiscard]] virtual bool gathers_locally() const = 0;
+
+  /// Completes the reductions that have been started.
+  virtual void settle() = 0;
+  /// The reductions in flight will not touch their targets. It does not communicate.
+  virtual void forget_targets() = 0;
+};
+
+}  // namespace shardkit::comm

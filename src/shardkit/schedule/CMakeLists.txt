@@ -1,0 +1,1 @@
+shardkit_layer(schedule SOURCES pass.cpp USES shardkit_base)

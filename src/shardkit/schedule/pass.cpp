@@ -1,0 +1,152 @@
+#include "shardkit/schedule/pass.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "shardkit/base/wire.h"
+
+namespace shardkit::schedule {
+namespace {
+
+/// A unit that is skipped now and then stays in the script, since dropping it costs a slow pass.
+constexpr uint8_t kMaxIdlePasses = 4;
+
+constexpr uint64_t kNoProposal = UINT64_MAX;
+
+/// The lowest ticket wins. Groups are numbered as they were made, which is mostly the order of
+/// forward, so the rank that is furthest behind goes first.
+uint64_t ticket(Op op, Direction direction) {
+  const uint32_t turn = direction == Direction::kForward ? op.group : ~op.group;
+  return uint64_t{turn} << 8 | static_cast<uint8_t>(op.kind);
+}
+
+Op op_of(uint64_t ticket, Direction direction) {
+  const auto turn = static_cast<uint32_t>(ticket >> 8);
+  return {static_cast<Op::Kind>(ticket & 0xff), direction == Direction::kForward ? turn : ~turn};
+}
+
+std::string union_of(std::string_view a, std::string_view b) {
+  if (a.size() < b.size()) std::swap(a, b);
+  std::string out(a);
+  for (size_t i = 0; i < b.size(); ++i) out[i] = static_cast<char>(out[i] | b[i]);
+  return out;
+}
+
+void set_bit(std::string& bits, size_t index) {
+  if (bits.size() <= index / 8) bits.resize(index / 8 + 1);
+  bits[index / 8] = static_cast<char>(bits[index / 8] | 1 << (index % 8));
+}
+
+bool has_bit(const std::string& bits, size_t index) {
+  return index / 8 < bits.size() && (bits[index / 8] >> (index % 8) & 1) != 0;
+}
+
+std::string merge_proposals(std::string_view lower, std::string_view higher) {
+  WireReader a(lower);
+  WireReader b(higher);
+  const uint64_t winner = std::min(a.get<uint64_t>(), b.get<uint64_t>());
+  return WireWriter().put(winner).put_bytes(union_of(a.get_bytes(), b.get_bytes())).take();
+}
+
+}  // namespace
+
+uint64_t Script::fingerprint() const {
+  WireWriter out;
+  for (const Line& line : lines) out.put(line.op.kind).put(line.op.group).put(line.idle_passes);
+  return std::hash<std::string>{}(out.take());
+}
+
+Pass::Pass(Script script, Options options, Channel& channel, Performer& performer)
+    : script_(std::move(script)),
+      progress_(script_.lines.size()),
+      scripted_(script_.lines.size()),
+      options_(std::move(options)),
+      channel_(channel),
+      performer_(performer) {}
+
+void Pass::need(Op op) {
+  for (size_t line = cursor_; line < script_.lines.size(); ++line) {
+    if (script_.lines[line].op != op) continue;
+    while (cursor_ < line) step(false);
+    step(true);
+    return;
+  }
+  run_out_script();
+  std::string no_flags;
+  while (negotiate(op, no_flags) != op) no_flags.clear();
+}
+
+Pass::Outcome Pass::finish(const std::vector<bool>& marks) {
+  run_out_script();
+  // A bit for each scripted line, and then the marks. Negotiated lines were wanted by somebody.
+  std::string mine;
+  for (size_t line = 0; line < scripted_; ++line) {
+    if (progress_[line].wanted) set_bit(mine, line);
+  }
+  for (size_t i = 0; i < marks.size(); ++i) {
+    if (marks[i]) set_bit(mine, scripted_ + i);
+  }
+  std::string all = mine;
+  while (negotiate(std::nullopt, all)) all = mine;
+
+  Outcome outcome{next_script(all), std::vector<bool>(marks.size())};
+  for (size_t i = 0; i < marks.size(); ++i) outcome.marks[i] = has_bit(all, scripted_ + i);
+  return outcome;
+}
+
+void Pass::start(size_t line) {
+  if (!std::exchange(progress_[line].started, true)) performer_.start(line, script_.lines[line].op);
+}
+
+void Pass::step(bool wanted) {
+  const size_t line = cursor_++;
+  const Op op = script_.lines[line].op;
+  start(line);
+  // What starts early depends on the script alone, never on `wanted`, so all ranks agree on it.
+  int ahead = op.kind == Op::Kind::kGather ? options_.prefetch : 0;
+  for (size_t next = cursor_; next < scripted_ && ahead > 0; ++next) {
+    if (script_.lines[next].op.kind != Op::Kind::kGather) continue;
+    start(next);
+    --ahead;
+  }
+  progress_[line].wanted = wanted;
+  performer_.reach(line, op, wanted);
+}
+
+void Pass::run_out_script() {
+  while (cursor_ < script_.lines.size()) step(false);
+}
+
+std::optional<Op> Pass::negotiate(std::optional<Op> proposal, std::string& flags) {
+  performer_.settle();
+  const uint64_t mine = proposal ? ticket(*proposal, options_.direction) : kNoProposal;
+  const std::string reply = channel_.combine(
+      options_.operation, WireWriter().put(mine).put_bytes(flags).take(), merge_proposals);
+  WireReader in(reply);
+  const auto winner = in.get<uint64_t>();
+  flags = in.get_bytes();
+  if (winner == kNoProposal) return std::nullopt;
+
+  const Op op = op_of(winner, options_.direction);
+  script_.lines.push_back({op});
+  progress_.emplace_back();
+  step(winner == mine);
+  return op;
+}
+
+Script Pass::next_script(const std::string& wanted_by_any) const {
+  // After a change of order the unwanted lines have come again at the end, so they go at once.
+  const bool changed = script_.lines.size() > scripted_;
+  Script next;
+  for (size_t i = 0; i < script_.lines.size(); ++i) {
+    const Script::Line& line = script_.lines[i];
+    if (i >= scripted_ || has_bit(wanted_by_any, i)) {
+      next.lines.push_back({line.op});
+    } else if (!changed && line.idle_passes < kMaxIdlePasses) {
+      next.lines.push_back({line.op, static_cast<uint8_t>(line.idle_passes + 1)});
+    }
+  }
+  return next;
+}
+
+}  // namespace shardkit::schedule

@@ -1,0 +1,102 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "shardkit/base/channel.h"
+
+namespace shardkit::schedule {
+
+/// One collective on one group of parameters.
+struct Op {
+  enum class Kind : uint8_t { kGather, kReduce, kReduceWithinReplica };
+
+  Kind kind = Kind::kGather;
+  uint32_t group = 0;
+
+  bool operator==(const Op&) const = default;
+};
+
+/// The ops that earlier passes of one kind ran, in order. It is the same on every rank.
+struct Script {
+  struct Line {
+    Op op;
+    uint8_t idle_passes = 0;  ///< How many passes in a row no rank has wanted it.
+  };
+
+  std::vector<Line> lines;
+
+  [[nodiscard]] uint64_t fingerprint() const;
+};
+
+/// Carries out a pass's ops. `line` tells apart the ops of one pass.
+class Performer {
+ public:
+  virtual ~Performer() = default;
+
+  /// Begins the op. Every rank gets the same calls in the same order.
+  virtual void start(size_t line, Op op) = 0;
+  /// The pass has reached an op that was started. If it is not `wanted`, this rank only takes part.
+  virtual void reach(size_t line, Op op, bool wanted) = 0;
+  /// Completes the reductions in flight, so that no peer waits for this rank while it is blocked.
+  virtual void settle() = 0;
+};
+
+enum class Direction : uint8_t { kForward, kBackward };
+
+/// Orders the collectives of one forward or backward, so that they pair up whatever each rank does.
+///
+///  1. Every rank walks the whole script. It takes part in the ops that it did not want, with zeros
+///     for gradients. Nothing is agreed on the way, and gathers start ahead of their turn.
+///  2. Past the script's end, ranks propose what they want next, all run one of the proposals, and
+///     they go on until nobody wants anything.
+///  3. What ran becomes the next script.
+///
+/// So a steady pass costs one agreement, and one in which ranks differ is slower but right.
+class Pass {
+ public:
+  struct Options {
+    std::string operation;  ///< For the channel's errors.
+    Direction direction = Direction::kForward;
+    int prefetch = 1;  ///< How many gathers may run ahead. The same on every rank.
+  };
+
+  struct Outcome {
+    Script script;
+    std::vector<bool> marks;  ///< The union of all ranks' marks.
+  };
+
+  Pass(Script script, Options options, Channel& channel, Performer& performer);
+
+  /// Returns once `op` has been reached as wanted.
+  void need(Op op);
+
+  /// Serves the other ranks until all have finished.
+  Outcome finish(const std::vector<bool>& marks);
+
+ private:
+  struct Progress {
+    bool started = false;
+    bool wanted = false;
+  };
+
+  void start(size_t line);
+  void step(bool wanted);
+  void run_out_script();
+  /// One round of step 2. Returns what ran, and leaves the union of `flags` in it.
+  std::optional<Op> negotiate(std::optional<Op> proposal, std::string& flags);
+  [[nodiscard]] Script next_script(const std::string& wanted_by_any) const;
+
+  Script script_;
+  std::vector<Progress> progress_;
+  size_t cursor_ = 0;
+  size_t scripted_;  ///< Later lines were negotiated.
+  Options options_;
+  Channel& channel_;
+  Performer& performer_;
+};
+
+}  // namespace shardkit::schedule

@@ -1,0 +1,11 @@
+shardkit_layer(tensor
+  SOURCES
+    dtype.cpp
+    memory.cpp
+    pool.cpp
+    split.cpp
+    sum.cpp
+  USES shardkit_layout)
+# Its loops must be vectorised.
+target_compile_options(shardkit_tensor PRIVATE
+  $<$<CXX_COMPILER_ID:GNU>:-ftree-vectorize -fvect-cost-model=dynamic>)

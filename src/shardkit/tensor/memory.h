@@ -1,0 +1,33 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+namespace shardkit::tensor {
+
+/// Buffers start on a cache line, which also suits every dtype.
+constexpr int64_t align(int64_t bytes) {
+  return (bytes + 63) / 64 * 64;
+}
+
+/// Host memory at `data`, which stays valid while `owner` lives.
+at::DataPtr borrow(void* data, std::shared_ptr<void> owner);
+
+/// A contiguous tensor with a storage object of its own. `memory` may be null, to be filled later.
+at::Tensor over(at::DataPtr memory, at::IntArrayRef shape, at::ScalarType dtype);
+
+/// The reverse of `over`. The tensor must not be used again.
+at::DataPtr take_memory(const at::Tensor& tensor);
+
+/// Frees a tensor's memory but keeps its shape, so that views and autograd's saved references to
+/// it stay valid. Until `refill`, a touch of its data throws `message`.
+void release(const at::Tensor& tensor, const std::string& message);
+void refill(const at::Tensor& tensor, at::DataPtr memory);
+
+/// The count of in-place edits. An inference tensor has none.
+int64_t version_of(const at::Tensor& tensor);
+
+}  // namespace shardkit::tensor

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstddef>
+#include <memory>
+
+namespace shardkit::tensor {
+
+/// Keeps freed host buffers for reuse. A step asks for the same sizes every time, and malloc would
+/// return large ones to the kernel and fault them in again. Devices have caching allocators of
+/// their own, which are used as they are. Thread-safe; buffers may outlive the pool.
+class Pool {
+ public:
+  Pool();
+
+  at::DataPtr allocate(size_t bytes, at::Device device);
+  at::Tensor empty(at::IntArrayRef shape, at::ScalarType dtype, at::Device device);
+
+  /// Frees the buffers that nobody uses.
+  void trim();
+
+ private:
+  struct Shelves;
+  struct Loan;
+
+  std::shared_ptr<Shelves> shelves_;
+};
+
+}  // namespace shardkit::tensor
