@@ -218,9 +218,9 @@ class PickleMachine {
   /// offsets and sizes, so sharing those nodes saves much of its memory.
   PickleNode** slot_for_twin(const PickleNode& node) {
     constexpr uint64_t kMixer = 0x9e3779b97f4a7c15;
-    uint64_t hash = 0;
+    uint64_t hash = kMixer * static_cast<uint64_t>(node.kind());
     if (node.is(Kind::kInt)) {
-      hash = node.integer() * kMixer;
+      hash = (hash + node.integer()) * kMixer;
     } else if (node.is(Kind::kTuple) || node.is_call_of("torch.Size")) {
       for (const PickleNode* child : std::get<Children>(node.content_)) {
         hash = (hash + reinterpret_cast<uintptr_t>(child)) * kMixer;
