@@ -62,7 +62,9 @@ Pass::Pass(Script script, Options options, Channel& channel, Performer& performe
       scripted_(script_.lines.size()),
       options_(std::move(options)),
       channel_(channel),
-      performer_(performer) {}
+      performer_(performer) {
+  prefetch_from(0);
+}
 
 void Pass::need(Op op) {
   for (size_t line = cursor_; line < script_.lines.size(); ++line) {
@@ -95,20 +97,27 @@ Pass::Outcome Pass::finish(const std::vector<bool>& marks) {
 }
 
 void Pass::start(size_t line) {
-  if (!std::exchange(progress_[line].started, true)) performer_.start(line, script_.lines[line].op);
+  if (progress_[line].started) return;
+  performer_.start(line, script_.lines[line].op);
+  progress_[line].started = true;
+}
+
+// What starts early depends on the script alone, never on what a rank wants, so all agree on it.
+void Pass::prefetch_from(size_t line) {
+  for (int ahead = options_.prefetch; line < scripted_ && ahead > 0; ++line) {
+    if (script_.lines[line].op.kind != Op::Kind::kGather) continue;
+    start(line);
+    --ahead;
+  }
 }
 
 void Pass::step(bool wanted) {
-  const size_t line = cursor_++;
+  const size_t line = cursor_;
   const Op op = script_.lines[line].op;
   start(line);
-  // What starts early depends on the script alone, never on `wanted`, so all ranks agree on it.
-  int ahead = op.kind == Op::Kind::kGather ? options_.prefetch : 0;
-  for (size_t next = cursor_; next < scripted_ && ahead > 0; ++next) {
-    if (script_.lines[next].op.kind != Op::Kind::kGather) continue;
-    start(next);
-    --ahead;
-  }
+  if (op.kind == Op::Kind::kGather) prefetch_from(line + 1);
+  // Only now, so that a step that ran out of memory can be taken again.
+  ++cursor_;
   progress_[line].wanted = wanted;
   performer_.reach(line, op, wanted);
 }

@@ -69,6 +69,7 @@ class Pass {
     std::vector<bool> marks;  ///< The union of all ranks' marks.
   };
 
+  /// Starts the first gathers.
   Pass(Script script, Options options, Channel& channel, Performer& performer);
 
   /// Returns once `op` has been reached as wanted.
@@ -84,6 +85,7 @@ class Pass {
   };
 
   void start(size_t line);
+  void prefetch_from(size_t line);
   void step(bool wanted);
   void run_out_script();
   /// One round of step 2. Returns what ran, and leaves the union of `flags` in it.

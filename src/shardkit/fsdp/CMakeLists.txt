@@ -1,0 +1,12 @@
+shardkit_layer(fsdp
+  SOURCES
+    collector.cpp
+    engine.cpp
+    engine_backward.cpp
+    gradient.cpp
+    group.cpp
+    group_gradients.cpp
+    sharded_module.cpp
+    traffic.cpp
+    unit.cpp
+  USES shardkit_comm shardkit_schedule)

@@ -1,0 +1,112 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "shardkit/comm/mesh_state.h"
+#include "shardkit/fsdp/traffic.h"
+#include "shardkit/fsdp/unit.h"
+
+namespace shardkit::fsdp {
+
+/// One call of a unit. The graph that the call builds keeps it for backward.
+struct Call {
+  std::weak_ptr<Unit> unit;
+  std::weak_ptr<Unit> root;
+  // On the engine's clock. The calls inside this one lie between the two.
+  uint64_t begin = 0;
+  uint64_t end = 0;
+  uint64_t first_node = 0;  ///< Autograd's sequence number at the beginning.
+  /// The groups that it pinned, and whether it was the first in its forward to use each. That call
+  /// is the last in backward, and so the one to reduce.
+  std::vector<std::pair<std::weak_ptr<Group>, bool>> uses;
+};
+
+/// What a front found in the result of a call.
+struct Outputs {
+  std::vector<at::Tensor> tensors;
+  bool may_hide_more = false;  ///< It holds something that the front cannot look into.
+  bool stay_gathered = false;  ///< Another module of the unit is about to be called.
+};
+
+/// Decides when the units of one mesh gather, release and reduce. It owns no unit.
+///
+/// Forward is told to it by `enter` and `leave`. Of backward it learns from a hook on each call's
+/// outputs. Autograd runs nodes in the reverse order of their making, so when that hook fires, all
+/// calls that began after this one ended are done. Were that ever wrong, a released weight would
+/// throw and a late gradient would be reduced at the end, so no gradient is lost.
+class Engine : public std::enable_shared_from_this<Engine> {
+ public:
+  static std::shared_ptr<Engine> of(comm::MeshState& mesh);
+  explicit Engine(const comm::MeshState& mesh);
+
+  /// Every rank must call it.
+  std::shared_ptr<Group> make_group(const std::string& name, std::vector<ParamInit> params,
+                                    const GroupOptions& options);
+
+  /// Gathers the unit. Every rank must make the outermost call; those inside it may differ. It must
+  /// be followed by `leave`, or by `unwind` if the module throws.
+  std::shared_ptr<Call> enter(Unit& unit);
+  void leave(const std::shared_ptr<Call>& call, const Outputs& outputs);
+  void unwind(const std::shared_ptr<Call>& call) noexcept;
+
+  /// Gathers the unit, and keeps it so until `reshard` or the end of its next call. Outside a pass,
+  /// every rank must call it.
+  void unshard(Unit& unit);
+  void reshard(Unit& unit);
+
+ private:
+  struct Running {
+    std::shared_ptr<Call> call;
+    std::shared_ptr<Unit> unit;
+    std::vector<std::shared_ptr<Group>> groups;
+    int task = -1;  ///< In backward, autograd's graph task.
+  };
+
+  enum class Phase : uint8_t { kIdle, kForward, kBackward, kFailedBackward };
+
+  // engine.cpp
+  void open(Traffic::Opening opening);
+  void open_forward(Unit& root, comm::GatherFor purpose);
+  void close_forward();
+  void admit(Group& group);
+  void pin(Running& running, bool with_gradients);
+  bool watch_outputs(const std::shared_ptr<Call>& call, const Outputs& outputs);
+  Running pop_call(const Call& call);
+  [[nodiscard]] std::vector<std::shared_ptr<Group>> living_groups();
+
+  // engine_backward.cpp
+  void join_backward(const std::shared_ptr<Unit>& root);
+  void open_backward(const std::shared_ptr<Unit>& root);
+  void before_backward_of(const std::shared_ptr<Call>& call);
+  void finish_calls(const std::function<bool(const Running&)>& is_done);
+  void release_lingering();
+  void close_backward();
+  /// Puts the modules back in order after an exception. It does not communicate.
+  void abandon_backward();
+  /// Serves the ranks that got further in a backward that failed here.
+  void close_failed_backward();
+
+  std::recursive_mutex mutex_;
+  Group::Site site_;  ///< Without the pool, which the groups own.
+  std::weak_ptr<tensor::Pool> pool_;
+  std::map<uint32_t, std::weak_ptr<Group>> groups_;
+  uint32_t next_group_ = 0;
+  size_t next_mark_ = 1;  ///< Mark 0 says that backward failed on some rank.
+
+  Phase phase_ = Phase::kIdle;
+  uint64_t pass_number_ = 0;
+  uint64_t clock_ = 0;
+  std::unique_ptr<Traffic> traffic_;
+  std::weak_ptr<Unit> root_;
+  std::vector<Running> forward_stack_;
+  std::vector<Running> in_backward_;
+  std::vector<int> tasks_;  ///< The outermost graph task, and those nested in it.
+  /// Groups whose forward has just been recomputed, and whose backward may come next.
+  std::vector<std::shared_ptr<Group>> lingering_;
+};
+
+}  // namespace shardkit::fsdp

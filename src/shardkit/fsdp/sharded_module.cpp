@@ -1,0 +1,256 @@
+#include "shardkit/fsdp/sharded_module.h"
+
+#include <unordered_map>
+#include <unordered_set>
+#include <utility>
+
+#include "shardkit/comm/placement.h"
+#include "shardkit/fsdp/engine.h"
+#include "shardkit/fsdp/module_face.h"
+#include "shardkit/tensor/dtype.h"
+#include "shardkit/tensor/tensor_map.h"
+
+namespace shardkit {
+namespace fsdp {
+
+struct Owner {
+  std::weak_ptr<fsdp::Unit> unit;
+  std::weak_ptr<ModuleFace> face;
+};
+
+}  // namespace fsdp
+
+namespace {
+
+using fsdp::ModuleAccess;
+using fsdp::ModuleFace;
+using fsdp::Owner;
+
+/// By whole and by shard, so that a tied weight is known wherever it is met again.
+tensor::TensorMap<Owner>& owners() {
+  static tensor::TensorMap<Owner> map;
+  return map;
+}
+
+std::string describe_dtype(const std::optional<at::ScalarType>& dtype) {
+  return dtype ? tensor::type_name(*dtype) : "unchanged";
+}
+
+}  // namespace
+
+/// Finds what a module holds outside the units inside it, and changes nothing.
+class ShardedModuleBase::Survey {
+ public:
+  struct Found {
+    std::string name;
+    at::Tensor tensor;
+    std::vector<ModuleFace::Slot> slots;
+    std::optional<Owner> owner;
+  };
+
+  Survey(const std::shared_ptr<Module>& module, const ShardOptions& options) {
+    for (const at::Tensor& tensor : options.ignored) ignored_.insert(tensor.unsafeGetTensorImpl());
+    visit(module, "");
+    lines.push_back(concat("param_dtype ", describe_dtype(options.mixed_precision.param_dtype),
+                           " and reduce_dtype ",
+                           describe_dtype(options.mixed_precision.reduce_dtype)));
+    if (options.prefetch < 0)
+      problem = concat("prefetch is ", options.prefetch, " but must be 0 or more");
+  }
+
+  std::vector<Found> found;
+  std::vector<std::pair<std::string, std::shared_ptr<fsdp::Unit>>> children;
+  std::vector<std::string> lines;
+  std::string problem;
+
+ private:
+  void visit(const std::shared_ptr<Module>& module, const std::string& prefix) {
+    const auto& entries = ModuleAccess::parameters_of(*module);
+    for (size_t i = 0; i < entries.size(); ++i) {
+      const at::Tensor& tensor = entries[i].value();
+      if (!tensor.defined() || ignored_.contains(tensor.unsafeGetTensorImpl())) continue;
+      const auto [at, is_new] = positions_.try_emplace(tensor.unsafeGetTensorImpl(), found.size());
+      if (is_new) add(prefix + entries[i].key(), tensor);
+      found[at->second].slots.push_back({module, i});
+    }
+    for (const auto& child : module->named_children()) {
+      if (const auto* sharded = child.value()->as<ShardedModuleBase>()) {
+        children.emplace_back(prefix + child.key(), sharded->unit_);
+      } else {
+        visit(child.value(), prefix + child.key() + '.');
+      }
+    }
+  }
+
+  void add(const std::string& name, const at::Tensor& tensor) {
+    found.push_back({name, tensor, {}, owners().find(tensor)});
+    const std::optional<Owner>& owner = found.back().owner;
+    lines.push_back(owner ? quote(name) + " tied to another unit"
+                          : concat(quote(name), ' ', tensor::type_name(tensor.scalar_type()), ' ',
+                                   tensor.sizes()));
+    if (owner && owner->unit.expired()) {
+      problem = quote(name) +
+                " was sharded by a call whose result is gone; register and call "
+                "what fully_shard returns";
+    } else if (!tensor.is_cpu() || tensor.layout() != at::kStrided || !tensor.is_leaf()) {
+      problem = quote(name) + " must be a dense leaf tensor on the CPU";
+    }
+  }
+
+  std::unordered_set<const c10::TensorImpl*> ignored_;
+  std::unordered_map<const c10::TensorImpl*, size_t> positions_;
+};
+
+ShardedModuleBase::ShardedModuleBase(std::shared_ptr<Module> inner, const Mesh& mesh,
+                                     const ShardOptions& options)
+    : inner_(std::move(inner)), options_(options) {
+  Survey survey(inner_, options);
+  fsdp::Unit::check_same_everywhere(mesh, survey.lines, survey.problem);
+
+  const MixedPrecision& precision = options.mixed_precision;
+  fsdp::UnitInit init{.type_name = inner_->name(),
+                      .children = std::move(survey.children),
+                      .options = {precision.param_dtype, precision.reduce_dtype}};
+  const comm::Position& position = mesh.state()->position;
+  std::vector<std::pair<at::Tensor, std::shared_ptr<ModuleFace>>> taken;
+  for (Survey::Found& found : survey.found) {
+    if (found.owner) {
+      init.lenders.push_back(found.owner->unit.lock());
+      found.owner->face.lock()->add_slots(found.slots);
+      continue;
+    }
+    tensor::Split split(found.tensor.sizes().vec(), 0, position.shards);
+    auto face = std::make_shared<ModuleFace>(
+        found.tensor, split.shard_of(found.tensor.detach(), position.shard()));
+    face->add_slots(found.slots);
+    const bool first_copy = split.is_scalar() ? position.rank == 0 : position.replica() == 0;
+    comm::set_placement(face->leaf(),
+                        {split.shape(), split.box(position.shard()), first_copy, mesh.state()});
+    taken.emplace_back(found.tensor, face);
+    init.params.push_back({std::move(found.name), std::move(split), std::move(face)});
+  }
+  unit_ = std::make_shared<fsdp::Unit>(mesh, std::move(init));
+  unit_->reshard_after_forward = options.reshard_after_forward;
+  unit_->prefetch = options.prefetch;
+  for (const auto& [whole, face] : taken) {
+    owners().set(whole, {unit_, face});
+    owners().set(face->leaf(), {unit_, face});
+  }
+  Module::operator=(*inner_);
+}
+
+std::vector<at::Tensor> ShardedModuleBase::parameters(bool recurse) const {
+  std::unordered_set<const c10::TensorImpl*> seen;
+  std::vector<at::Tensor> all = Module::parameters(recurse);
+  std::erase_if(all,
+                [&](const at::Tensor& t) { return !seen.insert(t.unsafeGetTensorImpl()).second; });
+  return all;
+}
+
+void ShardedModuleBase::set_requires_gradient_sync(bool sync, bool recurse) {
+  unit_->for_each(recurse, [&](fsdp::Unit& unit) { unit.group().settings.sync = sync; });
+}
+
+void ShardedModuleBase::set_reshard_after_forward(bool reshard, bool recurse) {
+  unit_->for_each(recurse, [&](fsdp::Unit& unit) { unit.reshard_after_forward = reshard; });
+}
+
+void ShardedModuleBase::set_reshard_after_backward(bool reshard, bool recurse) {
+  unit_->for_each(
+      recurse, [&](fsdp::Unit& unit) { unit.group().settings.reshard_after_backward = reshard; });
+}
+
+void ShardedModuleBase::unshard() {
+  unit_->engine().unshard(*unit_);
+}
+
+void ShardedModuleBase::reshard() {
+  unit_->engine().reshard(*unit_);
+}
+
+const Mesh& ShardedModuleBase::mesh() const {
+  return unit_->mesh();
+}
+
+void ShardedModuleBase::train(bool on) {
+  inner_->train(on);
+}
+
+void ShardedModuleBase::to(torch::Device device, torch::Dtype dtype, bool non_blocking) {
+  reshard();
+  inner_->to(device, dtype, non_blocking);
+}
+
+void ShardedModuleBase::to(torch::Dtype dtype, bool non_blocking) {
+  reshard();
+  inner_->to(dtype, non_blocking);
+}
+
+void ShardedModuleBase::to(torch::Device device, bool non_blocking) {
+  reshard();
+  inner_->to(device, non_blocking);
+}
+
+std::shared_ptr<torch::nn::Module> ShardedModuleBase::clone_with(const Wrap& wrap) const {
+  const Survey survey(inner_, options_);
+  // LibTorch's clone copies each registered tensor into the new module's member, so for the while
+  // the entries must have the whole shape. The values are copied afterwards, shard by shard.
+  const auto show_stand_ins = [&](bool show) {
+    for (const Survey::Found& found : survey.found) found.owner->face.lock()->show_stand_in(show);
+  };
+  ShardOptions options = options_;
+  std::shared_ptr<Module> copy;
+  show_stand_ins(true);
+  try {
+    copy = inner_->clone();
+  } catch (...) {
+    show_stand_ins(false);
+    throw;
+  }
+  show_stand_ins(false);
+
+  const auto originals = named_parameters();
+  const auto copies = copy->named_parameters();
+  for (at::Tensor& ignored : options.ignored) {
+    const auto is_it = [&](const auto& entry) { return entry.value().is_same(ignored); };
+    const auto entry = std::ranges::find_if(originals, is_it);
+    if (entry != originals.end()) ignored = copies[entry->key()];
+  }
+  const std::shared_ptr<ShardedModuleBase> clone = wrap(std::move(copy), mesh(), options);
+  const at::NoGradGuard no_grad;
+  for (const auto& entry : clone->named_parameters()) {
+    entry.value().copy_(originals[entry.key()]);
+    entry.value().set_requires_grad(originals[entry.key()].requires_grad());
+  }
+  return clone;
+}
+
+void ShardedModuleBase::clone_(Module& other, const std::optional<torch::Device>& device) {
+  *this = dynamic_cast<ShardedModuleBase&>(*other.clone(device));
+}
+
+bool ShardedModuleBase::_forward_has_default_args() {
+  return (*inner_.*ModuleAccess::has_default_args())();
+}
+
+unsigned int ShardedModuleBase::_forward_num_required_args() {
+  return (*inner_.*ModuleAccess::num_required_args())();
+}
+
+std::vector<torch::nn::AnyValue> ShardedModuleBase::_forward_populate_default_args(
+    std::vector<torch::nn::AnyValue>&& arguments) {
+  return (*inner_.*ModuleAccess::populate_default_args())(std::move(arguments));
+}
+
+ShardedModuleBase::Scope::Scope(ShardedModuleBase& module)
+    : unit_(*module.unit_), call_(unit_.engine().enter(unit_)) {}
+
+ShardedModuleBase::Scope::~Scope() {
+  if (call_) unit_.engine().unwind(call_);
+}
+
+void ShardedModuleBase::Scope::finish(std::vector<at::Tensor> outputs, bool may_hide_more) {
+  unit_.engine().leave(std::exchange(call_, nullptr), {std::move(outputs), may_hide_more});
+}
+
+}  // namespace shardkit

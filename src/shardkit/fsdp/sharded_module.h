@@ -1,0 +1,90 @@
+#pragma once
+
+#include <torch/nn/module.h>
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "shardkit/comm/mesh.h"
+#include "shardkit/fsdp/options.h"
+
+namespace shardkit {
+
+namespace fsdp {
+class Unit;
+struct Call;
+}  // namespace fsdp
+
+/// The part of a sharded module that does not depend on its type. It stands in the module tree in
+/// place of the module that it wraps, with that one's parameters, buffers and children.
+class ShardedModuleBase : public torch::nn::Module {
+ public:
+  /// This rank's shards, with a tied weight only once.
+  [[nodiscard]] std::vector<at::Tensor> parameters(bool recurse = true) const;
+
+  /// Without sync, backward keeps whole gradients on each rank and sends nothing; the next backward
+  /// with sync reduces their sum.
+  void set_requires_gradient_sync(bool sync, bool recurse = true);
+  void set_reshard_after_forward(bool reshard, bool recurse = true);
+  /// Staying gathered between microbatches saves a gather for each.
+  void set_reshard_after_backward(bool reshard, bool recurse = true);
+
+  /// Gathers this unit's own parameters, so that its module's members can be read. It lasts until
+  /// `reshard` or the next call. Every rank must call it.
+  void unshard();
+  void reshard();
+
+  [[nodiscard]] const Mesh& mesh() const;
+
+  void train(bool on = true) override;
+  bool is_training() const noexcept override { return inner_->is_training(); }
+  void to(torch::Device device, torch::Dtype dtype, bool non_blocking = false) override;
+  void to(torch::Dtype dtype, bool non_blocking = false) override;
+  void to(torch::Device device, bool non_blocking = false) override;
+  void pretty_print(std::ostream& stream) const override { inner_->pretty_print(stream); }
+
+ protected:
+  /// One call of the unit. If `finish` is not reached, the call is unwound.
+  class Scope {
+   public:
+    explicit Scope(ShardedModuleBase& module);
+    Scope(const Scope&) = delete;
+    Scope& operator=(const Scope&) = delete;
+    ~Scope();
+
+    void finish(std::vector<at::Tensor> outputs, bool may_hide_more);
+
+   private:
+    fsdp::Unit& unit_;
+    std::shared_ptr<fsdp::Call> call_;
+  };
+
+  ShardedModuleBase(std::shared_ptr<Module> inner, const Mesh& mesh, const ShardOptions& options);
+
+  [[nodiscard]] const std::shared_ptr<Module>& inner() const { return inner_; }
+  [[nodiscard]] const MixedPrecision& precision() const { return options_.mixed_precision; }
+
+  using Wrap = std::function<std::shared_ptr<ShardedModuleBase>(
+      std::shared_ptr<Module> inner, const Mesh& mesh, const ShardOptions& options)>;
+  /// Clones the wrapped module, has `wrap` shard the clone, and gives it this one's values.
+  [[nodiscard]] std::shared_ptr<Module> clone_with(const Wrap& wrap) const;
+
+  bool _forward_has_default_args() override;
+  unsigned int _forward_num_required_args() override;
+  std::vector<torch::nn::AnyValue> _forward_populate_default_args(
+      std::vector<torch::nn::AnyValue>&& arguments) override;
+
+ private:
+  class Survey;
+
+  /// Cloneable modules call it on their children.
+  void clone_(Module& other, const std::optional<torch::Device>& device) override;
+
+  std::shared_ptr<Module> inner_;
+  ShardOptions options_;
+  std::shared_ptr<fsdp::Unit> unit_;
+};
+
+}  // namespace shardkit

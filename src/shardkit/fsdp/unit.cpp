@@ -1,0 +1,100 @@
+#include "shardkit/fsdp/unit.h"
+
+#include <algorithm>
+#include <unordered_set>
+#include <utility>
+
+#include "shardkit/base/wire.h"
+#include "shardkit/comm/mesh_state.h"
+#include "shardkit/fsdp/engine.h"
+
+namespace shardkit::fsdp {
+namespace {
+
+std::string merge_descriptions(std::string_view lower, std::string_view higher) {
+  WireReader a(lower);
+  WireReader b(higher);
+  const int rank_a = a.get<int>();
+  const int rank_b = b.get<int>();
+  while (!a.done() || !b.done()) {
+    const std::string_view line_a = a.done() ? "nothing more" : a.get_bytes();
+    const std::string_view line_b = b.done() ? "nothing more" : b.get_bytes();
+    if (line_a == line_b) continue;
+    fail("fully_shard: the models differ: rank ", rank_a, " has ", line_a, " where rank ", rank_b,
+         " has ", line_b, "; every rank must build the same model");
+  }
+  return std::string(lower);
+}
+
+}  // namespace
+
+void Unit::check_same_everywhere(const Mesh& mesh, const std::vector<std::string>& lines,
+                                 const std::string& problem) {
+  Channel& channel = *mesh.state()->channel;
+  channel.together("fully_shard", [&] {
+    if (!problem.empty()) fail(problem);
+  });
+  WireWriter out;
+  out.put(mesh.rank());
+  for (const std::string& line : lines) out.put_bytes(line);
+  channel.combine("fully_shard", out.take(), merge_descriptions);
+}
+
+Unit::Unit(Mesh mesh, UnitInit init)
+    : mesh_(std::move(mesh)),
+      engine_(Engine::of(*mesh_.state())),
+      own_(engine_->make_group(init.type_name, std::move(init.params), init.options)),
+      children_(std::move(init.children)) {
+  if (own_->size() > 0) groups_.push_back(own_);
+  for (const auto& lender : init.lenders) borrow_from(*lender);
+  for (const auto& [path, child] : children_) child->place_under(path);
+}
+
+void Unit::borrow_from(const Unit& lender) {
+  if (lender.engine_ != engine_) {
+    fail("fully_shard: unit ", quote(name()), " shares a weight with unit ", quote(lender.name()),
+         ", which is on another mesh");
+  }
+  if (std::ranges::find(groups_, lender.own_) == groups_.end()) groups_.push_back(lender.own_);
+}
+
+void Unit::place_under(const std::string& path) {
+  nested_ = true;
+  own_->set_name(path);
+  for (const auto& [child_path, child] : children_) child->place_under(path + '.' + child_path);
+}
+
+void Unit::for_each(bool recurse, const std::function<void(Unit&)>& visit) {
+  visit(*this);
+  if (!recurse) return;
+  for (const auto& [path, child] : children_) child->for_each(true, visit);
+}
+
+std::vector<std::shared_ptr<Group>> Unit::groups_in_tree() const {
+  std::vector<std::shared_ptr<Group>> groups;
+  std::unordered_set<const Group*> seen;
+  std::vector<const Unit*> units = {this};
+  for (size_t i = 0; i < units.size(); ++i) {
+    for (const auto& [path, child] : units[i]->children_) units.push_back(child.get());
+    if (units[i]->engine_ != engine_) continue;
+    for (const auto& group : units[i]->groups_) {
+      if (seen.insert(group.get()).second) groups.push_back(group);
+    }
+  }
+  return groups;
+}
+
+int Unit::prefetch_in_tree() const {
+  if (prefetch == 0) return 0;
+  int most = prefetch;
+  for (const auto& [path, child] : children_) most = std::max(most, child->prefetch_in_tree());
+  return most;
+}
+
+const std::shared_ptr<schedule::Script>& Unit::script(Course course) {
+  std::shared_ptr<schedule::Script>& script = scripts_.at(static_cast<size_t>(course));
+  if (!script) script = std::make_shared<schedule::Script>();
+  return script;
+}
+
+}  // namespace shardkit::fsdp

@@ -1,0 +1,82 @@
+#pragma once
+
+#include <array>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "shardkit/comm/mesh.h"
+#include "shardkit/fsdp/group.h"
+#include "shardkit/schedule/pass.h"
+
+namespace shardkit::fsdp {
+
+class Engine;
+class Unit;
+
+struct UnitInit {
+  std::string type_name;
+  std::vector<ParamInit> params;
+  /// The units that own weights which are tied to this one's modules.
+  std::vector<std::shared_ptr<Unit>> lenders;
+  /// The nearest units inside this one, by path.
+  std::vector<std::pair<std::string, std::shared_ptr<Unit>>> children;
+  GroupOptions options;
+};
+
+/// What one `fully_shard` call makes. The module owns it, and it holds no module.
+class Unit : public std::enable_shared_from_this<Unit> {
+ public:
+  /// Every rank must call it; if their parameters differ, all throw. The leaves must hold their
+  /// shards already, or be on the meta device.
+  Unit(Mesh mesh, UnitInit init);
+
+  /// Throws on every rank unless all would make the same unit. A front calls it before it changes
+  /// the module. `lines` describe the parameters, and `problem` is what this rank found wrong.
+  static void check_same_everywhere(const Mesh& mesh, const std::vector<std::string>& lines,
+                                    const std::string& problem);
+
+  [[nodiscard]] const Mesh& mesh() const { return mesh_; }
+  [[nodiscard]] Engine& engine() const { return *engine_; }
+  [[nodiscard]] uint32_t id() const { return own_->id(); }
+  /// Its path in the outermost unit, or that one's type.
+  [[nodiscard]] const std::string& name() const { return own_->name(); }
+  [[nodiscard]] Group& group() const { return *own_; }
+  /// What a call needs gathered: its own group and its lenders'.
+  [[nodiscard]] const std::vector<std::shared_ptr<Group>>& groups() const { return groups_; }
+  /// The same for this unit and all inside it on its mesh, each once.
+  [[nodiscard]] std::vector<std::shared_ptr<Group>> groups_in_tree() const;
+  [[nodiscard]] int prefetch_in_tree() const;
+
+  /// Has calls of this unit gather `lender`'s parameters too.
+  void borrow_from(const Unit& lender);
+  void for_each(bool recurse, const std::function<void(Unit&)>& visit);
+
+  /// Unless the user has chosen, all but the outermost unit do.
+  [[nodiscard]] bool reshards_after_forward() const {
+    return reshard_after_forward.value_or(nested_);
+  }
+
+  enum class Course : uint8_t { kForward, kBackward, kBackwardWithoutSync };
+  /// The script of the passes that begin at this unit.
+  const std::shared_ptr<schedule::Script>& script(Course course);
+
+  std::optional<bool> reshard_after_forward;
+  bool gather_in_backward = true;
+  int prefetch = 1;
+
+ private:
+  void place_under(const std::string& path);
+
+  Mesh mesh_;
+  std::shared_ptr<Engine> engine_;
+  std::shared_ptr<Group> own_;
+  std::vector<std::shared_ptr<Group>> groups_;
+  std::vector<std::pair<std::string, std::shared_ptr<Unit>>> children_;
+  std::array<std::shared_ptr<schedule::Script>, 3> scripts_;
+  bool nested_ = false;
+};
+
+}  // namespace shardkit::fsdp

@@ -1,0 +1,177 @@
+#include "shardkit/optim/optimizers.h"
+
+#include <torch/csrc/autograd/variable.h>
+
+#include <unordered_map>
+#include <utility>
+
+#include "shardkit/base/error.h"
+#include "shardkit/optim/fused.h"
+
+namespace shardkit::optim {
+namespace {
+
+template <typename Theirs, typename Ours>
+Theirs adam_options(const Ours& o) {
+  return Theirs(o.lr).betas(o.betas).eps(o.eps).weight_decay(o.weight_decay).amsgrad(o.amsgrad);
+}
+
+torch::optim::AdamWOptions to_torch(const AdamWOptions& options) {
+  return adam_options<torch::optim::AdamWOptions>(options);
+}
+
+torch::optim::AdamOptions to_torch(const AdamOptions& options) {
+  return adam_options<torch::optim::AdamOptions>(options);
+}
+
+torch::optim::SGDOptions to_torch(const SGDOptions& o) {
+  return torch::optim::SGDOptions(o.lr)
+      .momentum(o.momentum)
+      .dampening(o.dampening)
+      .weight_decay(o.weight_decay)
+      .nesterov(o.nesterov);
+}
+
+const std::vector<torch::optim::OptimizerParamGroup> kNoGroups;
+
+template <typename Options>
+auto first_options(const std::vector<ParamGroup<Options>>& groups) {
+  if (groups.empty()) fail("optimizer: there are no parameter groups");
+  return to_torch(groups[0].options);
+}
+
+template <typename Base, typename Options>
+void add_groups(Base& optimizer, const std::vector<ParamGroup<Options>>& groups) {
+  std::unordered_map<const c10::TensorImpl*, size_t> group_of;
+  for (size_t g = 0; g < groups.size(); ++g) {
+    const auto options = to_torch(groups[g].options);
+    const Base checks_the_options(kNoGroups, options);
+    std::vector<at::Tensor> params;
+    for (const at::Tensor& param : groups[g].params) {
+      const auto [entry, is_new] = group_of.try_emplace(param.unsafeGetTensorImpl(), g);
+      if (entry->second != g)
+        fail("optimizer: a parameter is in groups ", entry->second, " and ", g);
+      if (is_new) params.push_back(param);
+    }
+    optimizer.add_param_group(std::move(params));
+    // Afterwards, since LibTorch would replace a value that equals its default by the first
+    // group's.
+    optimizer.param_groups().back().set_options(
+        std::make_unique<std::remove_const_t<decltype(options)>>(options));
+  }
+}
+
+at::Tensor run_closure(const torch::optim::Optimizer::LossClosure& closure) {
+  if (!closure) return {};
+  const at::AutoGradMode with_gradients(true);
+  return closure();
+}
+
+/// The parameters of a group that have gradients, counted as edited, which fused kernels forget.
+std::vector<at::Tensor> about_to_step(const torch::optim::OptimizerParamGroup& group) {
+  std::vector<at::Tensor> params;
+  for (const at::Tensor& param : group.params()) {
+    if (!param.grad().defined()) continue;
+    torch::autograd::impl::bump_version(param);
+    params.push_back(param);
+  }
+  return params;
+}
+
+template <typename State>
+State& state_of(torch::optim::Optimizer& optimizer, const at::Tensor& param) {
+  auto& state = optimizer.state()[param.unsafeGetTensorImpl()];
+  if (!state) state = std::make_unique<State>();
+  return static_cast<State&>(*state);
+}
+
+/// Makes a missing state tensor, and says whether it did.
+bool ensure(at::Tensor& state, const at::Tensor& param) {
+  if (state.defined()) return false;
+  state = at::zeros_like(param, at::MemoryFormat::Contiguous);
+  return true;
+}
+
+template <typename Options, typename State>
+void step_adam(torch::optim::Optimizer& optimizer, bool decoupled) {
+  for (const auto& group : optimizer.param_groups()) {
+    const auto& options = static_cast<const Options&>(group.options());
+    std::vector<AdamTensors> tensors;
+    for (const at::Tensor& param : about_to_step(group)) {
+      auto& state = state_of<State>(optimizer, param);
+      ensure(state.exp_avg(), param);
+      ensure(state.exp_avg_sq(), param);
+      if (options.amsgrad()) ensure(state.max_exp_avg_sq(), param);
+      tensors.push_back({param, param.grad(), state.exp_avg(), state.exp_avg_sq(),
+                         state.max_exp_avg_sq(), ++state.step()});
+    }
+    const auto [beta1, beta2] = options.betas();
+    adam_step({.lr = options.lr(),
+               .beta1 = beta1,
+               .beta2 = beta2,
+               .eps = options.eps(),
+               .weight_decay = options.weight_decay(),
+               .amsgrad = options.amsgrad(),
+               .decoupled = decoupled},
+              tensors);
+  }
+}
+
+}  // namespace
+
+AdamW::AdamW(std::vector<at::Tensor> params, const AdamWOptions& options)
+    : AdamW(std::vector<ParamGroup<AdamWOptions>>{{std::move(params), options}}) {}
+
+AdamW::AdamW(const std::vector<ParamGroup<AdamWOptions>>& groups)
+    : torch::optim::AdamW(kNoGroups, first_options(groups)) {
+  add_groups<torch::optim::AdamW>(*this, groups);
+}
+
+at::Tensor AdamW::step(LossClosure closure) {
+  at::Tensor loss = run_closure(closure);
+  step_adam<torch::optim::AdamWOptions, torch::optim::AdamWParamState>(*this, /*decoupled=*/true);
+  return loss;
+}
+
+Adam::Adam(std::vector<at::Tensor> params, const AdamOptions& options)
+    : Adam(std::vector<ParamGroup<AdamOptions>>{{std::move(params), options}}) {}
+
+Adam::Adam(const std::vector<ParamGroup<AdamOptions>>& groups)
+    : torch::optim::Adam(kNoGroups, first_options(groups)) {
+  add_groups<torch::optim::Adam>(*this, groups);
+}
+
+at::Tensor Adam::step(LossClosure closure) {
+  at::Tensor loss = run_closure(closure);
+  step_adam<torch::optim::AdamOptions, torch::optim::AdamParamState>(*this, /*decoupled=*/false);
+  return loss;
+}
+
+SGD::SGD(std::vector<at::Tensor> params, const SGDOptions& options)
+    : SGD(std::vector<ParamGroup<SGDOptions>>{{std::move(params), options}}) {}
+
+SGD::SGD(const std::vector<ParamGroup<SGDOptions>>& groups)
+    : torch::optim::SGD(kNoGroups, first_options(groups)) {
+  add_groups<torch::optim::SGD>(*this, groups);
+}
+
+at::Tensor SGD::step(LossClosure closure) {
+  at::Tensor loss = run_closure(closure);
+  for (const auto& group : param_groups()) {
+    const auto& options = static_cast<const torch::optim::SGDOptions&>(group.options());
+    std::vector<SgdTensors> tensors;
+    for (const at::Tensor& param : about_to_step(group)) {
+      tensors.push_back({param, param.grad()});
+      if (options.momentum() == 0) continue;
+      at::Tensor& buffer = state_of<torch::optim::SGDParamState>(*this, param).momentum_buffer();
+      tensors.back().first = ensure(buffer, param);
+      tensors.back().momentum_buffer = buffer;
+    }
+    sgd_step({options.lr(), options.momentum(), options.dampening(), options.weight_decay(),
+              options.nesterov()},
+             tensors);
+  }
+  return loss;
+}
+
+}  // namespace shardkit::optim
