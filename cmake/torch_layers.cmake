@@ -24,7 +24,7 @@ endfunction()
 
 add_library(shardkit INTERFACE)
 add_library(shardkit::shardkit ALIAS shardkit)
-foreach(layer tensor comm fsdp optim)
+foreach(layer tensor comm fsdp optim state checkpoint)
   add_subdirectory(src/shardkit/${layer})
   shardkit_uses_torch(shardkit_${layer})
   target_link_libraries(shardkit INTERFACE shardkit_${layer})

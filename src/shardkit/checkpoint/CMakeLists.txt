@@ -1,0 +1,8 @@
+shardkit_layer(checkpoint
+  SOURCES
+    checkpoint.cpp
+    manager.cpp
+    read.cpp
+    saver.cpp
+    staging.cpp
+  USES shardkit_state)

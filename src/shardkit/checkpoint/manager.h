@@ -1,0 +1,73 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "shardkit/checkpoint/checkpoint.h"
+#include "shardkit/store/steps.h"
+
+namespace shardkit::checkpoint {
+
+struct SaveTask;
+
+struct ManagerOptions {
+  int keep_last = 3;
+  /// Kept as well: the best steps by `metric`, a name among the metrics given to `save`.
+  int keep_best = 0;
+  std::string metric;
+  bool higher_is_better = false;
+  /// `save` returns once the state has been copied, as `async_save` does.
+  bool background = false;
+  /// While the manager lives, SIGTERM does not end the process: `save_if_terminated` reports it.
+  bool catch_sigterm = false;
+  std::function<void(const std::string& warning)> warn;
+};
+
+/// A run's numbered checkpoints, `root`/step-N. Every rank must make the calls that are not const,
+/// in the same order, and the constructor, which clears away what interrupted saves left.
+class Manager {
+ public:
+  using Metrics = std::map<std::string, double>;
+
+  Manager(const std::string& root, Mesh mesh, ManagerOptions options = {});
+
+  /// Loads the newest step whose every byte verifies, and warns of each newer one. Returns nothing
+  /// if no step was ever committed, and throws if there are steps and all are damaged.
+  std::optional<int64_t> resume(const State& state);
+
+  /// Saves a step, and then deletes the earlier ones that are no longer kept.
+  void save(const State& state, int64_t step, const Metrics& metrics = {});
+
+  /// Call it after every step. If SIGTERM has reached any rank, all save this step, wait until it
+  /// is durable and return true; the caller should then exit.
+  bool save_if_terminated(const State& state, int64_t step);
+
+  /// Waits for a background save, and throws if it failed.
+  void wait();
+
+  /// The committed steps, oldest first.
+  [[nodiscard]] std::vector<int64_t> steps() const;
+  [[nodiscard]] std::optional<int64_t> best_step() const;
+  [[nodiscard]] std::string path(int64_t step) const { return folders_.path(step); }
+
+  // The parts of the calls above, for a front that describes its state itself.
+  store::NewestStep open_newest();
+  void save_task(SaveTask task, int64_t step, const Metrics& metrics);
+  bool terminated(int64_t step);
+  /// Saving that step again would lose its metrics.
+  [[nodiscard]] bool has_saved(int64_t step) const { return last_saved_ == step; }
+
+ private:
+  std::string root_;
+  Mesh mesh_;
+  ManagerOptions options_;
+  store::StepFolders folders_;
+  std::optional<int64_t> last_saved_;
+  std::shared_ptr<void> sigterm_handler_;
+};
+
+}  // namespace shardkit::checkpoint

@@ -1,0 +1,192 @@
+#include "shardkit/checkpoint/saver.h"
+
+#include <unistd.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <filesystem>
+#include <iostream>
+#include <thread>
+
+#include "shardkit/base/interrupt.h"
+#include "shardkit/checkpoint/staging.h"
+#include "shardkit/comm/mesh_state.h"
+#include "shardkit/store/save.h"
+
+namespace shardkit::checkpoint {
+namespace {
+
+/// The saves that are running or have failed, each with the process that started it: a forked
+/// child has a copy of the list but none of the threads.
+struct StartedJobs {
+  std::mutex mutex;
+  std::vector<std::pair<pid_t, std::shared_ptr<SaveJob>>> jobs;
+};
+
+StartedJobs& started_jobs() {
+  static auto* const jobs = new StartedJobs;  // Never destroyed, since it is used at exit.
+  return *jobs;
+}
+
+void finish_saves_at_exit() {
+  if (finish_saves()) return;
+  std::cout.flush();
+  std::fflush(nullptr);
+  std::_Exit(1);
+}
+
+void watch_until_exit(const std::shared_ptr<SaveJob>& job) {
+  [[maybe_unused]] static const int registered = std::atexit(finish_saves_at_exit);
+  StartedJobs& started = started_jobs();
+  const std::scoped_lock lock(started.mutex);
+  std::erase_if(started.jobs, [](const auto& entry) {
+    return entry.first != getpid() || (entry.second->done() && !entry.second->outcome(false));
+  });
+  started.jobs.emplace_back(getpid(), job);
+}
+
+bool started_here(const std::shared_ptr<SaveJob>& job) {
+  StartedJobs& started = started_jobs();
+  const std::scoped_lock lock(started.mutex);
+  return std::ranges::count(started.jobs, std::pair(getpid(), job)) > 0;
+}
+
+std::vector<std::string> write_snapshot(const SaveTask& task, const store::Snapshot& snapshot,
+                                        Channel& channel, store::PlanCache& plans) {
+  std::vector<std::string> warnings =
+      store::save(task.path, snapshot, channel, {.plan_cache = &plans, .metrics = task.metrics})
+          .warnings;
+  if (!task.after_commit) return warnings;
+  try {
+    if (channel.rank() == 0) task.after_commit();
+  } catch (const std::exception& error) {
+    warnings.emplace_back(error.what());
+  }
+  channel.barrier("save");  // So that every rank sees the folder as rank 0 left it.
+  return warnings;
+}
+
+}  // namespace
+
+void SaveJob::finish(std::optional<std::string> failure) {
+  const std::scoped_lock lock(mutex_);
+  if (failure) failure_ = concat("the background save to ", quote(path_), " failed: ", *failure);
+  done_ = true;
+  finished_.notify_all();
+}
+
+bool SaveJob::done() const {
+  const std::scoped_lock lock(mutex_);
+  return done_;
+}
+
+std::optional<std::string> SaveJob::outcome(bool interruptible) const {
+  std::unique_lock lock(mutex_);
+  while (!finished_.wait_for(lock, kPollInterval, [&] { return done_; })) {
+    lock.unlock();
+    if (interruptible) check_interrupt();
+    lock.lock();
+  }
+  return failure_;
+}
+
+bool SaveJob::mark_told() {
+  const std::scoped_lock lock(mutex_);
+  return !std::exchange(told_, true);
+}
+
+struct Saver::Reused {
+  store::PlanCache plans;
+  Staging staging;
+  std::shared_ptr<Channel> channel;
+};
+
+Saver& Saver::of(const Mesh& mesh) {
+  std::shared_ptr<void>& slot = mesh.state()->saver;
+  if (!slot) slot = std::make_shared<Saver>(*mesh.state());
+  return *static_cast<Saver*>(slot.get());
+}
+
+Saver::Saver(comm::MeshState& mesh) : mesh_(mesh), reused_(std::make_shared<Reused>()) {}
+
+Saver::~Saver() {
+  if (job_ && started_here(job_)) job_->outcome(/*interruptible=*/false);
+}
+
+size_t Saver::staging_bytes() const {
+  return reused_->staging.bytes();
+}
+
+void Saver::wait_for_job() {
+  if (job_) job_->outcome(/*interruptible=*/true);
+}
+
+void Saver::settle(std::string_view operation) {
+  wait_for_job();
+  const std::shared_ptr<SaveJob> job = std::exchange(job_, nullptr);
+  // All ranks had the same outcome, and one that was told is enough: often only rank 0 waits.
+  const std::optional<std::string> failure = job ? job->outcome(false) : std::nullopt;
+  const bool untold = failure && job->mark_told();
+  const std::string reason = mesh_.channel->combine(
+      operation, untold ? *failure : "", [](std::string_view lower, std::string_view higher) {
+        return std::string(higher.empty() ? higher : lower);
+      });
+  if (!reason.empty()) fail(operation, ": ", reason);
+}
+
+std::vector<std::string> Saver::save(const SaveTask& task) {
+  settle("save");
+  Staging staging;
+  store::Snapshot snapshot;
+  mesh_.channel->together("save",
+                          [&] { snapshot = staging.take(task.collect(), /*copy_all=*/false); });
+  return write_snapshot(task, snapshot, *mesh_.channel, reused_->plans);
+}
+
+std::shared_ptr<SaveJob> Saver::start(const SaveTask& task) {
+  settle("async_save");
+  if (!reused_->channel) reused_->channel = mesh_.open_channel();
+  store::Snapshot snapshot;
+  // The thread holds nothing of the caller's, and is not misled by a later change of directory.
+  SaveTask rest{.metrics = task.metrics, .after_commit = task.after_commit};
+  mesh_.channel->together("async_save", [&] {
+    rest.path = task.path.empty() ? "" : std::filesystem::absolute(task.path).string();
+    snapshot = reused_->staging.take(task.collect(), /*copy_all=*/true);
+  });
+
+  auto job = std::make_shared<SaveJob>(task.path);
+  std::thread([job, reused = reused_, rest = std::move(rest),
+               snapshot = std::move(snapshot)]() mutable {
+    std::optional<std::string> failure;
+    try {
+      for (const std::string& warning :
+           write_snapshot(rest, snapshot, *reused->channel, reused->plans)) {
+        std::cerr << concat("shardkit: warning: async_save: ", warning, "\n");
+      }
+    } catch (const std::exception& error) {
+      failure = error.what();
+    }
+    reused.reset();  // The channel must not be closed by a thread that nobody waits for.
+    job->finish(std::move(failure));
+  }).detach();
+  watch_until_exit(job);
+  return job_ = job;
+}
+
+bool finish_saves() {
+  StartedJobs& started = started_jobs();
+  std::unique_lock lock(started.mutex);
+  const auto jobs = started.jobs;
+  lock.unlock();
+  bool all_known = true;
+  for (const auto& [process, job] : jobs) {
+    if (process != getpid()) continue;
+    const std::optional<std::string> failure = job->outcome(/*interruptible=*/false);
+    if (!failure || !job->mark_told()) continue;
+    std::cerr << concat("shardkit: ", *failure, "\n");
+    all_known = false;
+  }
+  return all_known;
+}
+
+}  // namespace shardkit::checkpoint

@@ -1,0 +1,80 @@
+#include "shardkit/checkpoint/staging.h"
+
+#include <ATen/ATen.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include <cstring>
+#include <unordered_set>
+
+#include "shardkit/format/tree.h"
+#include "shardkit/tensor/dtype.h"
+#include "shardkit/tensor/memory.h"
+
+namespace shardkit::checkpoint {
+
+bool is_plain_memory(const at::Tensor& tensor) {
+  return tensor.is_cpu() && tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg();
+}
+
+store::Snapshot Staging::take(state::StateDict dict, bool copy_all) {
+  struct Copy {
+    at::Tensor source;
+    int64_t offset;
+    store::Piece* piece;
+  };
+  const at::NoGradGuard no_grad;
+  store::Snapshot snapshot{.tensors = std::vector<store::LocalTensor>(dict.tensors.size())};
+  std::vector<Copy> copies;
+  std::unordered_set<at::Device> devices;
+  int64_t total = 0;
+  format::for_each_tensor(dict.tree, [&](const std::string& path, const format::Value& node) {
+    const state::Leaf& leaf = dict.leaf(node);
+    store::LocalTensor& out = snapshot.tensors[node.tensor_index()];
+    if (!out.pieces.empty()) return;
+    state::check_storable(leaf.local, path);
+    if (leaf.local.is_meta()) fail(quote(path), " is on the meta device and has no values to save");
+    out = {*tensor::to_dtype(leaf.local.scalar_type()),
+           leaf.shape,
+           {},
+           leaf.role == state::Role::kBuffer};
+    out.pieces.reserve(leaf.parts.size());
+    for (const state::Part& part : leaf.parts) {
+      if (part.box.empty()) continue;
+      at::Tensor view = leaf.view(part);
+      store::Piece& piece = out.pieces.emplace_back(store::Piece{part.box});
+      if (!copy_all && is_plain_memory(view)) {
+        piece.data = static_cast<const std::byte*>(view.const_data_ptr());
+        borrowed_.push_back(std::move(view));
+        continue;
+      }
+      if (!view.is_cpu()) devices.insert(view.device());
+      copies.push_back({view, total, &piece});
+      total += tensor::align(static_cast<int64_t>(view.nbytes()));
+    }
+  });
+
+  if (std::cmp_greater(total, bytes())) {
+    memory_.reset();  // Before the new one is made, so that the two are never held together.
+    memory_ = at::empty({total}, at::dtype(at::kByte).pinned_memory(copy_all && !devices.empty()));
+  }
+  for (const auto& [source, offset, piece] : copies) {
+    std::byte* target = static_cast<std::byte*>(memory_.mutable_data_ptr()) + offset;
+    piece->data = target;
+    if (is_plain_memory(source)) {
+      std::memcpy(target, source.const_data_ptr(), source.nbytes());
+    } else {
+      // A view of the allocation, so that the allocator of pinned memory knows of the copy.
+      memory_.narrow(0, offset, static_cast<int64_t>(source.nbytes()))
+          .view(source.scalar_type())
+          .view(source.sizes())
+          .copy_(source, /*non_blocking=*/true);
+    }
+  }
+  for (const at::Device device : devices) {
+    c10::impl::VirtualGuardImpl(device.type()).getStream(device).synchronize();
+  }
+  snapshot.tree = std::move(dict.tree);
+  return snapshot;
+}
+
+}  // namespace shardkit::checkpoint

@@ -1,0 +1,12 @@
+shardkit_layer(state
+  SOURCES
+    dicts.cpp
+    exchange.cpp
+    flatten.cpp
+    match.cpp
+    model.cpp
+    optimizer.cpp
+    optimizer_kinds.cpp
+    state.cpp
+    state_dict.cpp
+  USES shardkit_comm shardkit_store)

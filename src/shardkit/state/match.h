@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <vector>
+
+#include "shardkit/state/state_dict.h"
+#include "shardkit/store/source.h"
+
+namespace shardkit::state {
+
+/// One tensor to be read.
+struct Fill {
+  size_t stored = 0;  ///< A position in the source's tensors.
+  size_t leaf = 0;    ///< A position in `Match::loaded.tensors`.
+  /// For a tensor that the match allocated, the request's tensor that it is cut like.
+  std::optional<size_t> like;
+};
+
+struct Match {
+  /// The state as it will be. Its tensors are the request's, in their places, and then new ones.
+  StateDict loaded;
+  std::vector<Fill> fills;
+  Findings findings;
+};
+
+/// Works out what loading `wanted` from `source` gives on one rank; request.h has the rules. It
+/// reads no tensor, writes none, and does not communicate.
+Match match(const StateDict& wanted, const store::Source& source, int rank, int world_size);
+
+}  // namespace shardkit::state

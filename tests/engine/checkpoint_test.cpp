@@ -1,0 +1,365 @@
+#include "shardkit/checkpoint/checkpoint.h"
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+#include <torch/torch.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <filesystem>
+#include <fstream>
+
+#include "shardkit/checkpoint/manager.h"
+#include "shardkit/checkpoint/saver.h"
+#include "shardkit/comm/mesh_state.h"
+#include "shardkit/comm/placement.h"
+#include "shardkit/shardkit.h"
+
+namespace shardkit::checkpoint {
+namespace {
+
+namespace fs = std::filesystem;
+using ::testing::AllOf;
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
+using ::testing::ThrowsMessage;
+
+template <typename... Parts>
+auto throws_with(Parts... parts) {
+  return ThrowsMessage<Error>(AllOf(HasSubstr(""), HasSubstr(parts)...));
+}
+
+/// Parameters that are rows of known wholes, so that every rank knows what it should hold. With no
+/// mesh it is the plain model.
+struct Rows : torch::nn::Module, Stateful {
+  Rows(const Mesh* mesh, double seed, int64_t width = 3) {
+    const auto add = [&](torch::nn::Module& owner, const std::string& name,
+                         const layout::Shape& shape) {
+      const at::Tensor whole = (at::arange(layout::numel(shape)) * seed).sin().view(shape);
+      if (mesh == nullptr) return owner.register_parameter(name, whole);
+      const layout::Box box =
+          layout::chunk(layout::Box::whole(shape), 0, mesh->size(), mesh->rank());
+      at::Tensor shard =
+          owner.register_parameter(name, whole.narrow(0, box.offsets[0], box.sizes[0]).clone());
+      comm::set_placement(shard, {shape, box, true, mesh->state()});
+      return shard;
+    };
+    const auto inner = register_module("outer", std::make_shared<Module>())
+                           ->register_module("inner", std::make_shared<Module>());
+    weight = add(*inner, "weight", {7, width});
+    tiny = add(*inner, "tiny", {1, 2});
+    unused = add(*this, "unused", {5});
+    count = register_buffer("count", at::full({2}, seed + (mesh ? mesh->rank() : 0)));
+  }
+
+  State state() override { return {{"history", history}}; }
+
+  void train_with(torch::optim::Optimizer& optimizer, int steps) {
+    for (int step = 0; step < steps; ++step) {
+      optimizer.zero_grad();
+      (weight.pow(3).sum() + tiny.cos().sum()).backward();
+      optimizer.step();
+    }
+  }
+
+  at::Tensor weight, tiny, unused, count;
+  std::vector<double> history;
+};
+
+void expect_same_weights(const Rows& a, const Rows& b) {
+  for (const auto& item : a.named_parameters()) {
+    EXPECT_TRUE(item.value().equal(b.named_parameters()[item.key()])) << item.key();
+  }
+}
+
+using MakeOptimizer = std::function<std::unique_ptr<torch::optim::Optimizer>(Rows&, double lr)>;
+
+template <typename Optimizer, typename Options>
+MakeOptimizer maker(Options options) {
+  return [options](Rows& model, double lr) {
+    return std::make_unique<Optimizer>(model.parameters(), Options(options).lr(lr));
+  };
+}
+
+std::vector<MakeOptimizer> every_optimizer() {
+  using namespace torch::optim;
+  return {maker<AdamW>(AdamWOptions().amsgrad(true)),
+          maker<Adam>(AdamOptions()),
+          maker<SGD>(SGDOptions(1)),
+          maker<SGD>(SGDOptions(1).momentum(0.9)),
+          maker<RMSprop>(RMSpropOptions().centered(true).momentum(0.5)),
+          maker<Adagrad>(AdagradOptions())};
+}
+
+class Checkpoint : public ::testing::Test {
+ protected:
+  void SetUp() override {
+    std::string pattern = fs::temp_directory_path() / "shardkit-XXXXXX";
+    root =
+        mesh.state()->channel->broadcast("set-up", mesh.rank() == 0 ? mkdtemp(pattern.data()) : "");
+    path = root + "/checkpoint";
+  }
+  void TearDown() override {
+    on_rank_0([&] { fs::remove_all(root); });
+  }
+  void on_rank_0(const std::function<void()>& work) const {
+    mesh.barrier();
+    if (mesh.rank() == 0) work();
+    mesh.barrier();
+  }
+  static void flip_a_bit(const std::string& folder) {
+    for (const auto& file : fs::directory_iterator(folder)) {
+      if (file.path().extension() != ".safetensors") continue;
+      std::fstream(file.path())
+          .seekp(-1, std::ios::end)
+          .write("\x55", 1)
+          .seekp(-2, std::ios::end)
+          .write("\x55", 1);
+    }
+  }
+
+  Mesh mesh = comm::default_mesh();
+  std::string root, path;
+  std::vector<std::string> warnings;
+  Options options{mesh, [this](const std::string& warning) { warnings.push_back(warning); }};
+};
+
+TEST_F(Checkpoint, AResumedRunEqualsTheUnbrokenOne) {
+  for (const MakeOptimizer& make : every_optimizer()) {
+    Rows model(&mesh, 0.3), resumed(&mesh, 0.9), plain(nullptr, 0.5);
+    const auto optimizer = make(model, 0.01), fresh = make(resumed, 0.5), whole = make(plain, 0.5);
+    model.train_with(*optimizer, 3);
+    model.history = {1.5, 2.5};
+    save({{"model", model}, {"optimizer", *optimizer}, {"step", 3}}, path);
+
+    int64_t step = 0;
+    load({{"model", resumed}, {"optimizer", *fresh}, {"step", step}}, path);
+    load({{"model", plain}, {"optimizer", *whole}}, path, options);
+    EXPECT_EQ(step, 3);
+    EXPECT_THAT(resumed.history, ElementsAre(1.5, 2.5));
+    EXPECT_EQ(fresh->state().size(), optimizer->state().size());
+    EXPECT_TRUE(resumed.count.equal(at::full({2}, 0.3)));
+
+    model.train_with(*optimizer, 2);
+    resumed.train_with(*fresh, 2);
+    expect_same_weights(model, resumed);
+    Rows reference(nullptr, 0.3);
+    reference.train_with(*make(reference, 0.01), 5);
+    plain.train_with(*whole, 2);
+    EXPECT_TRUE(plain.weight.allclose(reference.weight));
+  }
+}
+
+TEST_F(Checkpoint, AShardedModelLoadsIntoThePlainOneAndResumes) {
+  namespace nn = torch::nn;
+  const auto make = [&](int seed) {
+    torch::manual_seed(seed);
+    nn::Sequential layers(nn::Linear(5, 7), nn::Tanh(), nn::Linear(7, 2));
+    return fully_shard(layers, mesh);
+  };
+  const at::Tensor input = at::arange(15.0).view({3, 5}).cos();
+  const auto step = [&](auto& model, torch::optim::Optimizer& optimizer) {
+    optimizer.zero_grad();
+    const at::Tensor loss = model->forward(input).square().sum();
+    loss.backward();
+    optimizer.step();
+    return loss.item<double>();
+  };
+  auto model = make(1), resumed = make(2);
+  nn::Sequential plain(nn::Linear(5, 7), nn::Tanh(), nn::Linear(7, 2));
+  optim::AdamW optimizer(model->parameters(), {.lr = 0.1}), fresh(resumed->parameters());
+  torch::optim::AdamW stock(plain->parameters());
+  step(model, optimizer);
+  save({{"model", model}, {"optimizer", optimizer}}, path);
+  load({{"model", resumed}, {"optimizer", fresh}}, path);
+  load({{"model", plain}, {"optimizer", stock}}, path);
+  for (int i = 0; i < 3; ++i) {
+    const double loss = step(model, optimizer);
+    EXPECT_EQ(step(resumed, fresh), loss);
+    EXPECT_NEAR(step(plain, stock), loss, 1e-4);
+  }
+}
+
+TEST_F(Checkpoint, PlainValuesComeBackAsSaved) {
+  using Nested = std::map<int, std::vector<std::pair<std::string, std::optional<double>>>>;
+  const Nested nested{{-1, {{"a", 0.1}, {"b", {}}}}, {7, {}}};
+  const std::vector<at::Tensor> tensors{at::ones({2}), at::arange(3)};
+  at::Generator generator = at::detail::createCPUGenerator(mesh.rank());
+  save({{"nested", nested},
+        {"big", UINT64_MAX},
+        {"more", {{"name", "run"}, {"flag", true}}},
+        {"tensors", tensors},
+        {"own", PerRank(mesh.rank())},
+        {"random", PerRank(generator)}},
+       path, options);
+  const at::Tensor drawn = at::rand({4}, generator);
+
+  Nested nested_back{{3, {}}};
+  uint64_t big = 0;
+  std::string name;
+  int own = -1;
+  std::vector<at::Tensor> tensors_back{at::zeros({9})};
+  load({{"nested", nested_back},
+        {"big", big},
+        {"more", {{"name", name}}},
+        {"tensors", tensors_back},
+        {"own", PerRank(own)},
+        {"random", PerRank(generator)}},
+       path, options);
+  EXPECT_EQ(nested_back, nested);
+  EXPECT_EQ(big, UINT64_MAX);
+  EXPECT_EQ(name, "run");
+  EXPECT_EQ(own, mesh.rank());
+  EXPECT_TRUE(at::rand({4}, generator).equal(drawn));
+  ASSERT_EQ(tensors_back.size(), 2);
+  EXPECT_TRUE(tensors_back[0].equal(tensors[0]) && tensors_back[1].equal(tensors[1]));
+  EXPECT_THAT(read(path, {"big", "more"}, options).keys(), ElementsAre("big", "more"));
+
+  int small = 0;
+  EXPECT_THAT([&] { load({{"big", small}}, path, options); }, throws_with("\"big\"", "2147483647"));
+  EXPECT_THAT([&] { load({{"big", 5}}, path, options); }, throws_with("temporary"));
+}
+
+TEST_F(Checkpoint, EveryMisfitIsListedBeforeAnythingChanges) {
+  Rows model(&mesh, 0.3), wider(&mesh, 0.9, 4), untouched(&mesh, 0.9, 4);
+  save({{"model", model}}, path);
+  int step = 0;
+  EXPECT_THAT(
+      ([&] { load({{"model", wider}, {"step", step}}, path); }),
+      throws_with("\"model.outer.inner.weight\" is [7, 3]", "[7, 4]", "\"step\" is not in"));
+  expect_same_weights(wider, untouched);
+
+  torch::optim::Adam adam(model.parameters());
+  torch::optim::SGD sgd(model.parameters(), 0.1);
+  torch::optim::LBFGS lbfgs(model.parameters());
+  save({{"model", model}, {"optimizer", adam}}, path);
+  EXPECT_THAT(([&] { load({{"model", model}, {"optimizer", sgd}}, path); }),
+              throws_with("another kind"));
+  EXPECT_THAT(([&] { save({{"model", model}, {"optimizer", lbfgs}}, path); }),
+              throws_with("LBFGS"));
+  EXPECT_THAT(([&] { save({{"optimizer", adam}}, path, options); }),
+              throws_with("pass the model too"));
+}
+
+TEST_F(Checkpoint, StridedTensorsAreStagedAndNarrowingWarns) {
+  const at::Tensor saved = at::arange(12.0, at::kDouble).view({3, 4}).t();
+  save({{"x", saved}}, path, options);
+  const at::Tensor target = at::zeros({3, 4}).t();
+  load({{"x", target}}, path, options);
+  EXPECT_TRUE(target.equal(saved.to(at::kFloat)));
+  EXPECT_THAT(warnings, ElementsAre(HasSubstr("float64 to float32 in \"x\"")));
+}
+
+TEST_F(Checkpoint, OneRanksFailureReachesAll) {
+  const at::Tensor tensor = at::ones({2}, mesh.rank() == mesh.size() - 1 ? at::kMeta : at::kCPU);
+  EXPECT_THAT([&] { save({{"x", tensor}}, path, options); },
+              throws_with(concat("rank ", mesh.size() - 1), "meta"));
+}
+
+TEST_F(Checkpoint, StateDictsRoundTripInEveryForm) {
+  for (const MakeOptimizer& make : every_optimizer()) {
+    for (const int form : {0, 1, 2, 3, 6, 7}) {
+      const state::StateDictOptions as{.full_state_dict = (form & 2) != 0,
+                                       .cpu_offload = (form & 4) != 0,
+                                       .broadcast_from_rank0 = (form & 4) != 0,
+                                       .flatten_optimizer_state_dict = (form & 1) != 0};
+      Rows model(&mesh, 0.3), copy(&mesh, 0.9);
+      const auto optimizer = make(model, 0.01), fresh = make(copy, 0.5);
+      model.train_with(*optimizer, 2);
+      model.history = {4.0};
+      state::set_state_dict(copy, *fresh, state::get_state_dict(model, *optimizer, as), as);
+      EXPECT_EQ(fresh->state().size(), optimizer->state().size());
+      EXPECT_EQ(copy.history, model.history);
+      model.train_with(*optimizer, 2);
+      copy.train_with(*fresh, 2);
+      expect_same_weights(model, copy);
+    }
+  }
+}
+
+TEST_F(Checkpoint, AFreshOptimizersDictIsFilledWithoutAStep) {
+  for (const bool flat : {false, true}) {
+    Rows model(&mesh, 0.3), copy(&mesh, 0.9);
+    torch::optim::AdamW optimizer(model.parameters()), fresh(copy.parameters());
+    model.train_with(optimizer, 2);
+    const state::StateDicts saved =
+        state::get_state_dict(model, optimizer, {.flatten_optimizer_state_dict = flat});
+    EXPECT_THAT(saved.model.keys(), ElementsAre("unused", "count", "_extra_state",
+                                                "outer.inner.weight", "outer.inner.tiny"));
+    save({{"model", saved.model}, {"optimizer", saved.optimizer}}, path, options);
+
+    state::StateDicts dicts =
+        state::get_state_dict(copy, fresh, {.flatten_optimizer_state_dict = flat});
+    EXPECT_TRUE(fresh.state().empty());
+    load({{"model", dicts.model}, {"optimizer", dicts.optimizer}}, path, options);
+    state::set_state_dict(copy, fresh, dicts);
+    model.train_with(optimizer, 2);
+    copy.train_with(fresh, 2);
+    expect_same_weights(model, copy);
+  }
+}
+
+TEST_F(Checkpoint, SettersAreStrictUnlessToldOtherwise) {
+  Rows model(&mesh, 0.3);
+  model.tiny.requires_grad_(false);
+  StateDict dict = state::get_model_state_dict(model, {.ignore_frozen_params = true});
+  dict.tree.as_dict().set("stray", 1);
+  EXPECT_THAT([&] { state::set_model_state_dict(model, dict); },
+              throws_with("outer.inner.tiny", "stray"));
+  const state::IncompatibleKeys keys = state::set_model_state_dict(model, dict, {.strict = false});
+  EXPECT_THAT(keys.missing_keys, ElementsAre("outer.inner.tiny"));
+  EXPECT_THAT(keys.unexpected_keys, ElementsAre("stray"));
+}
+
+TEST_F(Checkpoint, ABackgroundSaveKeepsTheValuesAtTheCall) {
+  at::Tensor tensor = at::ones({100'000});
+  const PendingSave pending = async_save({{"x", tensor}}, path, options);
+  tensor.zero_();
+  EXPECT_EQ(mesh.sum(at::ones({})).item<int>(), mesh.size());
+  pending.wait();
+  EXPECT_TRUE(read(path, {}, options).tensor("x").eq(1).all().item<bool>());
+
+  async_save({{"x", tensor}}, path + "/manifest.json/below", options);
+  EXPECT_THAT([&] { save({{"x", tensor}}, path, options); },
+              throws_with("background save", "manifest.json"));
+  EXPECT_TRUE(finish_saves());
+}
+
+TEST_F(Checkpoint, TheManagerKeepsAndResumesTheRightSteps) {
+  for (const bool background : {false, true}) {
+    Manager manager(concat(root, "/run", background), mesh,
+                    {.keep_last = 2,
+                     .keep_best = 1,
+                     .metric = "loss",
+                     .background = background,
+                     .catch_sigterm = true,
+                     .warn = options.warn});
+    at::Tensor tensor = at::zeros({64});
+    const State state{{"x", tensor}};
+    EXPECT_EQ(manager.resume(state), std::nullopt);
+    for (int step = 1; step <= 4; ++step) {
+      tensor.fill_(step);
+      manager.save(state, step, {{"loss", step}});
+      EXPECT_FALSE(manager.save_if_terminated(state, step));
+    }
+    if (mesh.rank() == mesh.size() - 1) std::raise(SIGTERM);
+    EXPECT_TRUE(manager.save_if_terminated(state, 5));
+    EXPECT_THAT(manager.steps(), ElementsAre(1, 4, 5));
+    EXPECT_EQ(manager.best_step(), 1);
+
+    warnings.clear();
+    on_rank_0([&] { flip_a_bit(manager.path(5)); });
+    tensor.zero_();
+    EXPECT_EQ(manager.resume(state), 4);
+    EXPECT_EQ(tensor[0].item<int>(), 4);
+    EXPECT_THAT(warnings, ElementsAre(HasSubstr("passed over step 5")));
+    on_rank_0([&] {
+      flip_a_bit(manager.path(4));
+      flip_a_bit(manager.path(1));
+    });
+    EXPECT_THAT([&] { manager.resume(state); }, throws_with("no step", "intact"));
+  }
+}
+
+}  // namespace
+}  // namespace shardkit::checkpoint
