@@ -45,6 +45,12 @@ class ShardedModuleBase : public torch::nn::Module {
   void to(torch::Device device, bool non_blocking = false) override;
   void pretty_print(std::ostream& stream) const override { inner_->pretty_print(stream); }
 
+  // For AnyModule, which fills in default arguments.
+  bool _forward_has_default_args() override;
+  unsigned int _forward_num_required_args() override;
+  std::vector<torch::nn::AnyValue> _forward_populate_default_args(
+      std::vector<torch::nn::AnyValue>&& arguments) override;
+
  protected:
   /// One call of the unit. If `finish` is not reached, the call is unwound.
   class Scope {
@@ -70,11 +76,6 @@ class ShardedModuleBase : public torch::nn::Module {
       std::shared_ptr<Module> inner, const Mesh& mesh, const ShardOptions& options)>;
   /// Clones the wrapped module, has `wrap` shard the clone, and gives it this one's values.
   [[nodiscard]] std::shared_ptr<Module> clone_with(const Wrap& wrap) const;
-
-  bool _forward_has_default_args() override;
-  unsigned int _forward_num_required_args() override;
-  std::vector<torch::nn::AnyValue> _forward_populate_default_args(
-      std::vector<torch::nn::AnyValue>&& arguments) override;
 
  private:
   class Survey;

@@ -79,8 +79,7 @@ void adam_step(const AdamStep& options, const std::vector<AdamTensors>& tensors)
 
 namespace {
 
-/// torch's fused SGD on the CPU skips the full vectors of a 16-bit tensor in some releases, so
-/// those take the unfused road.
+/// For 16-bit tensors on the CPU, which the fused SGD of torch 2.11 updates wrongly.
 void unfused_sgd_step(const SgdStep& options, const SgdTensors& t) {
   at::Tensor change = options.maximize ? t.grad.neg() : t.grad;
   if (options.weight_decay != 0) change = change.add(t.param, options.weight_decay);
