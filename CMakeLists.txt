@@ -44,6 +44,9 @@ shardkit_warnings(bench_planning)
 
 if(SHARDKIT_TORCH)
   include(cmake/torch_layers.cmake)
+  if(PROJECT_IS_TOP_LEVEL)
+    add_subdirectory(examples)
+  endif()
 endif()
 
 if(SHARDKIT_TESTS)

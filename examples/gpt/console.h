@@ -1,0 +1,40 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <fstream>
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace gpt {
+
+/// The job's output: lines, a progress bar if standard error is a terminal, and a log of losses.
+/// Only rank 0's console does anything.
+class Console {
+ public:
+  Console(int rank, const std::string& log_path);
+  Console(const Console&) = delete;
+  Console& operator=(const Console&) = delete;
+  ~Console() { erase_bar(); }
+
+  /// Bytes that are not printable text in the user's locale are shown as `\xNN`, so that a sample
+  /// cannot steer the terminal.
+  void print(std::string_view line);
+  void print_losses(int64_t step, std::optional<double> training, double validation);
+  void show_progress(int64_t done, int64_t total, double loss);
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  void erase_bar();
+
+  bool speaks_;
+  bool has_bar_;
+  bool bar_drawn_ = false;
+  std::ofstream log_;
+  Clock::time_point started_ = Clock::now();
+  Clock::time_point next_draw_ = started_;
+};
+
+}  // namespace gpt
