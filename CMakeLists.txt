@@ -46,6 +46,7 @@ if(SHARDKIT_TORCH)
   include(cmake/torch_layers.cmake)
   if(PROJECT_IS_TOP_LEVEL)
     add_subdirectory(examples)
+    add_subdirectory(benchmarks)
   endif()
 endif()
 

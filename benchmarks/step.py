@@ -1,0 +1,114 @@
+"""One rank of the Python step benchmark. The job is its one argument, and rank 0 prints the result;
+both are JSON. run.py starts it.
+"""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from gpt import VOCABULARY, Gpt, next_byte_loss
+from torch import Tensor
+from torch.distributed.device_mesh import init_device_mesh
+
+LEARNING_RATE = 1e-4
+
+Step = Callable[[Tensor], Tensor]
+
+
+def make_model(job: dict, shard: Callable) -> Gpt:
+    torch.manual_seed(0)
+    return Gpt(job["layers"], job["width"], job["heads"], job["tokens"], shard)
+
+
+def make_step(model: Gpt, optimizer: torch.optim.Optimizer, zero_grad: Callable[[], None]) -> Step:
+    def step(windows: Tensor) -> Tensor:
+        zero_grad()
+        loss = next_byte_loss(model, windows)
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    return step
+
+
+def make_floor(job: dict) -> Step:
+    """What no sharding scheme can beat: the plain model's forward and backward, one fused AdamW
+    step on a flat tensor of this rank's share of the parameters, and no communication.
+    """
+    model = make_model(job, lambda module: None)
+    parameters = list(model.parameters())
+    flat = torch.randn(sum(p.numel() for p in parameters) // dist.get_world_size())
+    flat.grad = torch.randn_like(flat)
+
+    def zero_grad() -> None:
+        for parameter in parameters:
+            parameter.grad = None
+
+    return make_step(model, torch.optim.AdamW([flat], fused=True), zero_grad)
+
+
+# Each contender imports its own library, so that a memory measurement counts only that one.
+def make_shardkit(transport: str, job: dict) -> Step:
+    from shardkit.fsdp import fully_shard
+    from shardkit.optim import AdamW
+
+    os.environ["SHARDKIT_TRANSPORT"] = transport
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    model = make_model(job, partial(fully_shard, mesh=mesh))
+    optimizer = AdamW(model.parameters(), lr=LEARNING_RATE)
+    return make_step(model, optimizer, optimizer.zero_grad)
+
+
+def make_fsdp2(job: dict) -> Step:
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    model = make_model(job, partial(fully_shard, mesh=mesh))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, fused=True)
+    return make_step(model, optimizer, optimizer.zero_grad)
+
+
+CONTENDERS = {
+    "floor": make_floor,
+    "shm": partial(make_shardkit, "shm"),
+    "c10d": partial(make_shardkit, "c10d"),
+    "fsdp2": make_fsdp2,
+}
+
+
+def over_ranks(value: float, operation: dist.ReduceOp.RedOpType) -> float:
+    tensor = torch.tensor(value, dtype=torch.float64)
+    dist.all_reduce(tensor, operation)
+    return tensor.item()
+
+
+def time_steps(job: dict) -> dict:
+    steps = {name: CONTENDERS[name](job) for name in job["contenders"]}
+    torch.manual_seed(1 + dist.get_rank())
+    windows = torch.randint(VOCABULARY, (job["batch"], job["tokens"] + 1))
+
+    result = {name: {"seconds": [], "losses": []} for name in steps}
+    for _ in range(job["rounds"]):
+        for name, step in steps.items():
+            dist.barrier()
+            start = time.perf_counter()
+            loss = step(windows)
+            taken = time.perf_counter() - start
+            result[name]["seconds"].append(over_ranks(taken, dist.ReduceOp.MAX))
+            share = loss.item() / dist.get_world_size()
+            result[name]["losses"].append(over_ranks(share, dist.ReduceOp.SUM))
+    return result
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo")
+    result = time_steps(json.loads(sys.argv[1]))
+    if dist.get_rank() == 0:
+        print(json.dumps(result))
+    dist.destroy_process_group()

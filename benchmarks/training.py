@@ -1,0 +1,118 @@
+"""Measures the time and the memory of a training step, and prints them beside their targets."""
+
+import math
+from dataclasses import asdict, replace
+from statistics import median
+
+from launch import CPP_MEMORY, CPP_STEP, PYTHON_STEP, peak_memory, run_ranks
+from workloads import Workload
+
+MIB = 2**20
+WARM_UP_ROUNDS = 2
+# The second step is the first with optimizer state, and the first that follows a recorded order.
+MEMORY_ROUNDS = 3
+TRANSPORTS = ("shm", "c10d")
+
+
+class LossMismatchError(Exception):
+    pass
+
+
+def check_losses(results: dict[str, dict]) -> None:
+    """The floor updates no weights, so only its first loss counts."""
+    reference = next(name for name in reversed(results) if "floor" not in name)
+    expected = results[reference]["losses"]
+    for name, result in results.items():
+        found = result["losses"][:1] if "floor" in name else result["losses"]
+        if not all(math.isclose(a, b, abs_tol=1e-4) for a, b in zip(found, expected, strict=False)):
+            raise LossMismatchError(
+                f"{name} has the losses {found}, but {reference} has {expected}"
+            )
+    print(f"  all reach the same loss: {expected[0]:.4f} at first, {expected[-1]:.4f} at last")
+
+
+def verdict(target: str, met: bool) -> str:
+    return f"{target}: {'met' if met else 'MISSED'}"
+
+
+def step_time(workload: Workload, languages: list[str], rounds: int) -> None:
+    print(f"\n{workload}\n  2 ranks, median of {rounds} steps")
+    job = {**asdict(workload), "rounds": WARM_UP_ROUNDS + rounds}
+    job["contenders"] = ["floor", *TRANSPORTS, "fsdp2"]
+    programs = {"cpp": CPP_STEP, "python": PYTHON_STEP}
+    results = {
+        f"{language} {name}": result
+        for language in languages
+        for name, result in run_ranks(programs[language], 2, job).items()
+    }
+    seconds = {name: median(r["seconds"][WARM_UP_ROUNDS:]) for name, r in results.items()}
+    limits = {"cpp": workload.cpp_over_floor, "python": workload.python_over_floor}
+
+    print(f"  {'':14}{'ms':>7}{'x floor':>9}{'speed-up':>10}  target")
+    for language in languages:
+        for contender in job["contenders"]:
+            name = f"{language} {contender}"
+            if name not in seconds:
+                continue
+            over_floor = seconds[name] / seconds[f"{language} floor"]
+            speed_up = seconds.get("python fsdp2", math.nan) / seconds[name]
+            target = ""
+            if contender == "shm":
+                limit = limits[language]
+                target = verdict(f"at most {limit:.2f}x the floor", over_floor <= limit)
+            elif contender == "c10d" and "python" in languages:
+                least = workload.speed_up_on_gloo
+                target = verdict(f"at least {least:.2f}x FSDP2's speed", speed_up >= least)
+            shown = "-" if math.isnan(speed_up) else f"{speed_up:.2f}"
+            print(f"  {name:14}{1e3 * seconds[name]:7.0f}{over_floor:9.2f}{shown:>10}  {target}")
+    check_losses(results)
+
+
+def memory_against_fsdp2(workload: Workload) -> None:
+    ranks = 4
+    print(f"\n{workload}\n  peak proportional set size, summed over {ranks} Python ranks")
+    peaks, results = {}, {}
+    for name in (*TRANSPORTS, "fsdp2"):
+        job = {**asdict(workload), "rounds": MEMORY_ROUNDS, "contenders": [name]}
+        peaks[name], result = peak_memory(PYTHON_STEP, ranks, job)
+        results.update(result)
+    allowed = peaks["fsdp2"] + ranks * workload.extra_mib * MIB
+
+    print(f"  {'':14}{'MiB':>7}{'x FSDP2':>9}  target")
+    for name, peak in peaks.items():
+        target = (
+            "" if name == "fsdp2" else verdict(f"at most {allowed // MIB} MiB", peak <= allowed)
+        )
+        print(f"  {name:14}{peak // MIB:7}{peak / peaks['fsdp2']:9.2f}  {target}")
+    check_losses(results)
+
+
+def memory_by_ranks(workload: Workload) -> None:
+    print(
+        f"\n{workload}\n  MiB on the fullest C++ rank after a step; resident includes all buffers"
+    )
+    columns = ("parameters", "gradients", "optimizer", "resident")
+    print(f"  {'':6}{'ranks':>6}" + "".join(f"{c:>12}" for c in columns) + f"{'x 1 rank':>10}")
+    job = {**asdict(workload), "rounds": MEMORY_ROUNDS}
+    for transport in TRANSPORTS:
+        rows = {ranks: run_ranks(CPP_MEMORY, ranks, job, transport) for ranks in (1, 2, 3, 4)}
+        for ranks, row in rows.items():
+            cells = "".join(f"{row[column] / MIB:12.0f}" for column in columns)
+            print(f"  {transport:6}{ranks:6}{cells}{row['resident'] / rows[1]['resident']:10.2f}")
+
+
+def growth_with_depth(workload: Workload, rounds: int) -> None:
+    print(f"\n{workload}\n  2 C++ ranks: growth at ten times the layers")
+    tenth = math.ceil(workload.layers / 10)
+    jobs = [asdict(replace(workload, layers=layers)) for layers in (tenth, 10 * tenth)]
+    timed = [run_ranks(CPP_STEP, 2, {**job, "rounds": WARM_UP_ROUNDS + rounds}) for job in jobs]
+
+    print(f"  {f'{tenth} to {10 * tenth}':14}{'time':>7}{'memory':>9}  target")
+    for name in ("floor", *TRANSPORTS):
+        short, long = (median(result[name]["seconds"][WARM_UP_ROUNDS:]) for result in timed)
+        line = f"  {name:14}{long / short:7.1f}"
+        if name != "floor":
+            held = [run_ranks(CPP_MEMORY, 2, {**j, "rounds": MEMORY_ROUNDS}, name) for j in jobs]
+            memory = held[1]["resident"] / held[0]["resident"]
+            line += f"{memory:9.1f}  {verdict('at most 10x', max(long / short, memory) <= 10)}"
+        print(line)
