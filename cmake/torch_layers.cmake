@@ -30,6 +30,10 @@ foreach(layer tensor comm fsdp optim state checkpoint)
   target_link_libraries(shardkit INTERFACE shardkit_${layer})
 endforeach()
 
+if(Python_Development.Module_FOUND)
+  add_subdirectory(src/shardkit/python)
+endif()
+
 if(SHARDKIT_TESTS)
   add_subdirectory(tests/engine)
 endif()

@@ -1,18 +1,43 @@
 #include "shardkit/fsdp/collector.h"
 
 #include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/autograd/variable.h>
 
 #include <utility>
 
 #include "shardkit/base/error.h"
-#include "shardkit/fsdp/gradient.h"
 
 namespace shardkit::fsdp {
 namespace {
 
 namespace autograd = torch::autograd;
+
+/// Accumulates what the loss gives a leaf directly, as a penalty on the weights does. Unlike
+/// AccumulateGrad, it does not call the leaf's hooks for the nothing that a collector passes on.
+class LeafGate final : public autograd::AccumulateGrad {
+ public:
+  using AccumulateGrad::AccumulateGrad;
+
+  std::vector<std::unique_ptr<autograd::FunctionPreHook>>& tensor_pre_hooks() noexcept override {
+    return tensor_pre_hooks_;
+  }
+
+  autograd::variable_list apply(autograd::variable_list&& gradients) override {
+    const bool more_to_come = std::exchange(collected, false);
+    if (!gradients[0].defined()) return {};
+    for (const auto& hook : autograd::impl::hooks(variable)) gradients = (*hook)(gradients);
+    if (!more_to_come) return AccumulateGrad::apply(std::move(gradients));
+    // The hooks that follow a complete gradient run when backward ends.
+    at::Tensor& grad = variable.mutable_grad();
+    grad =
+        grad.defined() ? grad.add_(gradients[0]) : gradients[0].clone(at::MemoryFormat::Contiguous);
+    return {};
+  }
+
+  bool collected = false;
+};
 
 class Collector final : public autograd::Node {
  public:
@@ -30,13 +55,16 @@ class Collector final : public autograd::Node {
       fail("autograd.grad cannot return the gradient of a sharded parameter, which exists only ",
            "once backward has ended; call backward() and read its grad");
     }
-    if (gradients[0].defined()) collect_(std::move(gradients[0]));
-    return autograd::variable_list(num_outputs());
+    if (gradients[0].defined()) {
+      collect_(std::move(gradients[0]));
+      static_cast<LeafGate&>(*next_edge(0).function).collected = true;
+    }
+    return {at::Tensor()};
   }
 
   bool is_captured() const {
     const auto* plan = autograd::get_current_graph_task_exec_info();
-    if (plan == nullptr || plan->empty() || num_outputs() == 0) return false;
+    if (plan == nullptr || plan->empty()) return false;
     const auto leaf = plan->find(next_edge(0).function.get());
     return leaf != plan->end() && leaf->second.captures_ != nullptr;
   }
@@ -57,12 +85,12 @@ class CallingHook final : public autograd::FunctionPreHook {
   std::function<void()> hook_;
 };
 
-template <typename Pointer, typename... Args>
-Pointer make_collector(Args&&... args) {
+template <typename Node, typename Pointer = NodePtr, typename... Args>
+Pointer make_node(Args&&... args) {
   if constexpr (std::is_same_v<Pointer, std::shared_ptr<autograd::Node>>) {
-    return std::make_shared<Collector>(std::forward<Args>(args)...);
+    return std::make_shared<Node>(std::forward<Args>(args)...);
   } else {
-    return c10::make_intrusive<Collector>(std::forward<Args>(args)...);
+    return c10::make_intrusive<Node>(std::forward<Args>(args)...);
   }
 }
 
@@ -80,15 +108,17 @@ c10::weak_intrusive_ptr<Node> weaken(const c10::intrusive_ptr<Node>& node) {
 
 NodePtr divert_gradient(const at::Tensor& whole, const at::Tensor& leaf,
                         std::function<void(at::Tensor)> collect) {
+  NodePtr gate = autograd::impl::try_get_grad_accumulator(leaf);
+  if (dynamic_cast<LeafGate*>(gate.get()) == nullptr) {
+    gate = make_node<LeafGate>(leaf);
+    autograd::impl::set_grad_accumulator(leaf, weaken(gate));
+  }
   NodePtr node = autograd::impl::try_get_grad_accumulator(whole);
-  if (dynamic_cast<Collector*>(node.get()) != nullptr && !has_gradient_hooks(leaf) &&
-      node->num_outputs() == 1 &&
-      node->next_edge(0).function == autograd::impl::try_get_grad_accumulator(leaf)) {
+  if (dynamic_cast<Collector*>(node.get()) != nullptr && node->next_edge(0).function == gate) {
     return node;
   }
-  node = make_collector<NodePtr>(whole, std::move(collect));
-  // The leaf's hooks would be called with the nothing that flows along the edge.
-  if (!has_gradient_hooks(leaf)) node->add_next_edge(autograd::impl::gradient_edge(leaf));
+  node = make_node<Collector>(whole, std::move(collect));
+  node->add_next_edge({std::move(gate), 0});
   autograd::impl::set_grad_accumulator(whole, weaken(node));
   return node;
 }

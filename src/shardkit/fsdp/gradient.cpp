@@ -19,10 +19,6 @@ bool nobody_else_sees(const at::Tensor& tensor) {
 
 }  // namespace
 
-bool has_gradient_hooks(const at::Tensor& leaf) {
-  return leaf.requires_grad() && !torch::autograd::impl::hooks(leaf).empty();
-}
-
 void run_post_accumulate_hooks(const at::Tensor& leaf) {
   if (const auto& hooks = torch::autograd::impl::post_acc_grad_hooks(leaf)) (*hooks)(leaf);
 }
@@ -50,7 +46,8 @@ comm::Reduction::Item Gradient::take(const Face& face, const at::Tensor& shard,
   comm::Reduction::Item item{.whole = std::exchange(unreduced_, {}), .accumulate = true};
   const at::Tensor leaf = face.leaf();
   if (!leaf.requires_grad()) return item;
-  if (!fresh_.defined() && leaf.grad().defined() && !has_gradient_hooks(leaf)) {
+  // A hook on the leaf must see the new gradient apart from the old.
+  if (!fresh_.defined() && leaf.grad().defined() && torch::autograd::impl::hooks(leaf).empty()) {
     at::Tensor local = face.local_of(leaf.grad());
     if (local.is_contiguous() && local.sizes() == shard.sizes() && local.dtype() == shard.dtype() &&
         local.device() == shard.device()) {

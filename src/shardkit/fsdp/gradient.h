@@ -42,9 +42,6 @@ class Gradient {
   bool failed_since_ = false;
 };
 
-/// Whether the user has put a hook on the leaf that is to see, and may replace, its gradient.
-bool has_gradient_hooks(const at::Tensor& leaf);
-
 /// Runs the hooks that follow a complete gradient. An optimizer may step in one.
 void run_post_accumulate_hooks(const at::Tensor& leaf);
 

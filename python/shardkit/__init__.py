@@ -1,0 +1,24 @@
+"""Sharded training and distributed checkpoints, under PyTorch's own interfaces.
+
+Replace ``torch.distributed`` by ``shardkit`` in the imports of ``fsdp`` and ``checkpoint``.
+"""
+
+import torch
+
+_REBUILD = "run `make build` with the torch that you use"
+
+try:
+    from . import _C
+except ImportError as error:
+    raise ImportError(
+        f"shardkit's extension is not built for torch {torch.__version__}; {_REBUILD}"
+    ) from error
+
+if _C.torch_version != str(torch.__version__):
+    raise ImportError(
+        f"shardkit was built for torch {_C.torch_version}, not {torch.__version__}; {_REBUILD}"
+    )
+
+from ._C import Error, PeerError
+
+__all__ = ["Error", "PeerError"]

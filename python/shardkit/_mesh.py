@@ -1,0 +1,131 @@
+"""The engine's meshes, which have communicators of their own beside torch's process groups."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from hashlib import sha256
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from . import _C, _torch_private
+
+_CPU = torch.device("cpu")
+
+# Connecting takes all ranks, and they need not drop a model at the same time. So a mesh stays until
+# the default process group goes.
+_meshes: WeakKeyDictionary[object, dict[str, _C.Mesh]] = WeakKeyDictionary()
+_device_meshes: dict[tuple[str, tuple[int, ...]], DeviceMesh] = {}
+# A launcher's store outlives a process group, so a second connection needs other keys.
+_connections: Counter[str] = Counter()
+
+
+def _nccl(store: dist.Store, rank: int, size: int, timeout: timedelta) -> object:
+    options = dist.ProcessGroupNCCL.Options()
+    options._timeout = timeout
+    return dist.ProcessGroupNCCL(store, rank, size, options)
+
+
+#: By device type: how to make a communicator whose own collectives are used.
+BACKENDS: dict[str, Callable[[dist.Store, int, int, timedelta], object]] = {"cuda": _nccl}
+
+
+def _store_host(store: dist.Store) -> str:
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    return store.host if isinstance(store, dist.TCPStore) else ""
+
+
+def _known_meshes() -> dict[str, _C.Mesh]:
+    """Forgets those of an earlier default process group."""
+    if dist.group.WORLD not in _meshes:
+        _device_meshes.clear()
+        _meshes.clear()
+    return _meshes.setdefault(dist.group.WORLD, {})
+
+
+def _connect(purpose: str, ranks: Sequence[int], replicas: int, device: torch.device) -> _C.Mesh:
+    if device.type != "cpu" and device.type not in BACKENDS:
+        raise NotImplementedError(f"shardkit runs on cpu and cuda meshes, not on {device.type}")
+    if dist.get_rank() not in ranks:
+        raise ValueError(f"rank {dist.get_rank()} is not among the mesh's ranks {list(ranks)}")
+    # What one rank might get wrong is left out of the name, so that the others hear of it.
+    name = sha256(repr((purpose, list(ranks), device.type)).encode()).hexdigest()[:16]
+    key = f"{name}/{replicas}/{os.environ.get('SHARDKIT_TRANSPORT', '')}"
+    known = _known_meshes()
+    if key not in known:
+        _connections[name] += 1
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        store = _torch_private.default_store()
+        known[key] = _C.Mesh(
+            store=dist.PrefixStore(f"shardkit/{attempt}/{name}/{_connections[name]}", store),
+            rank=ranks.index(dist.get_rank()),
+            job_ranks=ranks,
+            replicas=replicas,
+            device=device,
+            timeout=_torch_private.default_timeout(),
+            master_host=_store_host(store),
+            rank_0_hosts_store=os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True",
+            make_backend=BACKENDS.get(device.type),
+        )
+    return known[key]
+
+
+def device_of(mesh: DeviceMesh) -> torch.device:
+    if mesh.device_type == "cpu":
+        return _CPU
+    return torch.device(mesh.device_type, torch.accelerator.current_device_index())
+
+
+def ranks_of(mesh: DeviceMesh) -> list[int]:
+    return mesh.mesh.flatten().tolist()
+
+
+def training_mesh(mesh: DeviceMesh, replicas: int) -> _C.Mesh:
+    """The first call for a mesh is collective."""
+    return _connect("training", ranks_of(mesh), replicas, device_of(mesh))
+
+
+def mesh_of_ranks(ranks: Sequence[int]) -> _C.Mesh:
+    """For agreeing on small things, apart from training. The first call is collective."""
+    return _connect("agreement", ranks, 1, _CPU)
+
+
+def mesh_of_group(group: dist.ProcessGroup | None = None) -> _C.Mesh:
+    """``mesh_of_ranks`` for a process group; one rank if there is none."""
+    if not dist.is_initialized():
+        return solo_mesh()
+    return mesh_of_ranks(dist.get_process_group_ranks(group or dist.group.WORLD))
+
+
+_solo: dict[int, _C.Mesh] = {}
+
+
+def solo_mesh() -> _C.Mesh:
+    """This process alone."""
+    if os.getpid() not in _solo:
+        _solo[os.getpid()] = _C.Mesh(None, 0, [0], 1, _CPU, timedelta(minutes=10), "", True, None)
+    return _solo[os.getpid()]
+
+
+def default_device_type() -> str:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return "cpu" if accelerator is None else accelerator.type
+
+
+def world_device_mesh(device_type: str, shards: int | None = None) -> DeviceMesh:
+    """All ranks, in one row or in rows of ``shards``. The first call is collective."""
+    if not dist.is_initialized():
+        return init_device_mesh(device_type, (int(os.environ.get("WORLD_SIZE", "1")),))
+    _known_meshes()
+    size = dist.get_world_size()
+    shape = (size,) if shards is None else (size // shards, shards)
+    if (device_type, shape) not in _device_meshes:
+        names = None if shards is None else ("replicate", "shard")
+        _device_meshes[device_type, shape] = init_device_mesh(
+            device_type, shape, mesh_dim_names=names
+        )
+    return _device_meshes[device_type, shape]

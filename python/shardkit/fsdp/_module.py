@@ -1,0 +1,252 @@
+"""The class that sharded modules gain, with the methods of torch's ``FSDPModule``."""
+
+import copy
+import functools
+import inspect
+import weakref
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NoReturn, cast
+
+import torch
+from torch import nn
+
+from .. import _C
+from .._torch_private import hide_from_compiler
+from ._build import build_unit
+from ._face import face_of
+from ._state import STATE, UnitState, state_of, states_in
+
+_Base = nn.Module if TYPE_CHECKING else object
+
+
+class UnshardHandle:
+    """What ``unshard(async_op=True)`` returns. The gather has been ordered already."""
+
+    def wait(self) -> None:
+        pass
+
+
+def _refuse(method: str) -> NoReturn:
+    raise NotImplementedError(
+        f"shardkit has no {method}, since it runs its own collectives and buffers; remove the call"
+    )
+
+
+class FSDPModule(_Base):  # type: ignore[misc, valid-type]
+    """A module that ``fully_shard`` has made a unit of."""
+
+    _shardkit_state: UnitState
+    _plain_class: type[nn.Module]
+    # Hugging Face's generate reads this, and then keeps the ranks in step.
+    _is_fsdp_managed_module = True
+    _fsdp_use_orig_params = True
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        # A slice of a Sequential makes a new one of its class, which is no unit.
+        return cls._plain_class(*args, **kwargs)
+
+    def unshard(self, async_op: bool = False) -> UnshardHandle | None:
+        """Gathers this unit's own parameters until ``reshard`` or its next call."""
+        self._shardkit_state.unit.unshard()
+        return UnshardHandle() if async_op else None
+
+    def reshard(self) -> None:
+        self._shardkit_state.unit.reshard()
+
+    def set_requires_gradient_sync(
+        self, requires_gradient_sync: bool, *, recurse: bool = True
+    ) -> None:
+        for unit in self._units(recurse):
+            unit.sync = unit.across_replicas = requires_gradient_sync
+
+    def set_requires_all_reduce(self, requires_all_reduce: bool, *, recurse: bool = True) -> None:
+        for unit in self._units(recurse):
+            unit.across_replicas = requires_all_reduce
+
+    def set_reshard_after_forward(self, reshard_after_forward: bool, recurse: bool = True) -> None:
+        if not isinstance(reshard_after_forward, bool):
+            raise ValueError(f"reshard_after_forward must be a bool, not {reshard_after_forward!r}")
+        for unit in self._units(recurse):
+            unit.reshard_after_forward = reshard_after_forward
+
+    def set_reshard_after_backward(
+        self, reshard_after_backward: bool, *, recurse: bool = True
+    ) -> None:
+        for unit in self._units(recurse):
+            unit.reshard_after_backward = reshard_after_backward
+
+    def set_modules_to_forward_prefetch(self, modules: list["FSDPModule"]) -> None:
+        """The order is recorded from earlier passes, so only the number of modules counts."""
+        if not all(isinstance(module, FSDPModule) for module in modules):
+            raise ValueError("only modules that fully_shard was called on can be prefetched")
+        unit = self._shardkit_state.unit
+        unit.prefetch = max(unit.prefetch, len(modules))
+
+    def set_modules_to_backward_prefetch(self, modules: list["FSDPModule"]) -> None:
+        self.set_modules_to_forward_prefetch(modules)
+
+    def set_gradient_divide_factor(self, factor: float) -> None:
+        if not factor > 0:
+            raise ValueError(f"the divide factor must be positive, not {factor}")
+        self._shardkit_state.unit.divide_factor = factor
+
+    def set_reduce_scatter_divide_factor(self, factor: float) -> None:
+        self.set_gradient_divide_factor(factor)
+
+    def set_unshard_in_backward(self, unshard_in_backward: bool) -> None:
+        self._shardkit_state.unit.gather_in_backward = unshard_in_backward
+
+    # What these ask for holds without them.
+
+    def reset_iter_state(self) -> None:
+        """The step after an exception is clean as it is."""
+
+    def set_is_last_backward(self, is_last_backward: bool) -> None:
+        """Every backward ends with its reductions complete."""
+
+    def set_force_sum_reduction_for_comms(self, enable: bool) -> None:
+        """Reductions are always sums."""
+
+    def set_reduce_scatter_unused_params(
+        self, reduce_scatter_unused_params: bool, *, recurse: bool = True
+    ) -> None:
+        """Ranks may always use different parameters."""
+
+    def set_post_optim_event(self, event: torch.Event) -> None:
+        """Gathers are ordered after the current stream, which is made to wait for the event."""
+        event.wait()
+
+    def set_all_reduce_hook(self, hook: Any, *, stream: Any = None) -> None:
+        _refuse("set_all_reduce_hook")
+
+    def set_custom_all_gather(self, comm: Any) -> None:
+        _refuse("set_custom_all_gather")
+
+    def set_custom_reduce_scatter(self, comm: Any) -> None:
+        _refuse("set_custom_reduce_scatter")
+
+    def set_reduce_scatter_max_input_buffers(
+        self, max_input_buffers: int, *, recurse: bool = True
+    ) -> None:
+        _refuse("set_reduce_scatter_max_input_buffers")
+
+    def set_separate_reduce_scatter_group(
+        self, enable: bool = True, *, recurse: bool = True
+    ) -> None:
+        if enable:
+            _refuse("set_separate_reduce_scatter_group")
+
+    def set_allocate_memory_from_process_group_for_comm(self, enable: bool) -> None:
+        if enable:
+            _refuse("set_allocate_memory_from_process_group_for_comm")
+
+    def set_symm_mem_for_comm(self, backend: str = "NCCL") -> None:
+        _refuse("set_symm_mem_for_comm")
+
+    def _units(self, recurse: bool) -> Iterator[_C.Unit]:
+        return (state.unit for state in states_in(self, recurse))
+
+    # nn.Module's own methods.
+
+    @hide_from_compiler
+    def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
+        # Around the module's hooks, so that they see whole parameters too.
+        return self._shardkit_state.run(self, super()._call_impl, args, kwargs)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        self.reshard()
+        buffers = self._shardkit_state.unset_buffers
+        unset = buffers.unset()
+        result = super()._apply(*args, **kwargs)
+        buffers.follow_conversion(unset)
+        return result
+
+    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self.reshard()
+        super()._save_to_state_dict(*args, **kwargs)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        """Whole tensors load as well as DTensors; each rank takes its part."""
+        self.reshard()
+        for key, param in self.named_parameters(prefix[:-1], remove_duplicate=False):
+            face = face_of(param)
+            if face is not None and face.is_uncut(state_dict.get(key)):
+                state_dict[key] = face.cut(state_dict[key])
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
+        """An independent sharded model. Every rank must make the copy."""
+        for state in states_in(self):
+            state.unit.reshard()
+        for param in self.parameters():
+            if id(param) not in memo and (face := face_of(param)) is not None:
+                memo[id(face)] = twin = face.clone()
+                memo[id(param)] = twin.leaf
+        module = memo[id(self)] = cast(nn.Module, object.__new__(self._plain_class))
+        fields = {k: v for k, v in vars(self).items() if k not in (STATE, "_compiled_call_impl")}
+        module.__setstate__(copy.deepcopy(fields, memo))  # type: ignore[no-untyped-call]
+        state = self._shardkit_state
+        unit = build_unit([module], state.options, copy.deepcopy(state.ignored, memo)).unit
+        unit.divide_factor = state.unit.divide_factor
+        become_fsdp_module(module)
+        return module
+
+
+def _through_unit(method: Callable[..., Any]) -> Callable[..., Any]:
+    @hide_from_compiler
+    def call(self: FSDPModule, *args: Any, **kwargs: Any) -> Any:
+        state = self._shardkit_state
+        if id(self) in state.running:
+            return method(self, *args, **kwargs)
+        return state.run(self, method, (self, *args), kwargs)
+
+    return functools.update_wrapper(call, method)
+
+
+@functools.cache
+def _fsdp_class(plain: type[nn.Module]) -> type[nn.Module]:
+    members = {"_plain_class": plain, "forward": _through_unit(plain.forward)}
+    # Libraries look a model's file up by its class.
+    return type(
+        f"FSDP{plain.__name__}", (FSDPModule, plain), members | {"__module__": plain.__module__}
+    )
+
+
+def become_fsdp_module(module: nn.Module) -> None:
+    module.__class__ = _fsdp_class(type(module))
+
+
+class _RegisteredMethod:
+    """Holds its module weakly, since the module holds it."""
+
+    def __init__(self, module: nn.Module, function: Callable[..., Any]) -> None:
+        self._module = weakref.ref(module)
+        self._function = function
+        self.__doc__ = function.__doc__
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(functools.partial(self._function, None))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return _through_unit(self._function)(self._module(), *args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_RegisteredMethod":
+        return _RegisteredMethod(memo[id(self._module())], self._function)
+
+
+def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
+    """Has a method run with the unit gathered, as ``forward`` does. Other modules are left alone."""
+    if state_of(module) is None:
+        return
+    module = getattr(module, "_fsdp_wrapped_module", module)
+    method = getattr(module, method_name, None)
+    if not callable(method):
+        raise ValueError(f"{type(module).__name__} has no method {method_name!r}")
+    bound = getattr(method, "__self__", None) is module
+    function = method.__func__ if bound else lambda _, *args, **kwargs: method(*args, **kwargs)
+    setattr(module, method_name, _RegisteredMethod(module, function))
+
+
+def share_comm_ctx(modules: list[FSDPModule]) -> None:
+    """Units on one mesh share their communicators and buffers as it is."""

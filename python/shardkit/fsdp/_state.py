@@ -1,0 +1,148 @@
+"""What a ``fully_shard`` call leaves on its modules, and how they are called."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy
+
+from .. import _C, _torch_private
+from .._torch_private import hide_from_compiler
+from ._face import Face
+from ._layout import Layout
+from ._outputs import find_tensors
+from ._unset_buffers import UnsetBuffers
+
+STATE = "_shardkit_state"
+
+
+@dataclass(frozen=True)
+class UnitOptions:
+    layout: Layout
+    reshard_after_forward: bool | int | None = None
+    precision: MixedPrecisionPolicy = field(default_factory=MixedPrecisionPolicy)
+    offload: bool = False
+    placement_fn: Callable[[nn.Parameter], Any] | None = None
+
+
+def state_of(module: nn.Module) -> "UnitState | None":
+    return vars(module).get(STATE)
+
+
+def states_in(module: nn.Module, recurse: bool = True) -> Iterator["UnitState"]:
+    modules = module.modules() if recurse else [module]
+    return iter({id(s): s for m in modules if (s := state_of(m)) is not None}.values())
+
+
+def _cast(dtype: torch.dtype, tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(dtype) if tensor.is_floating_point() else tensor
+
+
+class UnitState:
+    """The modules own it, and it refers to them only weakly."""
+
+    def __init__(
+        self,
+        unit: _C.Unit,
+        options: UnitOptions,
+        faces: list[Face],
+        ignored: list[nn.Parameter],
+        members: int,
+    ) -> None:
+        self.unit = unit
+        self.options = options
+        self.faces = faces
+        self.ignored = ignored
+        self.lenders: list[UnitState] = []
+        self.unset_buffers = UnsetBuffers()
+        self.running: list[int] = []  #: The ids of the modules that are being called.
+        self._members = members
+        self._called: set[int] = set()
+        for face in faces:
+            face.owner = weakref.ref(self)
+
+    def borrow_from(self, lender: "UnitState") -> None:
+        if lender is not self and lender not in self.lenders:
+            self.unit.borrow_from(lender.unit)
+            self.lenders.append(lender)
+
+    @hide_from_compiler
+    def run(self, module: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Calls a function of one of the unit's modules with the unit gathered."""
+        call = self.unit.enter()
+        self.running.append(id(module))
+        try:
+            args, kwargs = self.prepare(args, kwargs)
+            output = function(*args, **kwargs)
+        except BaseException:
+            self.unit.unwind(call)
+            raise
+        finally:
+            self.running.pop()
+        return self.finish(call, output, self._expects_another_member(module))
+
+    @hide_from_compiler
+    def prepare(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        if self.unset_buffers.watched:
+            self.unset_buffers.warn()
+        precision = self.options.precision
+        if precision.param_dtype is None or not precision.cast_forward_inputs:
+            return args, kwargs
+        return _torch_private.map_tensors(partial(_cast, precision.param_dtype), (args, kwargs))
+
+    @hide_from_compiler
+    def finish(self, call: _C.Call, output: Any, stay_gathered: bool = False) -> Any:
+        try:
+            dtype = self.options.precision.output_dtype
+            if dtype is not None and not stay_gathered:
+                output = _torch_private.map_tensors(partial(_cast, dtype), output)
+            tensors, may_hide_more = (
+                ([output], False) if type(output) is torch.Tensor else find_tensors(output)
+            )
+        except BaseException:
+            self.unit.unwind(call)
+            raise
+        self.unit.leave(call, tensors, may_hide_more, stay_gathered)
+        return output
+
+    @hide_from_compiler
+    def _expects_another_member(self, module: nn.Module) -> bool:
+        if self._members == 1:
+            return False
+        if id(module) in self._called:
+            self._called.clear()
+        self._called.add(id(module))
+        if len(self._called) < self._members:
+            return True
+        self._called.clear()
+        return False
+
+
+class Guard:
+    """A forward pre-hook that lets a module inside a unit be called on its own."""
+
+    def __init__(self, state: UnitState | None) -> None:
+        self._state = state and weakref.ref(state)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Guard, (None,)  # A copy of the module is no part of this unit.
+
+    @hide_from_compiler
+    def __call__(self, module: nn.Module, args: Any) -> Any:
+        state = self._state and self._state()
+        if not state:
+            return None
+        call = state.unit.enter()
+
+        @hide_from_compiler
+        def leave(module: nn.Module, args: Any, output: Any) -> None:
+            handle.remove()
+            # The unit's output dtype is not this module's, so nothing is cast.
+            state.unit.leave(call, *find_tensors(output), False)
+
+        handle = module.register_forward_hook(leave, always_call=True)
+        return state.prepare(args, {})[0]

@@ -1,0 +1,123 @@
+"""Runs functions on real rank processes, which are kept between tests."""
+
+import functools
+import importlib
+import inspect
+import multiprocessing
+import os
+import tempfile
+import time
+import traceback
+from datetime import timedelta
+from multiprocessing.connection import wait
+
+import pytest
+import torch
+import torch.distributed as dist
+
+TRANSPORTS = ("shm", "c10d")
+
+# Importing torch takes seconds, and forking a process that has done so does not.
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(
+    ["pytest", "torch._dynamo", "torch.distributed.checkpoint", "shardkit.fsdp"]
+)
+
+
+def _serve(rank, size, store_file, pipe):
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", RANK=str(rank), WORLD_SIZE=str(size))
+    torch.set_num_threads(1)
+    store = dist.FileStore(store_file, size)
+    dist.init_process_group(
+        "gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=60)
+    )
+    while True:
+        try:
+            module, name, args, kwargs, transport = pipe.recv()
+        except EOFError:
+            os._exit(0)
+        os.environ["SHARDKIT_TRANSPORT"] = transport
+        try:
+            function = inspect.unwrap(getattr(importlib.import_module(module), name))
+            pipe.send((True, function(*args, **kwargs)))
+        except BaseException:
+            pipe.send((False, traceback.format_exc()))
+
+
+class Ranks:
+    """Processes with a default Gloo process group."""
+
+    def __init__(self, size):
+        self._folder = tempfile.TemporaryDirectory()
+        self._pipes, self.processes = [], []
+        for rank in range(size):
+            ours, theirs = _context.Pipe()
+            store_file = os.path.join(self._folder.name, "store")
+            process = _context.Process(target=_serve, args=(rank, size, store_file, theirs))
+            process.start()
+            theirs.close()
+            self._pipes.append(ours)
+            self.processes.append(process)
+
+    def run(self, function, *args, transport="auto", **kwargs):
+        """Calls a module-level function on every rank and returns the results, by rank."""
+        for pipe in self._pipes:
+            pipe.send((function.__module__, function.__name__, args, kwargs, transport))
+        results, failures = {}, []
+        deadline = time.monotonic() + 240
+        while waiting := [pipe for pipe in self._pipes if pipe not in results]:
+            ready = wait(waiting, max(deadline - time.monotonic(), 0))
+            if not ready:
+                failures.append(f"no answer from ranks {[self._pipes.index(p) for p in waiting]}")
+                break
+            for pipe in ready:
+                try:
+                    passed, results[pipe] = pipe.recv()
+                except EOFError:
+                    passed, results[pipe] = False, "the process died"
+                if not passed:
+                    failures.append(f"rank {self._pipes.index(pipe)}: {results[pipe]}")
+                    deadline = min(deadline, time.monotonic() + 1)
+        if failures:
+            self.close()
+            pytest.fail("\n".join(failures[:2]), pytrace=False)
+        return [results[pipe] for pipe in self._pipes]
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+            process.join()
+        self.processes = []
+        self._folder.cleanup()
+
+
+_pools = {}
+
+
+def pool(size):
+    if size not in _pools or not _pools[size].processes:
+        _pools[size] = Ranks(size)
+    return _pools[size]
+
+
+def close_pools():
+    while _pools:
+        _pools.popitem()[1].close()
+
+
+def on_ranks(*sizes, transports=TRANSPORTS):
+    """Makes a test of a function that every rank runs, for each size and transport."""
+
+    def decorate(function):
+        @functools.wraps(function)
+        def test(size, transport, **kwargs):
+            pool(size).run(function, transport=transport, **kwargs)
+
+        names = ["size", "transport", *inspect.signature(function).parameters]
+        test.__signature__ = inspect.Signature(
+            [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
+        )
+        test = pytest.mark.parametrize("size", sizes)(test)
+        return pytest.mark.parametrize("transport", transports)(test)
+
+    return decorate
