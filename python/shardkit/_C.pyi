@@ -3,8 +3,8 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-from torch.distributed import Store
 
+from ._torch_private import Store
 from .fsdp._face import Face
 
 torch_version: str

@@ -8,17 +8,16 @@ import torch
 _REBUILD = "run `make build` with the torch that you use"
 
 try:
-    from . import _C
+    from ._C import Error, PeerError
+    from ._C import torch_version as _built_for
 except ImportError as error:
     raise ImportError(
         f"shardkit's extension is not built for torch {torch.__version__}; {_REBUILD}"
     ) from error
 
-if _C.torch_version != str(torch.__version__):
+if _built_for != str(torch.__version__):
     raise ImportError(
-        f"shardkit was built for torch {_C.torch_version}, not {torch.__version__}; {_REBUILD}"
+        f"shardkit was built for torch {_built_for}, not {torch.__version__}; {_REBUILD}"
     )
-
-from ._C import Error, PeerError
 
 __all__ = ["Error", "PeerError"]

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from . import _C, _torch_private
+from ._torch_private import PrefixStore, Store, TCPStore
 
 _CPU = torch.device("cpu")
 
@@ -23,20 +24,20 @@ _device_meshes: dict[tuple[str, tuple[int, ...]], DeviceMesh] = {}
 _connections: Counter[str] = Counter()
 
 
-def _nccl(store: dist.Store, rank: int, size: int, timeout: timedelta) -> object:
+def _nccl(store: Store, rank: int, size: int, timeout: timedelta) -> object:
     options = dist.ProcessGroupNCCL.Options()
     options._timeout = timeout
     return dist.ProcessGroupNCCL(store, rank, size, options)
 
 
 #: By device type: how to make a communicator whose own collectives are used.
-BACKENDS: dict[str, Callable[[dist.Store, int, int, timedelta], object]] = {"cuda": _nccl}
+BACKENDS: dict[str, Callable[[Store, int, int, timedelta], object]] = {"cuda": _nccl}
 
 
-def _store_host(store: dist.Store) -> str:
-    while isinstance(store, dist.PrefixStore):
+def _store_host(store: Store) -> str:
+    while isinstance(store, PrefixStore):
         store = store.underlying_store
-    return store.host if isinstance(store, dist.TCPStore) else ""
+    return store.host if isinstance(store, TCPStore) else ""
 
 
 def _known_meshes() -> dict[str, _C.Mesh]:
@@ -61,7 +62,7 @@ def _connect(purpose: str, ranks: Sequence[int], replicas: int, device: torch.de
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         store = _torch_private.default_store()
         known[key] = _C.Mesh(
-            store=dist.PrefixStore(f"shardkit/{attempt}/{name}/{_connections[name]}", store),
+            store=PrefixStore(f"shardkit/{attempt}/{name}/{_connections[name]}", store),
             rank=ranks.index(dist.get_rank()),
             job_ranks=ranks,
             replicas=replicas,

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
@@ -19,6 +20,9 @@ from torch.distributed.utils import _apply_to_tensors
 
 _T = TypeVar("_T")
 _F = TypeVar("_F", bound=Callable[..., Any])
+
+# Public in torch.distributed, but not to a type checker.
+__all__ = ["PrefixStore", "Store", "TCPStore"]
 
 Spec = DTensorSpec
 StridedShard = _StridedShard
@@ -58,7 +62,7 @@ def flatten_mesh(mesh: DeviceMesh) -> DeviceMesh:
 
 def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: _T) -> _T:
     """Through the containers that FSDP2 looks into."""
-    mapped: _T = _apply_to_tensors(function, value)  # type: ignore[no-untyped-call]
+    mapped: _T = _apply_to_tensors(function, value)
     return mapped
 
 
@@ -66,7 +70,7 @@ def non_persistent_buffers(module: nn.Module) -> set[str]:
     return module._non_persistent_buffers_set
 
 
-def default_store() -> dist.Store:
+def default_store() -> Store:
     return dist.distributed_c10d._get_default_store()
 
 

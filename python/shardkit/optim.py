@@ -128,7 +128,8 @@ def _plan_norm(specs: list[_torch_private.Spec | None]) -> tuple[_C.Mesh | None,
     meshes = [_mesh.ranks_of(spec.mesh) for spec in specs if spec is not None]
     if not meshes:
         return None, [True] * len(specs)
-    everybody = sorted(max(meshes, key=len))
+    largest = max(meshes, key=len)
+    everybody = sorted(largest)
     if not all(set(ranks) <= set(everybody) for ranks in meshes):
         raise ValueError("clip_grad_norm_: one of the parameters' meshes must include the others")
 

@@ -1,7 +1,7 @@
 # Tests of the torch-free layers: every *_test.cpp here, in one binary.
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_executable(core_tests ${sources})
-target_link_libraries(core_tests PRIVATE shardkit_store GTest::gmock_main)
+target_link_libraries(core_tests PRIVATE shardkit_store shardkit_schedule GTest::gmock_main)
 target_compile_definitions(core_tests PRIVATE SHARDKIT_TEST_DATA="${PROJECT_SOURCE_DIR}/tests/data")
 shardkit_warnings(core_tests)
 add_test(NAME core COMMAND core_tests)

@@ -1,6 +1,7 @@
 // Unusual models and mistakes.
 #include <torch/csrc/autograd/function_hook.h>
 
+#include <csignal>
 #include <filesystem>
 #include <fstream>
 #include <random>
@@ -324,6 +325,19 @@ TEST(Mistakes, ModelsThatDiffer) {
   EXPECT_THAT(error_of([&] { odd_one ? world().barrier() : (void)model(batch(0, 0)); }),
               AllOf(HasSubstr("out of step"), HasSubstr("BlockImpl")));
   Twins<>().train(1);
+}
+
+// Run by tests/python/test_cpp_launch.py, since it ends or stops a rank.
+TEST(Launched, DISABLED_LosingARank) {
+  const auto number = [](const char* name) { return std::stoi(std::getenv(name)); };
+  Twins<> twins = routed([&](NetImpl& net, at::Tensor x, int rank, int step) {
+    x = net.blocks[0].forward(x);
+    if (step == 100 && rank == number("VICTIM")) std::raise(number("SIGNAL"));
+    return net.blocks[1].forward(x);
+  });
+  twins.train(1);
+  EXPECT_THAT(error_of([&] { twins.sharded_loss(100).backward(); }),
+              ::testing::ContainsRegex(concat(": rank ", number("VICTIM"), ".*(died|not answer)")));
 }
 
 }  // namespace

@@ -1,8 +1,6 @@
 #include <gtest/gtest.h>
 
-#include <cstdlib>
 #include <iostream>
-#include <string_view>
 
 #include "world.h"
 
@@ -15,19 +13,32 @@ namespace {
 
 /// Ranks other than the first print only their failures.
 class FailurePrinter final : public testing::EmptyTestEventListener {
+ public:
+  explicit FailurePrinter(int rank) : rank_(rank) {}
+
+ private:
   void OnTestPartResult(const testing::TestPartResult& result) override {
-    if (result.failed()) std::cerr << "rank " << std::getenv("RANK") << ": " << result << '\n';
+    if (result.failed()) std::cerr << "rank " << rank_ << ": " << result << '\n';
   }
+
+  int rank_;
 };
 
 }  // namespace
 
 int main(int argc, char** argv) {
   testing::InitGoogleTest(&argc, argv);
-  if (shardkit::testing::world().rank() != 0) {
+  int rank = 0;
+  try {
+    rank = shardkit::testing::world().rank();
+  } catch (const std::exception& error) {
+    std::cerr << error.what() << '\n';
+    return 2;
+  }
+  if (rank != 0) {
     auto& listeners = testing::UnitTest::GetInstance()->listeners();
     delete listeners.Release(listeners.default_result_printer());
-    listeners.Append(new FailurePrinter);
+    listeners.Append(new FailurePrinter(rank));
   }
   return RUN_ALL_TESTS();
 }

@@ -5,6 +5,7 @@ import importlib
 import inspect
 import multiprocessing
 import os
+import signal
 import tempfile
 import time
 import traceback
@@ -21,12 +22,14 @@ TRANSPORTS = ("shm", "c10d")
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     ["pytest", "torch._dynamo", "torch.distributed.checkpoint", "shardkit.fsdp"]
+    + [f"transformers.models.{name}.modeling_{name}" for name in ("gpt2", "llama", "t5")]
 )
 
 
 def _serve(rank, size, store_file, pipe):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", RANK=str(rank), WORLD_SIZE=str(size))
     torch.set_num_threads(1)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     store = dist.FileStore(store_file, size)
     dist.init_process_group(
         "gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=60)
@@ -59,13 +62,17 @@ class Ranks:
             self._pipes.append(ours)
             self.processes.append(process)
 
-    def run(self, function, *args, transport="auto", **kwargs):
-        """Calls a module-level function on every rank and returns the results, by rank."""
+    def run(self, function, *args, transport="auto", lost=(), **kwargs):
+        """Calls a module-level function on every rank and returns the results, by rank.
+
+        No result is expected from the ranks in `lost`.
+        """
         for pipe in self._pipes:
             pipe.send((function.__module__, function.__name__, args, kwargs, transport))
+        expected = [pipe for rank, pipe in enumerate(self._pipes) if rank not in lost]
         results, failures = {}, []
         deadline = time.monotonic() + 240
-        while waiting := [pipe for pipe in self._pipes if pipe not in results]:
+        while waiting := [pipe for pipe in expected if pipe not in results]:
             ready = wait(waiting, max(deadline - time.monotonic(), 0))
             if not ready:
                 failures.append(f"no answer from ranks {[self._pipes.index(p) for p in waiting]}")
@@ -81,7 +88,7 @@ class Ranks:
         if failures:
             self.close()
             pytest.fail("\n".join(failures[:2]), pytrace=False)
-        return [results[pipe] for pipe in self._pipes]
+        return [results[pipe] for pipe in expected]
 
     def close(self):
         for process in self.processes:

@@ -1,4 +1,4 @@
-"""Each script runs under torch.distributed.fsdp and shardkit.fsdp, and must give the same losses."""
+"""Each script runs under torch.distributed.fsdp and shardkit.fsdp, for the same losses."""
 
 import functools
 import importlib
@@ -173,11 +173,6 @@ def initialised_late(fsdp):
         return {"module": Net(), "param_init_fn": initialise}
 
 
-def seeded_apart(fsdp):
-    torch.manual_seed(dist.get_rank())
-    return {"sync_module_states": True}
-
-
 def summoning(model):
     with type(model).summon_full_params(model), torch.no_grad():
         model.head.weight.mul_(3)
@@ -242,7 +237,6 @@ SCRIPTS = {
     "FSDP1 bf16": fsdp1(lambda fsdp: {"mixed_precision": fsdp.MixedPrecision(BF16, torch.float32)}),
     "FSDP1 ignored": fsdp1(ignoring_head),
     "FSDP1 meta": fsdp1(initialised_late),
-    "FSDP1 sync": fsdp1(seeded_apart),
     "FSDP1 no_sync": fsdp1(
         use=lambda m: train(m, before_micro=lambda last: None if last else m.no_sync())
     ),

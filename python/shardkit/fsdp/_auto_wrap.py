@@ -22,11 +22,11 @@ def choose_units(
     ignored_params: Collection[nn.Parameter],
     ignored_modules: Collection[nn.Module] = (),
 ) -> dict[nn.Module, dict[str, Any]]:
-    """The modules below ``root`` that become units, innermost first, with arguments of their own."""
+    """The modules below ``root`` to become units, innermost first, with their own arguments."""
     picked = _torch_private.run_wrap_policy(policy, root, set(ignored_modules))
     if picked is None and not callable(policy):
         raise TypeError(
-            f"auto_wrap_policy must be a policy from shardkit.fsdp.wrap, not {type(policy).__name__}"
+            f"auto_wrap_policy must come from shardkit.fsdp.wrap, not be a {type(policy).__name__}"
         )
     ignored_ids = {id(param) for param in ignored_params}
     chosen: dict[nn.Module, dict[str, Any]] = {}

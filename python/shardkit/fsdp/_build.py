@@ -130,7 +130,7 @@ def build_unit(
     reshard, keep_across = _keep_across(options.reshard_after_forward, mesh.shards)
     survey = Survey(roots, ignored)
     faces = _make_faces(survey, options, mesh)
-    lenders = [face.owner and face.owner() for face in faces]
+    lenders = [face.state() for face in faces]
     params = []
     for found, face, lender in zip(survey.found.values(), faces, lenders, strict=True):
         for module, name in found.places:

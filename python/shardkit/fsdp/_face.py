@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 # keep to_empty from swapping it.
 _by_leaf: "weakref.WeakValueDictionary[int, Face]" = weakref.WeakValueDictionary()
 # A module that is sharded later may still hold the original of a tied weight.
-_by_original = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_by_original = WeakIdKeyDictionary()
 
 
 def face_of(param: torch.Tensor) -> "Face | None":
@@ -58,6 +58,10 @@ class Face:
         self.owner: weakref.ref[UnitState] | None = None
         self._set_leaf(_parameter(self.cut(original, spec), like=original))
         _by_original[original] = weakref.ref(self)
+
+    def state(self) -> "UnitState | None":
+        """Of the unit that owns it."""
+        return None if self.owner is None else self.owner()
 
     def cut(self, full: torch.Tensor, spec: Spec | None = None) -> DTensor:
         """This rank's shard of a tensor like the original, in memory of its own."""
@@ -132,7 +136,7 @@ class Face:
 
     def _hand_over(self, module: nn.Module, name: str, lender: "Face") -> None:
         """For a weight that was tied to another after sharding."""
-        ours, theirs = (face.owner and face.owner() for face in (self, lender))
+        ours, theirs = self.state(), lender.state()
         assert ours is not None
         assert theirs is not None
         ours.borrow_from(theirs)
@@ -141,7 +145,7 @@ class Face:
     def _as_leaf(self, found: nn.Parameter, name: str) -> nn.Parameter:
         if self.is_uncut(found):
             # In place, since an optimizer may hold it already.
-            torch.utils.swap_tensors(found, _parameter(self.cut(found), like=found))
+            torch.utils.swap_tensors(found, _parameter(self.cut(found), like=found))  # type: ignore[no-untyped-call]
         spec = self._spec_as(found.dtype)
         if not (
             isinstance(found, DTensor) and found.shape == spec.shape and _lie_alike(found, spec)

@@ -80,7 +80,7 @@ def _layout(arguments: Arguments) -> Layout:
         mesh = DeviceMesh.from_group(group, device_type)
     elif mesh is None:
         per_host = (
-            int(os.environ.get("LOCAL_WORLD_SIZE", 0))
+            int(os.environ.get("LOCAL_WORLD_SIZE", "0"))
             or torch.accelerator.device_count()
             or dist.get_world_size()
         )
@@ -137,7 +137,8 @@ class Setup:
                 }
             units |= choose_units(self._root, policy, self._ignored_params, self._ignored_modules)
         paths = {module: f"{path}." if path else "" for path, module in self._root.named_modules()}
-        for module, own in (units | {self._root: {}}).items():
+        units[self._root] = {}
+        for module, own in units.items():
             self._shard_one(module, replace(arguments, **own), paths[module])
 
     def _shard_one(self, module: nn.Module, arguments: Arguments, path: str) -> None:

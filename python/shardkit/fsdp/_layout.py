@@ -19,7 +19,7 @@ class Layout:
     mesh: DeviceMesh
     replicates: bool  #: The mesh's first dimension holds copies.
     shards: bool  #: Its last one holds shards.
-    #: With ``dp_mesh_dims``: the mesh on which the parameters already are, and our dimensions of it.
+    #: With ``dp_mesh_dims``: the mesh that the parameters are on, and our dimensions of it.
     outer: DeviceMesh | None = None
     names: tuple[str, ...] = ()
 

@@ -5,7 +5,7 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NoReturn, cast
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import nn
@@ -182,7 +182,7 @@ class FSDPModule(_Base):  # type: ignore[misc, valid-type]
             if id(param) not in memo and (face := face_of(param)) is not None:
                 memo[id(face)] = twin = face.clone()
                 memo[id(param)] = twin.leaf
-        module = memo[id(self)] = cast(nn.Module, object.__new__(self._plain_class))
+        module = memo[id(self)] = object.__new__(self._plain_class)
         fields = {k: v for k, v in vars(self).items() if k not in (STATE, "_compiled_call_impl")}
         module.__setstate__(copy.deepcopy(fields, memo))  # type: ignore[no-untyped-call]
         state = self._shardkit_state
@@ -213,7 +213,7 @@ def _fsdp_class(plain: type[nn.Module]) -> type[nn.Module]:
 
 
 def become_fsdp_module(module: nn.Module) -> None:
-    module.__class__ = _fsdp_class(type(module))
+    module.__class__ = _fsdp_class(type(module))  # type: ignore[arg-type]
 
 
 class _RegisteredMethod:
@@ -236,7 +236,7 @@ class _RegisteredMethod:
 
 
 def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
-    """Has a method run with the unit gathered, as ``forward`` does. Other modules are left alone."""
+    """Has a method run with the unit gathered, as ``forward`` does, if the module is a unit."""
     if state_of(module) is None:
         return
     module = getattr(module, "_fsdp_wrapped_module", module)

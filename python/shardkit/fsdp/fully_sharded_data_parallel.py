@@ -220,7 +220,7 @@ class FullyShardedDataParallel(nn.Module):
 
     def register_comm_hook(self, state: object, hook: Any) -> None:
         raise NotImplementedError(
-            "shardkit runs its own collectives; to compress gradients, set MixedPrecision's reduce_dtype"
+            "shardkit runs its own collectives; to compress gradients, set a reduce_dtype"
         )
 
     @staticmethod
@@ -281,8 +281,8 @@ class FullyShardedDataParallel(nn.Module):
 
     def state_dict(
         self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False
-    ) -> Any:  # type: ignore[override]
-        """In the form that ``state_dict_type`` has set. For the full one every rank must call it."""
+    ) -> Any:
+        """In the form set by ``state_dict_type``. For the full one every rank must call it."""
         state = self._fsdp_wrapped_module.state_dict(
             destination=destination, prefix=prefix, keep_vars=keep_vars
         )
@@ -300,4 +300,4 @@ class FullyShardedDataParallel(nn.Module):
         return state
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self._fsdp_wrapped_module._load_from_state_dict(*args, **kwargs)  # type: ignore[no-untyped-call]
+        self._fsdp_wrapped_module._load_from_state_dict(*args, **kwargs)

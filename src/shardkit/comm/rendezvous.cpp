@@ -95,7 +95,7 @@ std::string Peers::name(std::vector<int> members) const {
 void Peers::wait_for_all(const std::string& key, const std::function<bool()>& give_up) const {
   // A counter keeps the load on the store linear; the keys are read only to name the absent.
   store->set(concat(key, '/', rank), "");
-  const auto deadline = std::chrono::steady_clock::now() + timeout;
+  auto deadline = std::chrono::steady_clock::now() + timeout;
   std::chrono::microseconds pause(200);
   for (int64_t arrived = store->add(key, 1); arrived < size(); arrived = store->add(key, 0)) {
     check_interrupt();
@@ -106,9 +106,12 @@ void Peers::wait_for_all(const std::string& key, const std::function<bool()>& gi
         if (!store->check({concat(key, '/', member)})) absent.push_back(member);
       }
       if (absent.empty()) return;
+      linger();
       throw PeerError(concat("mesh: ", name(absent), " of ", size(), " did not arrive within ",
                              std::chrono::duration<double>(timeout).count(), " s"));
     }
+    // The first rank to give up ends the wait of the others, while the store is still there.
+    if (pause == kPollInterval && store->check({"leaving"})) deadline = {};
     std::this_thread::sleep_for(pause);
     pause = std::min<std::chrono::microseconds>(2 * pause, kPollInterval);
   }

@@ -57,6 +57,7 @@ void ShmRing::submit(std::vector<Transfer> transfers) {
   const int me = channel_->rank();
   for (const Transfer& transfer : transfers) {
     if (transfer.rows[me].bytes > 0) unsummed_.push_back(transfer);
+    expected_ += tensor::align(transfer.rows[me].bytes);
   }
   std::vector<Cursor> cursors(channel_->size());
   cursors[me].transfer = transfers.size();
@@ -81,13 +82,19 @@ void ShmRing::submit(std::vector<Transfer> transfers) {
       channel_->wait(can_move, [&](int to) { return unfinished(to) && room_for(to) == 0; });
     }
   }
-  while (sum_piece()) {
-  }
+  // What the peers have yet to write must fit in their lanes. Otherwise one of them would wait for
+  // this rank, which may next block in a collective of the user's, waiting for that one.
+  sum_until(lane_bytes_);
 }
 
 void ShmRing::drain() {
-  while (!unsummed_.empty()) {
+  sum_until(0);
+}
+
+void ShmRing::sum_until(int64_t bytes_left) {
+  while (true) {
     if (sum_piece()) continue;
+    if (expected_ - read_ <= bytes_left) return;
     channel_->wait([&] { return arrived_from_all() > 0; },
                    [&](int from) { return arrived_from(from) == 0; });
   }

@@ -63,6 +63,8 @@ class ShmRing {
   /// Each moves one piece, if it can.
   bool write_piece(int to, const std::vector<Transfer>& transfers, Cursor& cursor);
   bool sum_piece();
+  /// Sums what has arrived, and waits for more until at most `bytes_left` are outstanding.
+  void sum_until(int64_t bytes_left);
 
   std::shared_ptr<ShmChannel> channel_;
   int64_t lane_bytes_;
@@ -70,6 +72,7 @@ class ShmRing {
   std::deque<Transfer> unsummed_;
   int64_t front_done_ = 0;  ///< Bytes of the first of them that have been summed.
   int64_t read_ = 0;        ///< The same in all incoming lanes.
+  int64_t expected_ = 0;    ///< What `read_` will be when all that was submitted is summed.
   std::vector<const std::byte*> sources_;
 };
 

@@ -23,13 +23,10 @@ constexpr size_t kSmallestPooled = size_t{64} << 10;
 }  // namespace
 
 struct Pool::Shelves {
-  ~Shelves() { clear(); }
-
-  void clear() {
+  ~Shelves() {
     for (const auto& [bytes, blocks] : free) {
       for (void* block : blocks) munmap(block, bytes);
     }
-    free.clear();
   }
 
   std::mutex mutex;
@@ -84,12 +81,6 @@ at::DataPtr Pool::allocate(size_t bytes, at::Device device) {
 at::Tensor Pool::empty(at::IntArrayRef shape, at::ScalarType dtype, at::Device device) {
   return over(allocate(c10::multiply_integers(shape) * c10::elementSize(dtype), device), shape,
               dtype);
-}
-
-void Pool::trim() {
-  if (shelves_->process != getpid()) return;
-  const std::scoped_lock lock(shelves_->mutex);
-  shelves_->clear();
 }
 
 }  // namespace shardkit::tensor

@@ -17,9 +17,6 @@ class Pool {
   at::DataPtr allocate(size_t bytes, at::Device device);
   at::Tensor empty(at::IntArrayRef shape, at::ScalarType dtype, at::Device device);
 
-  /// Frees the buffers that nobody uses.
-  void trim();
-
  private:
   struct Shelves;
   struct Loan;

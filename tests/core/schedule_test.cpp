@@ -1,0 +1,83 @@
+#include <gtest/gtest.h>
+
+#include <random>
+
+#include "shardkit/schedule/pass.h"
+#include "thread_channel.h"
+
+namespace shardkit::schedule {
+namespace {
+
+struct Recorder final : Performer {
+  void start(size_t /*line*/, Op op) override { started.push_back(op); }
+  void reach(size_t /*line*/, Op op, bool wanted) override {
+    if (wanted) served.push_back(op);
+    started_when_reached.push_back(started.size());
+  }
+  void settle() override { ++agreements; }
+
+  std::vector<Op> started;
+  std::vector<Op> served;
+  std::vector<size_t> started_when_reached;
+  int agreements = 0;
+};
+
+Recorder run_pass(Script& script, Channel& channel, const std::vector<Op>& needs) {
+  Recorder recorder;
+  Pass pass(script, {"test", Direction::kBackward, 1}, channel, recorder);
+  for (const Op op : needs) pass.need(op);
+  script = pass.finish({}).script;
+  return recorder;
+}
+
+constexpr Op gather(uint32_t group) {
+  return {Op::Kind::kGather, group};
+}
+
+constexpr Op reduce(uint32_t group) {
+  return {Op::Kind::kReduce, group};
+}
+
+TEST(Schedule, ASteadyPassAgreesOnceAndGathersAhead) {
+  SoloChannel channel;
+  Script script;
+  const std::vector<Op> needs = {gather(1), reduce(1), gather(0), reduce(0)};
+  EXPECT_EQ(run_pass(script, channel, needs).agreements, 5);
+  const Recorder steady = run_pass(script, channel, needs);
+  EXPECT_EQ(steady.agreements, 1);
+  EXPECT_EQ(steady.started, (std::vector{gather(1), gather(0), reduce(1), reduce(0)}));
+  EXPECT_EQ(steady.started_when_reached[0], 2);
+}
+
+TEST(Schedule, WhatNobodyWantsLeavesTheScript) {
+  SoloChannel channel;
+  Script script;
+  run_pass(script, channel, {gather(1), gather(0)});
+  run_pass(script, channel, {gather(0)});
+  EXPECT_EQ(script.lines.size(), 2);
+  for (int i = 0; i < 4; ++i) run_pass(script, channel, {gather(0)});
+  EXPECT_EQ(script.lines.size(), 1);
+}
+
+TEST(Schedule, RanksStartTheSameOpsWhateverEachNeeds) {
+  constexpr int kRanks = 3;
+  std::vector<std::vector<Op>> started(kRanks);
+  const auto errors = test::errors_on_ranks(kRanks, [&](Channel& channel) {
+    std::mt19937 random(channel.rank());
+    Script script;
+    for (int pass = 0; pass < 60; ++pass) {
+      std::vector<Op> needs(random() % 7);
+      for (Op& op : needs) op = random() % 2 == 0 ? gather(random() % 4) : reduce(random() % 4);
+      const Recorder recorder = run_pass(script, channel, needs);
+      EXPECT_EQ(recorder.served, needs);
+      EXPECT_LE(script.lines.size(), 6 * kRanks);
+      started[channel.rank()].insert(started[channel.rank()].end(), recorder.started.begin(),
+                                     recorder.started.end());
+    }
+  });
+  EXPECT_EQ(errors, std::vector<std::string>(kRanks));
+  for (const auto& ops : started) EXPECT_EQ(ops, started[0]);
+}
+
+}  // namespace
+}  // namespace shardkit::schedule
