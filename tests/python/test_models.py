@@ -105,7 +105,7 @@ def test_transformers_follow_fsdp2_in_bfloat16(name):
             runs[-1].append(loss.item())
     assert runs[0] == pytest.approx(runs[1], rel=1e-2), runs
 
-    # FSDP2 adds up some activations' gradients in another order. Ours are the plain model's.
+    # FSDP2's gradients are not bit for bit the plain model's, but ours are.
     twins = Twins(ARCHITECTURES[name], shard_layers, mp_policy=policy)
     language_loss(twins.sharded, 0, 0).backward()
     for param in twins.plain.parameters():
