@@ -337,7 +337,7 @@ TEST(Launched, DISABLED_LosingARank) {
   });
   twins.train(1);
   EXPECT_THAT(error_of([&] { twins.sharded_loss(100).backward(); }),
-              ::testing::ContainsRegex(concat(": rank ", number("VICTIM"), ".*(died|not answer)")));
+              ::testing::ContainsRegex(concat("rank ", number("VICTIM"), ".*(died|not answer)")));
 }
 
 }  // namespace

@@ -170,7 +170,7 @@ bool Engine::watch_outputs(const std::shared_ptr<Call>& call, const Outputs& out
   if (end_node == call->first_node) return true;
   bool watched = false;
   const auto watch = [&](const at::Tensor& tensor) {
-    const NodePtr node = tensor.grad_fn();
+    const NodePtr& node = tensor.grad_fn();
     // An input that is passed through belongs to an earlier call.
     if (!node || node->sequence_nr() < call->first_node) return;
     before_node(node, [weak_engine = weak_from_this(), call] {

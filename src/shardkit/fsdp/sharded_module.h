@@ -22,6 +22,7 @@ struct Call;
 class ShardedModuleBase : public torch::nn::Module {
  public:
   /// This rank's shards, with a tied weight only once.
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): it is not virtual there.
   [[nodiscard]] std::vector<at::Tensor> parameters(bool recurse = true) const;
 
   /// Without sync, backward keeps whole gradients on each rank and sends nothing; the next backward
