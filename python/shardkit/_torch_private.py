@@ -12,11 +12,13 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor import DTensor, Placement, Shard
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor.placement_types import _StridedShard
 from torch.distributed.utils import _apply_to_tensors
+from torch.nn.modules.module import _IncompatibleKeys
 
 _T = TypeVar("_T")
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -107,3 +109,110 @@ def hide_from_compiler(function: _F) -> _F:
     function._torchdynamo_disable = True  # type: ignore[attr-defined]
     function._torchdynamo_disable_msg = "shardkit gathers parameters here"  # type: ignore[attr-defined]
     return function
+
+
+# State dicts. These follow nn.Module.state_dict and load_state_dict, one module at a time.
+
+IncompatibleKeys = _IncompatibleKeys
+LOADER = "_load_from_state_dict"
+FSDP1_WRAPPED = "_fsdp_wrapped_module"
+WRAPPED_NAMES = (FSDP1_WRAPPED, "_checkpoint_wrapped_module", "_orig_mod")
+
+
+def dtensor_like(pattern: DTensor, local: torch.Tensor) -> DTensor:
+    """`local` as this rank's part of a tensor placed as `pattern` is."""
+    spec = pattern._spec
+    if local.dtype != pattern.dtype:
+        meta = TensorMeta(pattern.shape, pattern.stride(), local.dtype)
+        spec = DTensorSpec(spec.mesh, spec.placements, meta)
+    return make_dtensor(local, spec)
+
+
+def split_factor_of(placement: Placement) -> int | None:
+    """Into how many runs a placement cuts its dimension, to shard each; None if it does not."""
+    if isinstance(placement, _StridedShard):
+        return int(placement.split_factor)
+    return 1 if isinstance(placement, Shard) else None
+
+
+def has_own_shard_order(tensor: DTensor) -> bool:
+    """Whether mesh dimensions cut a tensor dimension in another order than left to right."""
+    order = getattr(tensor._spec, "shard_order", None) or ()
+    return any(list(entry.mesh_dims) != sorted(entry.mesh_dims) for entry in order)
+
+
+def is_ordinary_tensor(tensor: torch.Tensor) -> bool:
+    """False for a subclass whose data may be elsewhere than in its storage."""
+    kind = type(tensor)
+    if kind is torch.Tensor or kind is nn.Parameter:
+        return True
+    return kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__ and not hasattr(
+        kind, "local_shards"
+    )
+
+
+def children_of(module: nn.Module) -> dict[str, nn.Module | None]:
+    """Unlike `named_children`, it lists a child under each of its names."""
+    return module._modules
+
+
+def parameters_of(module: nn.Module) -> dict[str, nn.Parameter | None]:
+    return module._parameters
+
+
+def saved_buffers_of(module: nn.Module) -> dict[str, torch.Tensor]:
+    return {
+        name: buffer
+        for name, buffer in module._buffers.items()
+        if buffer is not None and name not in module._non_persistent_buffers_set
+    }
+
+
+def versions_of(state: object) -> dict[str, dict[str, Any]] | None:
+    """What `Module.state_dict` notes of each module; None for any other mapping."""
+    return getattr(state, "_metadata", None)
+
+
+def set_versions(state: object, versions: dict[str, dict[str, Any]]) -> None:
+    state._metadata = versions  # type: ignore[attr-defined]
+
+
+def begin_state_dict(module: nn.Module, out: Any, prefix: str, keep_vars: bool) -> None:
+    out._metadata[prefix[:-1]] = {"version": module._version}
+    for hook in module._state_dict_pre_hooks.values():
+        hook(module, prefix, keep_vars)
+    module._save_to_state_dict(out, prefix, keep_vars)
+
+
+def end_state_dict(module: nn.Module, out: Any, prefix: str) -> None:
+    for hook in module._state_dict_hooks.values():
+        result = hook(module, out, prefix, out._metadata[prefix[:-1]])
+        if result is not None and result is not out:
+            out.clear()
+            out.update(result)
+
+
+def run_own_loader(module: nn.Module, *arguments: Any) -> None:
+    module._load_from_state_dict(*arguments)
+
+
+def run_load_pre_hooks(module: nn.Module, *arguments: Any) -> None:
+    for hook in module._load_state_dict_pre_hooks.values():
+        hook(*arguments)
+
+
+def run_load_post_hooks(module: nn.Module, keys: IncompatibleKeys) -> None:
+    for hook in module._load_state_dict_post_hooks.values():
+        hook(module, keys)
+
+
+def has_load_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(
+        optimizer._optimizer_load_state_dict_pre_hooks
+        or optimizer._optimizer_load_state_dict_post_hooks
+    )
+
+
+def awaited(tensor: torch.Tensor) -> torch.Tensor:
+    """The result of a functional collective, once it is there. Any other tensor is returned."""
+    return tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor

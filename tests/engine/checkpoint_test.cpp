@@ -180,6 +180,25 @@ TEST_F(Checkpoint, AShardedModelLoadsIntoThePlainOneAndResumes) {
   }
 }
 
+// tests/python/test_across_languages.py runs this, and checks what it saves.
+TEST_F(Checkpoint, TakesOverFromPython) {
+  const char* folder = std::getenv("SHARDKIT_TEST_HANDOVER");
+  if (folder == nullptr) GTEST_SKIP() << "Python's tests provide the checkpoint";
+  namespace nn = torch::nn;
+  auto model = fully_shard(nn::Sequential(nn::Linear(5, 7), nn::Tanh(), nn::Linear(7, 2)), mesh);
+  optim::AdamW optimizer(model->parameters());
+  int64_t step = 0;
+  const State run{{"model", model}, {"optimizer", optimizer}, {"step", step}};
+  load(run, concat(folder, "/python"));
+  ASSERT_EQ(step, 2);
+  for (; step < 4; ++step) {
+    optimizer.zero_grad();
+    model->forward((at::arange(20.0).view({4, 5}) + step).sin()).square().mean().backward();
+    optimizer.step();
+  }
+  save(run, concat(folder, "/cpp"));
+}
+
 TEST_F(Checkpoint, PlainValuesComeBackAsSaved) {
   using Nested = std::map<int, std::vector<std::pair<std::string, std::optional<double>>>>;
   const Nested nested{{-1, {{"a", 0.1}, {"b", {}}}}, {7, {}}};

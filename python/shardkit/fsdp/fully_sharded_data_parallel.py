@@ -23,6 +23,7 @@ from torch.distributed.fsdp import (
 )
 
 from .. import _mesh, _torch_private, optim
+from ..checkpoint import _fsdp1
 from ._fsdp1_setup import Arguments, Setup
 from ._state import STATE, UnitState, states_in
 from ._summon import full_tensor, summon
@@ -57,6 +58,14 @@ def _settings(
     return StateDictSettings(
         kind, config or _CONFIGS[kind][0](), optim_config or _CONFIGS[kind][1]()
     )
+
+
+def _optim_config(model: nn.Module, group: object) -> OptimStateDictConfig:
+    """Each parameter knows its own mesh; only "rank 0" depends on the group."""
+    config = FullyShardedDataParallel.get_state_dict_type(model).optim_state_dict_config
+    if getattr(config, "rank0_only", False) and group not in (None, torch.distributed.group.WORLD):
+        raise NotImplementedError("shardkit supports rank0_only on the default group alone")
+    return config
 
 
 class FullyShardedDataParallel(nn.Module):
@@ -278,6 +287,35 @@ class FullyShardedDataParallel(nn.Module):
                 before.state_dict_config,
                 before.optim_state_dict_config,
             )
+
+    @staticmethod
+    def optim_state_dict(
+        model: nn.Module,
+        optim: torch.optim.Optimizer,
+        optim_state_dict: dict[str, Any] | None = None,
+        group: torch.distributed.ProcessGroup | None = None,
+    ) -> dict[str, Any]:
+        """By name, in the form that ``state_dict_type`` has set. Every rank must call it."""
+        config = _optim_config(model, group)
+        return _fsdp1.optim_state_dict(model, optim, optim_state_dict, config)
+
+    @staticmethod
+    def optim_state_dict_to_load(
+        model: nn.Module,
+        optim: torch.optim.Optimizer,
+        optim_state_dict: dict[str, Any],
+        is_named_optimizer: bool = False,
+        load_directly: bool = False,
+        group: torch.distributed.ProcessGroup | None = None,
+    ) -> dict[str, Any]:
+        """The reverse: what ``optim.load_state_dict`` takes. Every rank must call it."""
+        if is_named_optimizer:
+            raise NotImplementedError("shardkit does not support is_named_optimizer")
+        config = _optim_config(model, group)
+        state = _fsdp1.optim_state_dict_to_load(model, optim, optim_state_dict, config)
+        if load_directly:
+            optim.load_state_dict(state)
+        return state
 
     def state_dict(
         self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False

@@ -36,6 +36,8 @@ void read_staged(store::Source& source, std::span<const StagedRead> reads) {
   }
 }
 
+}  // namespace
+
 void read_fills(const state::Match& match, store::Source& source, Channel& channel) {
   const at::NoGradGuard no_grad;
   std::vector<store::ReadRequest> direct;
@@ -69,22 +71,19 @@ void read_fills(const state::Match& match, store::Source& source, Channel& chann
   });
 }
 
-}  // namespace
-
 std::unique_ptr<store::Source> open_source(const std::string& path, const Mesh& mesh) {
   Saver::of(mesh).settle("load");
   return store::open(path, *mesh.state()->channel);
 }
 
-state::Match read_request(const StateDict& wanted, store::Source& source, Channel& channel,
-                          const std::function<void(state::Match&)>& inspect) {
+state::Match agree_on_match(const StateDict& wanted, const store::Source& source, Channel& channel,
+                            const std::function<void(state::Match&)>& inspect) {
   state::Match match;
   channel.together("load", [&] {
     match = state::match(wanted, source, channel.rank(), channel.size());
     if (inspect) inspect(match);
   });
   match.findings.agree(channel, "load");
-  read_fills(match, source, channel);
   return match;
 }
 
@@ -97,13 +96,14 @@ void load_from(const State& state, store::Source& source, const Mesh& mesh,
   walk.out.tree = std::move(described.node);
 
   std::vector<std::function<void()>> changes;
-  const state::Match match = read_request(walk.out, source, channel, [&](state::Match& planned) {
+  const state::Match match = agree_on_match(walk.out, source, channel, [&](state::Match& planned) {
     // Where an entry is missing, the tree holds the request and not something to restore from.
     if (!planned.findings.problems.empty()) return;
     state::Restore restore{planned.loaded, planned.findings};
     state::restore_from(described, planned.loaded.tree, restore);
     changes = std::move(restore.changes);
   });
+  read_fills(match, source, channel);
   channel.together("load", [&] {
     for (const auto& change : changes) change();
   });

@@ -7,15 +7,19 @@
 #include "shardkit/checkpoint/checkpoint.h"
 #include "shardkit/state/match.h"
 
+// The steps of a load. Every rank must take them.
 namespace shardkit::checkpoint {
 
 /// Opens a checkpoint on every rank, once the mesh's background save has ended.
 std::unique_ptr<store::Source> open_source(const std::string& path, const Mesh& mesh);
 
-/// Matches a request, lets `inspect` add its findings, and reads the tensors if no rank has a
-/// problem. Every rank must call it. The warnings in the result are all ranks'.
-state::Match read_request(const StateDict& wanted, store::Source& source, Channel& channel,
-                          const std::function<void(state::Match&)>& inspect = {});
+/// Matches a request, lets `inspect` add its findings, and throws if any rank has a problem. The
+/// warnings in the result are all ranks'.
+state::Match agree_on_match(const StateDict& wanted, const store::Source& source, Channel& channel,
+                            const std::function<void(state::Match&)>& inspect = {});
+
+/// Reads a match's tensors, once every rank has found the files that it needs.
+void read_fills(const state::Match& match, store::Source& source, Channel& channel);
 
 /// `load`, from a checkpoint that is open.
 void load_from(const State& state, store::Source& source, const Mesh& mesh, const Options& options);

@@ -1,9 +1,11 @@
 Python_add_library(shardkit_python MODULE WITH_SOABI
+  bind_checkpoint.cpp
   bind_fsdp.cpp
   bind_mesh.cpp
   bind_optim.cpp
   module.cpp
-  python_face.cpp)
+  python_face.cpp
+  values.cpp)
 target_link_libraries(shardkit_python PRIVATE shardkit ${torch_python_LIBRARY})
 target_compile_definitions(shardkit_python PRIVATE SHARDKIT_TORCH_VERSION="${SHARDKIT_TORCH_VERSION}")
 shardkit_warnings(shardkit_python)

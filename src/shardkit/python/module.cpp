@@ -39,4 +39,5 @@ PYBIND11_MODULE(_C, module) {
   bind_mesh(module);
   bind_fsdp(module);
   bind_optim(module);
+  bind_checkpoint(module);
 }

@@ -328,7 +328,7 @@ class Matcher {
     const at::Device device = pattern.is_meta() ? at::Device(at::kCPU) : pattern.device();
     const Value node = match_.loaded.add(
         tensors()[like].with(at::empty_like(pattern, at::dtype(dtype).device(device))));
-    plan({stored, node.tensor_index(), like}, path);
+    plan({stored, node.tensor_index(), true, like}, path);
     return node;
   }
 
@@ -349,7 +349,7 @@ class Matcher {
     if (device.is_meta()) device = at::kCPU;
     const Value node =
         match_.loaded.add(Leaf::whole(at::empty(info.shape, at::dtype(dtype).device(device))));
-    plan({stored, node.tensor_index()}, path);
+    plan({stored, node.tensor_index(), true}, path);
     return node;
   }
 

@@ -11,9 +11,10 @@ namespace shardkit::state {
 
 /// One tensor to be read.
 struct Fill {
-  size_t stored = 0;  ///< A position in the source's tensors.
-  size_t leaf = 0;    ///< A position in `Match::loaded.tensors`.
-  /// For a tensor that the match allocated, the request's tensor that it is cut like.
+  size_t stored = 0;    ///< A position in the source's tensors.
+  size_t leaf = 0;      ///< A position in `Match::loaded.tensors`.
+  bool is_new = false;  ///< The match allocated it.
+  /// For a new tensor, the request's tensor that it is cut like.
   std::optional<size_t> like;
 };
 

@@ -1,0 +1,173 @@
+"""`save`, `async_save` and `load`, with the arguments of torch.distributed.checkpoint's."""
+
+import os
+import threading
+from collections.abc import Iterable
+from concurrent.futures import Future
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
+from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
+from torch.distributed.checkpoint.hf_storage import HuggingFaceStorageReader
+
+from shardkit import _C
+from shardkit.checkpoint import _session
+from shardkit.checkpoint._reader import StorageReader
+
+PathLike = str | os.PathLike[str]
+
+
+def _path_of(checkpoint_id: PathLike | None, storage: Any, known: tuple[type, ...]) -> bytes:
+    if storage is not None and type(storage) not in known:
+        raise _C.Error(f"a {type(storage).__name__} is not supported; pass checkpoint_id")
+    path = checkpoint_id if checkpoint_id is not None else getattr(storage, "path", None)
+    if path is None:
+        raise _C.Error("there is no path; pass checkpoint_id")
+    if "://" in os.fspath(path):
+        raise _C.Error(f'"{path}" is a URL; shardkit needs a path in a file system')
+    if not getattr(storage, "overwrite", True) and os.path.isdir(path) and os.listdir(path):
+        raise _C.Error(f'"{path}" is not empty, and the writer has overwrite=False')
+    return os.fsencode(path)
+
+
+def _refuse(**options: object) -> None:
+    for name, given in options.items():
+        if given:
+            raise _C.Error(f"this {name} is not supported: shardkit plans and stages by itself")
+
+
+def _is_custom(planner: Any, default: type) -> bool:
+    if planner is None:
+        return False
+    return type(planner) is not default or bool(getattr(planner, "allow_partial_load", False))
+
+
+def save(
+    state_dict: Any,
+    *,
+    checkpoint_id: PathLike | None = None,
+    storage_writer: Any = None,
+    planner: Any = None,
+    process_group: dist.ProcessGroup | None = None,
+    no_dist: bool = False,
+    use_collectives: bool = True,
+    allow_pickle: bool = False,
+) -> None:
+    """Writes a checkpoint in the folder `checkpoint_id`, and returns once it is durable.
+
+    Whatever happens meanwhile, the folder holds the old checkpoint or the new one, whole. Every
+    rank of `process_group` must call it, unless `no_dist`; a failure on one is raised on all.
+
+    Args:
+        state_dict: A tree of tensors, DTensors, modules, optimizers, `Stateful` objects, `PerRank`
+            values and plain data.
+        storage_writer: PyTorch's `FileSystemWriter`, as another way to give the path.
+        allow_pickle: Pickle any other object, where it would be refused. `load` must allow it too.
+    """
+    mesh = _session.mesh_for(process_group, no_dist)
+    with _session.together(mesh, "save"):
+        _refuse(
+            planner=_is_custom(planner, DefaultSavePlanner), use_collectives=not use_collectives
+        )
+        path = _path_of(checkpoint_id, storage_writer, (FileSystemWriter,))
+    state = _session.describe(state_dict, mesh, "save", allow_pickle)
+    _session.warn_of("save", _C.save(state, path, mesh))
+
+
+class _PendingSave(Future[None]):
+    """Asking for the outcome counts as being told of a failure."""
+
+    def __init__(self, job: _C.SaveJob) -> None:
+        super().__init__()
+        self._job = job
+        self.set_running_or_notify_cancel()
+        threading.Thread(target=self._watch, name="shardkit-save").start()
+
+    def _watch(self) -> None:
+        if (failure := self._job.outcome()) is None:
+            self.set_result(None)
+        else:
+            self.set_exception(_C.Error(failure.decode(errors="backslashreplace")))
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        error = super().exception(timeout)
+        self._job.mark_told()
+        return error
+
+    def result(self, timeout: float | None = None) -> None:
+        if (error := self.exception(timeout)) is not None:
+            raise error
+
+
+def async_save(
+    state_dict: Any,
+    *,
+    checkpoint_id: PathLike | None = None,
+    storage_writer: Any = None,
+    planner: Any = None,
+    process_group: dist.ProcessGroup | None = None,
+    async_checkpointer_type: Any = None,
+    async_stager: Any = None,
+    no_dist: bool = False,
+    use_collectives: bool = True,
+    allow_pickle: bool = False,
+) -> Future[None]:
+    """`save`, but it returns once the state has been copied; the caller may then change it.
+
+    It first waits for the group's previous save. If nobody asks the future for its result, a
+    failure is raised by the next save or load, or at exit makes the process's status 1.
+    """
+    mesh = _session.mesh_for(process_group, no_dist)
+    with _session.together(mesh, "async_save"):
+        _refuse(
+            planner=_is_custom(planner, DefaultSavePlanner),
+            use_collectives=not use_collectives,
+            async_checkpointer_type=getattr(async_checkpointer_type, "name", "THREAD") != "THREAD",
+            async_stager=async_stager is not None,
+        )
+        path = _path_of(checkpoint_id, storage_writer, (FileSystemWriter,))
+    state = _session.describe(state_dict, mesh, "async_save", allow_pickle)
+    return _PendingSave(_C.start_save(state, path, mesh))
+
+
+def load(
+    state_dict: Any,
+    *,
+    checkpoint_id: PathLike | None = None,
+    storage_reader: Any = None,
+    planner: Any = None,
+    process_group: dist.ProcessGroup | None = None,
+    no_dist: bool = False,
+    allow_pickle: bool = False,
+) -> None:
+    """Fills `state_dict` in place from a checkpoint of any format and number of ranks.
+
+    Entries not asked for are passed over; None and an empty dict ask for whatever was saved there.
+    If any entry is missing or misshapen, all such are listed and nothing is changed. After a failed
+    checksum, what the tensors hold is unspecified. Every rank must call it, unless `no_dist`.
+
+    Args:
+        allow_pickle: Unpickle what `save` was allowed to pickle. That can run any code.
+    """
+    mesh = _session.mesh_for(process_group, no_dist)
+    with _session.together(mesh, "load"):
+        _refuse(planner=_is_custom(planner, DefaultLoadPlanner))
+        readers = (FileSystemReader, HuggingFaceStorageReader, StorageReader)
+        path = _path_of(checkpoint_id, storage_reader, readers)
+    _session.fill(state_dict, _C.open_source(path, mesh), mesh, allow_pickle)
+
+
+def read(
+    checkpoint_id: PathLike, keys: Iterable[str] | None = None, *, allow_pickle: bool = False
+) -> dict[str, Any]:
+    """A checkpoint's contents, with whole tensors on the CPU. One process may call it alone.
+
+    Args:
+        keys: Dotted paths, such as "step" or "model.head.weight", which are the result's keys.
+            By default, everything.
+    """
+    state = dict.fromkeys([keys] if isinstance(keys, str) else keys or ())
+    if state or keys is None:
+        load(state, checkpoint_id=checkpoint_id, no_dist=True, allow_pickle=allow_pickle)
+    return state

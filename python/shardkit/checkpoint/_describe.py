@@ -1,0 +1,218 @@
+"""Python objects as a tree for the engine: the state to save, or the request that a load fills."""
+
+import pickle
+from collections import Counter, deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor, Replicate
+from torch.optim import Optimizer
+
+from shardkit import _C
+from shardkit import _torch_private as private
+from shardkit.checkpoint import _hints, _model, _optimizer, _shards, _values
+from shardkit.checkpoint._optimizer_load import Assignment
+from shardkit.checkpoint._values import SCALARS, Mark, PerRank
+from shardkit.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
+
+# The marks of src/shardkit/state/request.h.
+AS_SAVED = "shardkit.as_saved"
+EXACT = "shardkit.exact"
+OPTIMIZER = "shardkit.optimizer"
+OF_PARAMETER = "shardkit.of_parameter"
+BY_PREFIX = "shardkit.by_prefix"
+
+_NORM_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+
+
+@dataclass
+class Owner:
+    """An object with state of its own."""
+
+    state: Any
+    # Checks the loaded state, whose tensors may be unread, and returns what will restore it.
+    prepare: Callable[[Any], Callable[[], object]]
+
+
+def is_stateful(value: object) -> bool:
+    methods = (getattr(value, name, None) for name in ("state_dict", "load_state_dict"))
+    return all(map(callable, methods)) and not isinstance(value, type)
+
+
+def child_path(path: str, key: object) -> str:
+    return f"{path}.{key}" if path else str(key)
+
+
+def _modules_in(value: object, path: str, depth: int = 0) -> dict[str, nn.Module]:
+    if isinstance(value, nn.Module):
+        return {path: value}
+    found = {}
+    if isinstance(value, (dict, list, tuple)) and depth < 8:
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            found.update(_modules_in(item, child_path(path, key), depth + 1))
+    return found
+
+
+class Description:
+    def __init__(self, state: object, rank: int, *, loading: bool, allow_pickle: bool) -> None:
+        self.rank, self.loading, self.allow_pickle = rank, loading, allow_pickle
+        self.tensors: list[torch.Tensor] = []
+        self.owners: dict[int, Owner] = {}
+        self._leaves: list[tuple[torch.Tensor, _C.Layout | None, bool]] = []
+        self._layouts = _shards.Layouts()
+        self._scopes = [state]  # Where an optimizer's model may be.
+        self._refused: list[str] = []
+        self._open: set[int] = set()
+        tree = self._node(state, "")
+        if self._refused:
+            raise _C.Error("\n  ".join(self._refused))
+        self.native = _C.StateDict(tree, self._leaves)
+
+    def _tensor(self, tensor: torch.Tensor, path: str, buffer: bool = False) -> Mark | None:
+        local, layout = tensor, None
+        if isinstance(tensor, DTensor):
+            if not self.loading and any(p.is_partial() for p in tensor.placements):
+                whole = [Replicate() if p.is_partial() else p for p in tensor.placements]
+                tensor = tensor.redistribute(placements=whole)
+            try:
+                layout = self._layouts.of(tensor)
+            except _C.Error as error:
+                self._refused.append(f'"{path}": {error}')
+                return None
+            local = private.local_of(tensor)
+        if not private.is_ordinary_tensor(local):
+            local = private.awaited(local)
+            if not private.is_ordinary_tensor(local):
+                self._refused.append(
+                    f'"{path}" is a {type(local).__name__}; a checkpoint holds ordinary tensors '
+                    "and DTensors, so save the tensors that it is made of"
+                )
+                return None
+        self.tensors.append(tensor)
+        self._leaves.append((local, layout, buffer or tensor in _hints.buffers))
+        return Mark(_values.TENSOR, len(self._leaves) - 1)
+
+    def _node(self, value: Any, path: str) -> Any:
+        if type(value) in SCALARS:
+            return value
+        if isinstance(value, torch.Tensor):
+            return self._tensor(value, path)
+        if id(value) in self._open or len(self._open) > 100:
+            raise _C.Error(f'"{path}" contains itself, or is nested deeper than the limit of 100')
+        self._open.add(id(value))
+        node = self._container(value, path)
+        self._open.remove(id(value))
+        return node
+
+    def _container(self, value: Any, path: str) -> Any:
+        kind = type(value)
+        if kind in (list, tuple, set, frozenset):
+            return kind(self._items(value, path))
+        if kind is not dict and is_stateful(value):
+            return self._owner(value, path)
+        if isinstance(value, Mapping):
+            return self._mapping(value, path)
+        if kind is PerRank:
+            return Mark(_values.PER_RANK, {self.rank: self._node(value.value, path)})
+        if kind is deque:
+            return Mark(_values.DEQUE, (self._items(value, path), value.maxlen))
+        if (leaf := _values.encode_leaf(value)) is not None:
+            return leaf
+        if isinstance(value, tuple) and hasattr(value, "_fields"):
+            return tuple(self._items(value, path))
+        if self.loading:
+            return None
+        if self.allow_pickle:
+            return Mark(_values.PICKLE, pickle.dumps(value))
+        self._refused.append(
+            f'"{path}" is a {kind.__module__}.{kind.__qualname__}, which is not plain data; give '
+            "it state_dict and load_state_dict, or pass allow_pickle=True to both save and load"
+        )
+        return None
+
+    def _items(self, items: Any, path: str) -> list[Any]:
+        return [
+            item if type(item) in SCALARS else self._node(item, child_path(path, position))
+            for position, item in enumerate(items)
+        ]
+
+    def _entries(self, mapping: Mapping[Any, Any], path: str) -> dict[Any, Any]:
+        entries = {}
+        for key, value in mapping.items():
+            if self.loading and isinstance(value, _hints.OnRankZero):
+                continue
+            node = value if type(value) in SCALARS else self._node(value, child_path(path, key))
+            if type(key) is not str:
+                entries[self._node(key, path)] = node
+            elif self.loading and key.endswith(_model.EXTRA_STATE):
+                entries[key] = Mark(AS_SAVED, node)
+            else:
+                entries[key] = node
+        return entries
+
+    def _mapping(self, mapping: Mapping[Any, Any], path: str) -> Any:
+        if self.loading and isinstance(mapping, _hints.OptimizerStateDict):
+            return self._optimizer_request(mapping, path)
+        entries = self._entries(mapping, path)
+        if private.versions_of(mapping) is not None:
+            if self.loading:
+                return Mark(EXACT, entries) if entries else entries
+            self._mark_buffers(mapping, entries)
+        node = Mark(_values.COUNTER, entries) if isinstance(mapping, Counter) else entries
+        # Flattened optimizer state that was copied into another mapping has lost its hints.
+        last = next(reversed(entries), None)
+        grows = node is not entries or (type(last) is str and last.startswith("param_groups."))
+        return Mark(AS_SAVED, node) if self.loading and grows else node
+
+    def _mark_buffers(self, state: Mapping[str, Any], entries: dict[Any, Any]) -> None:
+        """`Module.state_dict` does not say which entries are buffers. Parameters that differ by
+        rank must be refused, so only what can be told to be a buffer is taken for one."""
+        sharded = any(isinstance(value, DTensor) for value in state.values())
+        for key, node in entries.items():
+            if isinstance(node, Mark) and node.tag == _values.TENSOR:
+                local, layout, _ = self._leaves[node.inner]
+                extra = key.endswith(_model.EXTRA_STATE)
+                if layout is None and not extra and (sharded or key.endswith(_NORM_STATISTICS)):
+                    self._leaves[node.inner] = (local, None, True)
+
+    def _optimizer_request(self, state: _hints.OptimizerStateDict, path: str) -> Mark:
+        entries = self._entries(state, path)
+        present = {} if state.flat else entries.get("state", {})
+        marks = {
+            name: Mark(OF_PARAMETER, (self._tensor(p, path), elementwise, present.get(name, {})))
+            for name, (p, elementwise) in state.parameters.items()
+        }
+        if not state.flat:
+            return Mark(OPTIMIZER, {**entries, "state": marks})
+        prefixes: dict[str, Mark | None] = {f"state.{name}": mark for name, mark in marks.items()}
+        prefixes.update({f"param_groups.{name}": None for name in marks})
+        return Mark(BY_PREFIX, (prefixes, entries))
+
+    def _owner(self, value: Any, path: str) -> Any:
+        if id(value) not in self.owners:
+            self.owners[id(value)] = self._state_of(value)
+        state = self.owners[id(value)].state
+        self._scopes.append(state)
+        node = self._node(state, path)
+        self._scopes.pop()
+        if not self.loading or isinstance(value, nn.Module):
+            return node
+        # An empty mapping need not be in the checkpoint, but an object's state must.
+        return Mark(AS_SAVED, None if type(node) is dict and not node else node)
+
+    def _state_of(self, value: Any) -> Owner:
+        if isinstance(value, nn.Module):
+            state = get_model_state_dict(value)
+            return Owner(state, lambda loaded: lambda: set_model_state_dict(value, loaded))
+        if not isinstance(value, Optimizer) or type(value).state_dict is not Optimizer.state_dict:
+            return Owner(value.state_dict(), lambda loaded: lambda: value.load_state_dict(loaded))
+        models = {k: m for scope in self._scopes for k, m in _modules_in(scope, "").items()}
+        names = _optimizer.Names(models, [value])
+        if names.unnamed([value]):
+            names = _optimizer.Names({}, [value])
+        nested = _optimizer.get_state([value], names)
+        state = _optimizer.with_hints(nested, [value], names, flat=False, full=False)
+        return Owner(state, lambda loaded: Assignment([value], names, loaded, strict=True).apply)

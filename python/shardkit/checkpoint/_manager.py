@@ -1,0 +1,104 @@
+"""A run's numbered checkpoints."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, SupportsFloat
+
+import torch.distributed as dist
+
+from shardkit import _C
+from shardkit.checkpoint import _session
+
+
+class Manager:
+    """Keeps the checkpoints `root`/step-N, and clears away what interrupted saves left.
+
+    Every rank must make it and call its methods in the same order, except for `steps`, `best_step`
+    and `path`.
+
+    Args:
+        keep_last: How many of the latest steps are kept.
+        keep_best: How many of the best steps by `metric` are kept as well.
+        metric: A name among the metrics given to `save`.
+        background: `save` returns once the state has been copied, as `async_save` does.
+        catch_sigterm: While the manager lives, SIGTERM does not end the process, and
+            `save_if_terminated` reports it.
+    """
+
+    def __init__(
+        self,
+        root: str | os.PathLike[str],
+        *,
+        keep_last: int = 3,
+        keep_best: int = 0,
+        metric: str | None = None,
+        higher_is_better: bool = False,
+        background: bool = False,
+        catch_sigterm: bool = False,
+        process_group: dist.ProcessGroup | None = None,
+        no_dist: bool = False,
+        allow_pickle: bool = False,
+    ) -> None:
+        self._mesh = _session.mesh_for(process_group, no_dist)
+        self._allow_pickle = allow_pickle
+        self._native = _C.Manager(
+            os.fsencode(root),
+            self._mesh,
+            keep_last,
+            keep_best,
+            metric or "",
+            higher_is_better,
+            background,
+            catch_sigterm,
+        )
+        self._pass_on_warnings()
+
+    def _pass_on_warnings(self) -> None:
+        _session.warn_of("Manager", self._native.take_warnings())
+
+    def resume(self, state: Any) -> int | None:
+        """Loads the newest step whose every byte verifies, and warns of each newer one.
+
+        Returns the step, or None if none was ever committed. If all are damaged, it raises.
+        """
+        newest = self._native.open_newest()
+        self._pass_on_warnings()
+        if newest is None:
+            return None
+        step, source = newest
+        _session.fill(state, source, self._mesh, self._allow_pickle)
+        return step
+
+    def save(
+        self, state: Any, step: int, metrics: Mapping[str, SupportsFloat] | None = None
+    ) -> None:
+        """Saves a step, and then deletes the earlier ones that are no longer kept."""
+        numbers = {name: float(value) for name, value in (metrics or {}).items()}
+        described = _session.describe(state, self._mesh, "save", self._allow_pickle)
+        self._native.save(described, step, numbers)
+        self._pass_on_warnings()
+
+    def save_if_terminated(self, state: Any, step: int) -> bool:
+        """Call it after every step. If SIGTERM has reached any rank, all save this step, wait
+        until it is durable and return True; the caller should then exit."""
+        if not self._native.terminated(step):
+            return False
+        if not self._native.has_saved(step):
+            self.save(state, step)
+        self.wait()
+        return True
+
+    def wait(self) -> None:
+        """Waits for a background save, and raises if it failed."""
+        self._native.wait()
+
+    def steps(self) -> list[int]:
+        """The committed steps, oldest first."""
+        return self._native.steps()
+
+    def best_step(self) -> int | None:
+        return self._native.best_step()
+
+    def path(self, step: int) -> Path:
+        return Path(os.fsdecode(self._native.path(step)))

@@ -1,0 +1,122 @@
+"""Lets PyTorch's `dcp.load` open what shardkit can."""
+
+import io
+import os
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.checkpoint import metadata as dcp_metadata
+from torch.distributed.checkpoint import storage
+from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner
+from torch.futures import Future
+
+from shardkit import _C
+from shardkit.checkpoint import _session
+from shardkit.checkpoint._restore import Restoration
+from shardkit.checkpoint._values import COUNTER, PER_RANK, TENSOR, Mark
+
+_FLATTENED = (PER_RANK, COUNTER)
+
+
+def _is_entry(node: Any) -> bool:
+    """Whether DCP keeps a value under one key, and does not flatten it further."""
+    if isinstance(node, list):
+        return all(_is_entry(item) and not _is_tensor(item) for item in node)
+    return not isinstance(node, dict) and not (isinstance(node, Mark) and node.tag in _FLATTENED)
+
+
+def _is_tensor(node: Any) -> bool:
+    return isinstance(node, Mark) and node.tag == TENSOR
+
+
+class StorageReader(storage.StorageReader):
+    """`dcp.load(state, storage_reader=StorageReader(path))` reads any format that shardkit does,
+    and verifies its checksums.
+
+    A `PerRank` value appears as this rank's, if as many ranks load it as saved it. Pickled objects
+    are refused.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = path
+        self._entries: dict[str, tuple[tuple[Any, ...], Any]] = {}
+
+    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        if checkpoint_id is not None:
+            self.path = checkpoint_id
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
+        return os.path.exists(checkpoint_id)
+
+    def _list(self, node: Any, keys: tuple[Any, ...]) -> None:
+        if _is_entry(node):
+            self._entries[".".join(map(str, keys))] = (keys, node)
+        elif isinstance(node, list):
+            for position, item in enumerate(node):
+                self._list(item, (*keys, position))
+        elif isinstance(node, dict):
+            for key, item in node.items():
+                self._list(item, (*keys, str(key)))
+        elif node.tag != PER_RANK:
+            self._list(node.inner, keys)
+        else:
+            rank, size = (
+                (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+            )
+            if self._source.world_size() == size and rank in node.inner:
+                self._list(node.inner[rank], keys)
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp_metadata.Metadata:
+        self._source = _C.open_source(os.fsencode(self.path), _session.mesh_for(None, no_dist=True))
+        self._entries = {}
+        self._list(self._source.tree(Mark), ())
+        described: dict[str, Any] = {}
+        for key, (_, node) in self._entries.items():
+            if not _is_tensor(node):
+                described[key] = dcp_metadata.BytesStorageMetadata()
+                continue
+            dtype, shape = self._source.describe(node.inner)
+            size = torch.Size(shape)
+            # As one chunk, since the engine reads any box.
+            whole = dcp_metadata.ChunkStorageMetadata(torch.Size([0] * len(size)), size)
+            properties = dcp_metadata.TensorProperties(dtype=dtype)
+            described[key] = dcp_metadata.TensorStorageMetadata(properties, size, [whole])
+        paths = {key: keys for key, (keys, _) in self._entries.items()}
+        return dcp_metadata.Metadata(described, planner_data=paths)
+
+    def set_up_storage_reader(
+        self, metadata: dcp_metadata.Metadata, *args: Any, **kwargs: Any
+    ) -> None:
+        """`read_metadata` has opened the checkpoint."""
+
+    def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
+        return plan
+
+    def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
+        return plans
+
+    def _whole(self, position: int) -> torch.Tensor:
+        _, shape = self._source.describe(position)
+        return self._source.read(position, [0] * len(shape), shape)
+
+    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
+        for item in plan.items:
+            key = item.storage_index.fqn
+            _, node = self._entries[key]
+            if item.type == LoadItemType.BYTE_IO:
+                buffer = io.BytesIO()
+                torch.save(
+                    Restoration(self._whole, {}, False).build(node, None, key, False), buffer
+                )
+                buffer.seek(0)
+                planner.load_bytes(item, buffer)
+            else:
+                target = planner.resolve_tensor(item).detach()
+                box = list(item.storage_offsets), list(item.lengths)
+                target.copy_(self._source.read(node.inner, *box))
+                planner.commit_tensor(item, target)
+        done: Future[None] = Future()
+        done.set_result(None)
+        return done
