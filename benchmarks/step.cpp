@@ -42,10 +42,12 @@ Step make_sharded(const Workload& workload, TransportKind transport) {
 
 nlohmann::json time_steps(const nlohmann::json& job, const Mesh& mesh) {
   const Workload workload(job);
-  const std::vector<std::pair<std::string, Step>> contenders = {
-      {"floor", make_floor(workload, mesh.size())},
-      {"shm", make_sharded(workload, TransportKind::kSharedMemory)},
-      {"c10d", make_sharded(workload, TransportKind::kC10d)}};
+  std::vector<std::pair<std::string, Step>> contenders;
+  for (const auto& name : job.at("contenders").get<std::vector<std::string>>()) {
+    const auto transport = name == "shm" ? TransportKind::kSharedMemory : TransportKind::kC10d;
+    contenders.emplace_back(name, name == "floor" ? make_floor(workload, mesh.size())
+                                                  : make_sharded(workload, transport));
+  }
   const torch::Tensor windows = workload.windows(mesh.rank());
 
   nlohmann::json result;

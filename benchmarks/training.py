@@ -12,6 +12,7 @@ WARM_UP_ROUNDS = 2
 # The second step is the first with optimizer state, and the first that follows a recorded order.
 MEMORY_ROUNDS = 3
 TRANSPORTS = ("shm", "c10d")
+CONTENDERS = {"cpp": ["floor", *TRANSPORTS], "python": ["floor", *TRANSPORTS, "fsdp2"]}
 
 
 class LossMismatchError(Exception):
@@ -35,25 +36,32 @@ def verdict(target: str, met: bool) -> str:
     return f"{target}: {'met' if met else 'MISSED'}"
 
 
+def time_in_turn(workload: Workload, language: str, rounds: int) -> dict[str, dict]:
+    job = {
+        **asdict(workload),
+        "rounds": WARM_UP_ROUNDS + rounds,
+        "contenders": CONTENDERS[language],
+    }
+    results = run_ranks(CPP_STEP if language == "cpp" else PYTHON_STEP, 2, job)
+    for result in results.values():
+        result["median"] = median(result["seconds"][WARM_UP_ROUNDS:])
+    return results
+
+
 def step_time(workload: Workload, languages: list[str], rounds: int) -> None:
     print(f"\n{workload}\n  2 ranks, median of {rounds} steps")
-    job = {**asdict(workload), "rounds": WARM_UP_ROUNDS + rounds}
-    job["contenders"] = ["floor", *TRANSPORTS, "fsdp2"]
-    programs = {"cpp": CPP_STEP, "python": PYTHON_STEP}
     results = {
         f"{language} {name}": result
         for language in languages
-        for name, result in run_ranks(programs[language], 2, job).items()
+        for name, result in time_in_turn(workload, language, rounds).items()
     }
-    seconds = {name: median(r["seconds"][WARM_UP_ROUNDS:]) for name, r in results.items()}
+    seconds = {name: result["median"] for name, result in results.items()}
     limits = {"cpp": workload.cpp_over_floor, "python": workload.python_over_floor}
 
     print(f"  {'':14}{'ms':>7}{'x floor':>9}{'speed-up':>10}  target")
     for language in languages:
-        for contender in job["contenders"]:
+        for contender in CONTENDERS[language]:
             name = f"{language} {contender}"
-            if name not in seconds:
-                continue
             over_floor = seconds[name] / seconds[f"{language} floor"]
             speed_up = seconds.get("python fsdp2", math.nan) / seconds[name]
             target = ""
@@ -104,15 +112,15 @@ def memory_by_ranks(workload: Workload) -> None:
 def growth_with_depth(workload: Workload, rounds: int) -> None:
     print(f"\n{workload}\n  2 C++ ranks: growth at ten times the layers")
     tenth = math.ceil(workload.layers / 10)
-    jobs = [asdict(replace(workload, layers=layers)) for layers in (tenth, 10 * tenth)]
-    timed = [run_ranks(CPP_STEP, 2, {**job, "rounds": WARM_UP_ROUNDS + rounds}) for job in jobs]
+    models = [replace(workload, layers=layers) for layers in (tenth, 10 * tenth)]
+    short, long = (time_in_turn(model, "cpp", rounds) for model in models)
+    jobs = [{**asdict(model), "rounds": MEMORY_ROUNDS} for model in models]
 
     print(f"  {f'{tenth} to {10 * tenth}':14}{'time':>7}{'memory':>9}  target")
-    for name in ("floor", *TRANSPORTS):
-        short, long = (median(result[name]["seconds"][WARM_UP_ROUNDS:]) for result in timed)
-        line = f"  {name:14}{long / short:7.1f}"
+    for name in CONTENDERS["cpp"]:
+        time = long[name]["median"] / short[name]["median"]
+        line = f"  {name:14}{time:7.1f}"
         if name != "floor":
-            held = [run_ranks(CPP_MEMORY, 2, {**j, "rounds": MEMORY_ROUNDS}, name) for j in jobs]
-            memory = held[1]["resident"] / held[0]["resident"]
-            line += f"{memory:9.1f}  {verdict('at most 10x', max(long / short, memory) <= 10)}"
+            less, more = (run_ranks(CPP_MEMORY, 2, job, name)["resident"] for job in jobs)
+            line += f"{more / less:9.1f}  {verdict('at most 10x', max(time, more / less) <= 10)}"
         print(line)
