@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -77,7 +78,14 @@ PrivatePages::~PrivatePages() {
   if (pagemap_ >= 0) close(pagemap_);
 }
 
-void PrivatePages::drop(std::byte* view, size_t bytes) const {
+int64_t PrivatePages::faults() {
+  rusage usage{};
+  return getrusage(RUSAGE_SELF, &usage) == 0 ? usage.ru_minflt + usage.ru_majflt : 0;
+}
+
+void PrivatePages::drop(std::byte* view, size_t bytes, int64_t faults_before) const {
+  // Only a fault makes a private page, and in a steady step most units take none.
+  if (faults_before != 0 && faults() == faults_before) return;
   // Dropping also unmaps the shared pages, and faulting them in again costs far more than looking.
   if (may_exist(view, bytes) && madvise(view, bytes, MADV_DONTNEED) != 0) {
     fail_errno("cannot undo a write to gathered parameters");

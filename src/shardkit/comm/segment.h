@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -47,8 +48,11 @@ class PrivatePages {
   PrivatePages& operator=(const PrivatePages&) = delete;
   ~PrivatePages();
 
-  /// `view` must start on a page.
-  void drop(std::byte* view, size_t bytes) const;
+  /// The page faults that this process has taken, or 0 if the kernel does not count them.
+  [[nodiscard]] static int64_t faults();
+
+  /// `view` must start on a page, and had no private pages when `faults` gave `faults_before`.
+  void drop(std::byte* view, size_t bytes, int64_t faults_before) const;
 
  private:
   [[nodiscard]] bool may_exist(const std::byte* view, size_t bytes) const;

@@ -96,7 +96,7 @@ class ShmBank final : public Bank {
       if (purpose != GatherFor::kUser && param.split.rows_are_whole() &&
           param.compute_dtype == param.dtype) {
         wholes.push_back(tensor::borrow(view_.get() + offset, view_));
-        view_lent_ = true;
+        if (!std::exchange(view_lent_, true)) faults_when_lent_ = PrivatePages::faults();
         continue;
       }
       const at::Tensor whole = pool_->empty(param.split.shape(), param.compute_dtype, at::kCPU);
@@ -110,8 +110,8 @@ class ShmBank final : public Bank {
 
   void released() override {
     if (!std::exchange(view_lent_, false)) return;
-    transport_->private_pages.drop(view_.get() + position_.replica() * region_bytes_,
-                                   region_bytes_);
+    transport_->private_pages.drop(view_.get() + position_.replica() * region_bytes_, region_bytes_,
+                                   faults_when_lent_);
   }
 
   void start_reduce(Reduction reduction) override {
@@ -163,6 +163,7 @@ class ShmBank final : public Bank {
   std::shared_ptr<std::byte> shared_;
   std::shared_ptr<std::byte> view_;
   bool view_lent_ = false;
+  int64_t faults_when_lent_ = 0;
 };
 
 std::unique_ptr<Bank> ShmTransport::allocate(BankSpec spec, std::shared_ptr<tensor::Pool> pool) {

@@ -11,8 +11,8 @@
 namespace shardkit::tensor {
 namespace {
 
-/// Partial sums of this many elements stay in the first-level cache.
-constexpr int64_t kSumBlock = 1024;
+/// Short enough that the processor fetches the sources and the target at once, and not in turn.
+constexpr int64_t kSumBlock = 64;
 
 template <typename Source, typename Target>
 void sum_as(const Sum& job, int64_t count) {
