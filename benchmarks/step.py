@@ -6,6 +6,7 @@ import json
 import os
 import sys
 import time
+import warnings
 from collections.abc import Callable
 from functools import partial
 
@@ -67,6 +68,7 @@ def make_shardkit(transport: str, job: dict) -> Step:
 def make_fsdp2(job: dict) -> Step:
     from torch.distributed.fsdp import fully_shard
 
+    warnings.filterwarnings("ignore", ".*returned a view tensor")  # The logits are never edited.
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     model = make_model(job, partial(fully_shard, mesh=mesh))
     optimizer = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, fused=True)
