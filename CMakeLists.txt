@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.22)
 project(shardkit VERSION 0.1.0 LANGUAGES CXX)
 
 option(SHARDKIT_TORCH "Build the layers that need LibTorch" ON)
+option(SHARDKIT_CUDA "Let C++ programs use GPUs; needs the CUDA toolkit. Python does not need it" OFF)
 option(SHARDKIT_TESTS "Define the target `tests`, which builds the tests" OFF)
 option(SHARDKIT_FUZZ "Define the target `fuzzers`; needs the flags of the fuzz preset" OFF)
 

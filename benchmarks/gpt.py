@@ -10,9 +10,10 @@ VOCABULARY = 256
 
 
 class Block(nn.Module):
-    def __init__(self, width: int, heads: int) -> None:
+    def __init__(self, width: int, heads: int, breaks: bool) -> None:
         super().__init__()
         self.heads = heads
+        self.breaks = breaks
         self.attention_norm = nn.LayerNorm(width)
         self.qkv = nn.Linear(width, 3 * width)
         self.mix = nn.Linear(width, width)
@@ -26,12 +27,17 @@ class Block(nn.Module):
 
     def attend(self, x: Tensor) -> Tensor:
         qkv = self.qkv(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4).unbind()
+        if self.breaks:
+            torch._dynamo.graph_break()
         attended = functional.scaled_dot_product_attention(*qkv, is_causal=True)
         return self.mix(attended.transpose(1, 2).flatten(2))
 
 
 class Gpt(nn.Module):
-    """`shard` is given each block as it is made, and last the whole model."""
+    """`shard` is given each block as it is made, and last the whole model.
+
+    With `breaks`, attention breaks the compiler's graph.
+    """
 
     def __init__(
         self,
@@ -40,6 +46,7 @@ class Gpt(nn.Module):
         heads: int,
         context: int,
         shard: Callable[[nn.Module], object],
+        breaks: bool = False,
     ) -> None:
         super().__init__()
         self.bytes = nn.Embedding(VOCABULARY, width)
@@ -48,7 +55,7 @@ class Gpt(nn.Module):
         self.norm = nn.LayerNorm(width)
         self.head = nn.Linear(width, VOCABULARY)
         for _ in range(layers):
-            block = Block(width, heads)
+            block = Block(width, heads, breaks)
             shard(block)
             self.blocks.append(block)
         shard(self)

@@ -23,7 +23,15 @@ Step = Callable[[Tensor], Tensor]
 
 def make_model(job: dict, shard: Callable) -> Gpt:
     torch.manual_seed(0)
-    return Gpt(job["layers"], job["width"], job["heads"], job["tokens"], shard)
+    return Gpt(job["layers"], job["width"], job["heads"], job["tokens"], shard, job["breaks"])
+
+
+def compile_as(mode: str, model: Gpt) -> None:
+    if mode == "blocks":
+        for block in model.blocks:
+            block.compile()
+    elif mode:
+        model.compile(fullgraph=mode == "whole")
 
 
 def make_step(model: Gpt, optimizer: torch.optim.Optimizer, zero_grad: Callable[[], None]) -> Step:
@@ -37,11 +45,12 @@ def make_step(model: Gpt, optimizer: torch.optim.Optimizer, zero_grad: Callable[
     return step
 
 
-def make_floor(job: dict) -> Step:
+def make_floor(job: dict, mode: str) -> Step:
     """What no sharding scheme can beat: the plain model's forward and backward, one fused AdamW
     step on a flat tensor of this rank's share of the parameters, and no communication.
     """
     model = make_model(job, lambda module: None)
+    compile_as(mode, model)
     parameters = list(model.parameters())
     flat = torch.randn(sum(p.numel() for p in parameters) // dist.get_world_size())
     flat.grad = torch.randn_like(flat)
@@ -54,23 +63,25 @@ def make_floor(job: dict) -> Step:
 
 
 # Each contender imports its own library, so that a memory measurement counts only that one.
-def make_shardkit(transport: str, job: dict) -> Step:
+def make_shardkit(transport: str, job: dict, mode: str) -> Step:
     from shardkit.fsdp import fully_shard
     from shardkit.optim import AdamW
 
     os.environ["SHARDKIT_TRANSPORT"] = transport
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     model = make_model(job, partial(fully_shard, mesh=mesh))
+    compile_as(mode, model)
     optimizer = AdamW(model.parameters(), lr=LEARNING_RATE)
     return make_step(model, optimizer, optimizer.zero_grad)
 
 
-def make_fsdp2(job: dict) -> Step:
+def make_fsdp2(job: dict, mode: str) -> Step:
     from torch.distributed.fsdp import fully_shard
 
     warnings.filterwarnings("ignore", ".*returned a view tensor")  # The logits are never edited.
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     model = make_model(job, partial(fully_shard, mesh=mesh))
+    compile_as(mode, model)
     optimizer = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, fused=True)
     return make_step(model, optimizer, optimizer.zero_grad)
 
@@ -90,7 +101,10 @@ def over_ranks(value: float, operation: dist.ReduceOp.RedOpType) -> float:
 
 
 def time_steps(job: dict) -> dict:
-    steps = {name: CONTENDERS[name](job) for name in job["contenders"]}
+    steps = {}
+    for name in job["contenders"]:
+        contender, _, mode = name.partition(" ")  # "c10d blocks" is compiled block by block.
+        steps[name] = CONTENDERS[contender](job | {"breaks": mode == "breaks"}, mode)
     torch.manual_seed(1 + dist.get_rank())
     windows = torch.randint(VOCABULARY, (job["batch"], job["tokens"] + 1))
 

@@ -26,3 +26,18 @@ add_library(shardkit_torch INTERFACE)
 target_include_directories(shardkit_torch SYSTEM INTERFACE
   ${TORCH_INCLUDE_DIR} ${TORCH_INCLUDE_DIR}/torch/csrc/api/include)
 target_link_libraries(shardkit_torch INTERFACE ${torch_cpu_LIBRARY} ${c10_LIBRARY})
+
+if(SHARDKIT_CUDA)
+  find_package(CUDAToolkit REQUIRED)
+  # torch's own NCCL comes first, since the header decides the layout of one of its classes.
+  find_path(NCCL_INCLUDE_DIR nccl.h
+    HINTS ${torch_root}/../nvidia/nccl/include ${python_prefix}/include NO_CACHE REQUIRED)
+  add_library(shardkit_torch_cuda INTERFACE)
+  target_include_directories(shardkit_torch_cuda SYSTEM INTERFACE
+    ${NCCL_INCLUDE_DIR} ${CUDAToolkit_INCLUDE_DIRS})
+  foreach(name c10_cuda torch_cuda)
+    find_library(${name}_LIBRARY ${name}
+      PATHS ${torch_root}/lib ${python_prefix}/lib NO_DEFAULT_PATH NO_CACHE REQUIRED)
+    target_link_libraries(shardkit_torch_cuda INTERFACE ${${name}_LIBRARY})
+  endforeach()
+endif()

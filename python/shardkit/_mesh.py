@@ -61,8 +61,10 @@ def _connect(purpose: str, ranks: Sequence[int], replicas: int, device: torch.de
         _connections[name] += 1
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         store = _torch_private.default_store()
+        prefix = f"shardkit/{attempt}/{name}/{_connections[name]}"
+        simulated = purpose == "training" and dist.get_backend() == "fake"
         known[key] = _C.Mesh(
-            store=PrefixStore(f"shardkit/{attempt}/{name}/{_connections[name]}", store),
+            store=None if simulated else PrefixStore(prefix, store),
             rank=ranks.index(dist.get_rank()),
             job_ranks=ranks,
             replicas=replicas,
@@ -70,7 +72,7 @@ def _connect(purpose: str, ranks: Sequence[int], replicas: int, device: torch.de
             timeout=_torch_private.default_timeout(),
             master_host=_store_host(store),
             rank_0_hosts_store=os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True",
-            make_backend=BACKENDS.get(device.type),
+            make_backend=_torch_private.fake_backend if simulated else BACKENDS.get(device.type),
         )
     return known[key]
 

@@ -4,7 +4,9 @@ The binding also reads ``_local_tensor`` and ``_spec`` of a DTensor, and ``_para
 ``_forward_pre_hooks`` of a module.
 """
 
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -19,6 +21,7 @@ from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor.placement_types import _StridedShard
 from torch.distributed.utils import _apply_to_tensors
 from torch.nn.modules.module import _IncompatibleKeys
+from torch.utils.checkpoint import CheckpointPolicy
 
 _T = TypeVar("_T")
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -87,6 +90,11 @@ def default_timeout() -> timedelta:
     return timedelta(minutes=10)
 
 
+def fake_backend(store: Store, rank: int, size: int, timeout: timedelta) -> object:
+    """A communicator whose collectives do nothing."""
+    return torch._C._distributed_c10d.FakeProcessGroup._create_internal(rank, size)
+
+
 def run_wrap_policy(
     policy: Any, root: nn.Module, ignored: set[nn.Module]
 ) -> dict[nn.Module, dict[str, Any]] | None:
@@ -98,17 +106,68 @@ def classes_kept_in_full_precision(mixed_precision: Any) -> tuple[type[nn.Module
     return tuple(mixed_precision._module_classes_to_ignore)
 
 
-def hide_from_compiler(function: _F) -> _F:
-    """``torch.compile`` breaks its graph at the function, and goes on inside what that calls."""
+# Compiling. Importing Dynamo takes a second, so only code that it is tracing does so.
+
+
+def traced_only_inline(function: _F) -> _F:
+    """Dynamo may trace into the function from a caller, but never begins a graph at it."""
     from torch._C._dynamo import eval_frame
 
     skip = eval_frame._FrameExecStrategy(
         eval_frame._FrameAction.SKIP, eval_frame._FrameAction.DEFAULT
     )
     eval_frame.set_code_exec_strategy(function.__code__, skip)
+    return function
+
+
+def hide_from_compiler(function: _F) -> _F:
+    """Dynamo breaks its graph at the function, and goes on inside what that calls."""
+    traced_only_inline(function)
     function._torchdynamo_disable = True  # type: ignore[attr-defined]
     function._torchdynamo_disable_msg = "shardkit gathers parameters here"  # type: ignore[attr-defined]
     return function
+
+
+def break_graph(reason: str) -> None:
+    torch._dynamo.graph_break(msg=reason)
+
+
+def while_tracing(function: Callable[[Any], None]) -> None:
+    """Has Dynamo run the function now, on its ``ComptimeContext``, instead of tracing it."""
+    from torch._dynamo.comptime import comptime
+
+    comptime(function)
+
+
+def used_graph_inputs(context: Any) -> list[object]:
+    """The real values of those that the graph has computed with so far."""
+    tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output.root_tracer
+    return [
+        node.meta["grapharg"].example
+        for node in tracer.graph.find_nodes(op="placeholder")
+        if node.users and "grapharg" in node.meta
+    ]
+
+
+def mutate_while_tracing(function: Callable[..., _T], *args: Any) -> _T:
+    """For changes that are undone again, which Dynamo would refuse in a checkpointed region."""
+    from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
+
+    return _disable_side_effect_safety_checks_for_current_subtracer(function, *args)
+
+
+@contextmanager
+def recomputed_in_backward() -> Iterator[None]:
+    """Tags what AOTAutograd traces, as a selective checkpoint does."""
+    meta = torch.fx.traceback.current_meta
+    before = dict(meta)
+    # A value is saved after all if a checkpoint with a higher number uses it.
+    meta.update(recompute=CheckpointPolicy.MUST_RECOMPUTE, ac_graph_id=sys.maxsize)
+    try:
+        yield
+    finally:
+        meta.clear()
+        meta.update(before)
 
 
 # State dicts. These follow nn.Module.state_dict and load_state_dict, one module at a time.

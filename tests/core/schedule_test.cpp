@@ -2,6 +2,7 @@
 
 #include <random>
 
+#include "shardkit/schedule/budget.h"
 #include "shardkit/schedule/pass.h"
 #include "thread_channel.h"
 
@@ -9,6 +10,8 @@ namespace shardkit::schedule {
 namespace {
 
 struct Recorder final : Performer {
+  int64_t bytes_of(uint32_t group) override { return group; }
+  void send_gathers() override { started_when_sent.push_back(started.size()); }
   void start(size_t /*line*/, Op op) override { started.push_back(op); }
   void reach(size_t /*line*/, Op op, bool wanted) override {
     if (wanted) served.push_back(op);
@@ -19,12 +22,14 @@ struct Recorder final : Performer {
   std::vector<Op> started;
   std::vector<Op> served;
   std::vector<size_t> started_when_reached;
+  std::vector<size_t> started_when_sent;
   int agreements = 0;
 };
 
-Recorder run_pass(Script& script, Channel& channel, const std::vector<Op>& needs) {
+Recorder run_pass(Script& script, Channel& channel, const std::vector<Op>& needs,
+ int64_t bucket_bytes = 0) {
   Recorder recorder;
-  Pass pass(script, {"test", Direction::kBackward, 1}, channel, recorder);
+  Pass pass(script, {"test", Direction::kBackward, 1, bucket_bytes}, channel, recorder);
   for (const Op op : needs) pass.need(op);
   script = pass.finish({}).script;
   return recorder;
@@ -49,6 +54,23 @@ TEST(Schedule, ASteadyPassAgreesOnceAndGathersAhead) {
   EXPECT_EQ(steady.started_when_reached[0], 2);
 }
 
+TEST(Schedule, SmallNeighboursShareABucket) {
+  SoloChannel channel;
+  Script script;
+  const std::vector<Op> needs = {gather(1), gather(2), gather(3), gather(9), gather(4), gather(0)};
+  run_pass(script, channel, needs, 6);
+  const Recorder steady = run_pass(script, channel, needs, 6);
+  EXPECT_EQ(steady.started_when_sent, (std::vector<size_t>{3, 4, 6}));
+  EXPECT_EQ(steady.started_when_reached, (std::vector<size_t>{4, 4, 4, 6, 6, 6}));
+}
+
+TEST(Schedule, ABudgetGoesToTheMostCalledAndThenToTheLast) {
+  const std::vector<Candidate> groups = {{10, 2, 0}, {3, 1, 1}, {10, 1, 2}, {10, 1, 3}};
+  EXPECT_EQ(choose_kept(groups, 2), (std::vector{false, false, false, false}));
+  EXPECT_EQ(choose_kept(groups, 10), (std::vector{true, false, false, false}));
+  EXPECT_EQ(choose_kept(groups, 24), (std::vector{true, true, false, true}));
+}
+
 TEST(Schedule, WhatNobodyWantsLeavesTheScript) {
   SoloChannel channel;
   Script script;
@@ -68,7 +90,7 @@ TEST(Schedule, RanksStartTheSameOpsWhateverEachNeeds) {
     for (int pass = 0; pass < 60; ++pass) {
       std::vector<Op> needs(random() % 7);
       for (Op& op : needs) op = random() % 2 == 0 ? gather(random() % 4) : reduce(random() % 4);
-      const Recorder recorder = run_pass(script, channel, needs);
+      const Recorder recorder = run_pass(script, channel, needs, /*bucket_bytes=*/pass % 5);
       EXPECT_EQ(recorder.served, needs);
       EXPECT_LE(script.lines.size(), 6 * kRanks);
       started[channel.rank()].insert(started[channel.rank()].end(), recorder.started.begin(),

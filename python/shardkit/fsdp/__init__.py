@@ -21,6 +21,7 @@ from torch.distributed.fsdp import (
 
 from ._fully_shard import fully_shard
 from ._module import FSDPModule, UnshardHandle, register_fsdp_forward_method, share_comm_ctx
+from ._summary import Summary, UnitSummary, summary
 from .fully_sharded_data_parallel import FullyShardedDataParallel
 
 __all__ = [
@@ -41,10 +42,13 @@ __all__ = [
     "StateDictConfig",
     "StateDictSettings",
     "StateDictType",
+    "Summary",
+    "UnitSummary",
     "UnshardHandle",
     "fully_shard",
     "register_fsdp_forward_method",
     "share_comm_ctx",
+    "summary",
 ]
 
 if hasattr(_torch_fsdp, "DataParallelMeshDims"):  # torch 2.11 has none.

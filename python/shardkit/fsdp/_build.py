@@ -26,7 +26,7 @@ class Survey:
     def __init__(self, roots: Sequence[nn.Module], ignored: Collection[nn.Parameter]) -> None:
         self.found: dict[int, _Found] = {}
         self.ignored: list[nn.Parameter] = []
-        self.children: dict[int, tuple[str, _C.Unit]] = {}
+        self.children: dict[int, tuple[str, UnitState]] = {}
         self.modules: list[tuple[str, nn.Module]] = []
         self.guarded: list[nn.Module] = []
         self._ignored_ids = {id(param) for param in ignored}
@@ -49,7 +49,7 @@ class Survey:
                 uses_params = True
         for name, child in module.named_children():
             if (state := state_of(child)) is not None:
-                self.children.setdefault(id(state), (prefix + name, state.unit))
+                self.children.setdefault(id(state), (prefix + name, state))
             else:
                 uses_params |= self._visit(child, f"{prefix}{name}.")
         if uses_params:
@@ -143,10 +143,11 @@ def build_unit(
         mesh,
         type_name=", ".join(type(root).__name__ for root in roots),
         params=params,
-        children=list(survey.children.values()),
+        children=[(path, child.unit) for path, child in survey.children.values()],
         param_dtype=options.precision.param_dtype,
         reduce_dtype=options.precision.reduce_dtype,
         offload=options.offload,
+        pin_memory=options.pin_memory,
         keep_across=keep_across,
     )
     unit.reshard_after_forward = reshard
@@ -164,4 +165,6 @@ def build_unit(
         _C.show_face(carrier, False)
     for root in roots:
         vars(root)[STATE] = state
+    for _, child in survey.children.values():
+        child.mirror_unit()
     return state

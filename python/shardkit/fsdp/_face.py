@@ -51,6 +51,7 @@ class Face:
         self.inner = _torch_private.spec_of(original) if isinstance(original, DTensor) else None
         self.summed_dims = summed_dims
         self.shape = _torch_private.local_of(original).shape
+        self.shape_text = str(list(self.shape))  #: Dynamo would turn numbers into symbols.
         self.whole: nn.Parameter | None = None
         self.summoned: nn.Parameter | None = None  #: Shown instead of the leaf.
         self.places: list[tuple[weakref.ref[nn.Module], str]] = []
@@ -120,7 +121,8 @@ class Face:
         for reference, name in list(self.places):
             module = reference()
             found = None if module is None else module._parameters.get(name)
-            if found is expected:
+            # A compiled graph puts back what it found in the module, which may be the whole.
+            if found is expected or (found is not None and found is self.whole):
                 continue
             lender = None if found is None else face_of(found)
             if module is None or found is None:

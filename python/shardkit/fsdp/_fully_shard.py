@@ -82,6 +82,7 @@ def fully_shard(  # type: ignore[misc]
         mp_policy,
         isinstance(offload_policy, CPUOffloadPolicy),
         shard_placement_fn,
+        getattr(offload_policy, "pin_memory", True),
     )
     shard_modules(modules, options, ignored)
     return module

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from .. import _C
-from .._torch_private import hide_from_compiler
+from .._torch_private import traced_only_inline
 from ._build import build_unit
 from ._face import face_of
 from ._state import STATE, UnitState, state_of, states_in
@@ -66,14 +66,22 @@ class FSDPModule(_Base):  # type: ignore[misc, valid-type]
     def set_reshard_after_forward(self, reshard_after_forward: bool, recurse: bool = True) -> None:
         if not isinstance(reshard_after_forward, bool):
             raise ValueError(f"reshard_after_forward must be a bool, not {reshard_after_forward!r}")
-        for unit in self._units(recurse):
-            unit.reshard_after_forward = reshard_after_forward
+        for state in states_in(self, recurse):
+            state.unit.reshard_after_forward = reshard_after_forward
+            state.mirror_unit()
 
     def set_reshard_after_backward(
         self, reshard_after_backward: bool, *, recurse: bool = True
     ) -> None:
         for unit in self._units(recurse):
             unit.reshard_after_backward = reshard_after_backward
+
+    def set_memory_budget(self, spare_bytes: int) -> None:
+        """For the outermost unit: lets so many bytes of weights stay gathered for backward.
+
+        Those that save the most traffic are chosen after each forward, for the next.
+        """
+        self._shardkit_state.unit.set_memory_budget(spare_bytes)
 
     def set_modules_to_forward_prefetch(self, modules: list["FSDPModule"]) -> None:
         """The order is recorded from earlier passes, so only the number of modules counts."""
@@ -148,7 +156,7 @@ class FSDPModule(_Base):  # type: ignore[misc, valid-type]
 
     # nn.Module's own methods.
 
-    @hide_from_compiler
+    @traced_only_inline
     def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
         # Around the module's hooks, so that they see whole parameters too.
         return self._shardkit_state.run(self, super()._call_impl, args, kwargs)
@@ -193,10 +201,10 @@ class FSDPModule(_Base):  # type: ignore[misc, valid-type]
 
 
 def _through_unit(method: Callable[..., Any]) -> Callable[..., Any]:
-    @hide_from_compiler
+    @traced_only_inline
     def call(self: FSDPModule, *args: Any, **kwargs: Any) -> Any:
         state = self._shardkit_state
-        if id(self) in state.running:
+        if state.traced or (not torch.compiler.is_dynamo_compiling() and id(self) in state.running):
             return method(self, *args, **kwargs)
         return state.run(self, method, (self, *args), kwargs)
 

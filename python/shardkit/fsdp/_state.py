@@ -4,20 +4,23 @@ import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
-from .. import _C, _torch_private
-from .._torch_private import hide_from_compiler
+from .. import _C, _mesh, _torch_private
+from .._torch_private import hide_from_compiler, traced_only_inline
 from ._face import Face
 from ._layout import Layout
 from ._outputs import find_tensors
+from ._traced import run_traced
 from ._unset_buffers import UnsetBuffers
 
 STATE = "_shardkit_state"
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class UnitOptions:
     precision: MixedPrecisionPolicy = field(default_factory=MixedPrecisionPolicy)
     offload: bool = False
     placement_fn: Callable[[nn.Parameter], Any] | None = None
+    pin_memory: bool = True
 
 
 def state_of(module: nn.Module) -> "UnitState | None":
@@ -40,6 +44,11 @@ def states_in(module: nn.Module, recurse: bool = True) -> Iterator["UnitState"]:
 
 def _cast(dtype: torch.dtype, tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to(dtype) if tensor.is_floating_point() else tensor
+
+
+@traced_only_inline
+def _cast_all(dtype: torch.dtype, value: _T) -> _T:
+    return _torch_private.map_tensors(partial(_cast, dtype), value)
 
 
 class UnitState:
@@ -65,14 +74,27 @@ class UnitState:
         for face in faces:
             face.owner = weakref.ref(self)
 
+        # For Dynamo, which cannot read the unit.
+        self._handle = _C.Handle(unit)
+        self.handle = self._handle.tensor
+        self.device = _mesh.device_of(options.layout.mesh)
+        self.traced = False  #: Whether it is tracing a call of the unit.
+        self.mirror_unit()
+
+    def mirror_unit(self) -> None:
+        self.nested = self.unit.is_nested
+        self.reshards = self.unit.reshards_after_forward
+
     def borrow_from(self, lender: "UnitState") -> None:
         if lender is not self and lender not in self.lenders:
             self.unit.borrow_from(lender.unit)
             self.lenders.append(lender)
 
-    @hide_from_compiler
+    @traced_only_inline
     def run(self, module: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Calls a function of one of the unit's modules with the unit gathered."""
+        if torch.compiler.is_dynamo_compiling():
+            return run_traced(self, function, args, kwargs)
         call = self.unit.enter()
         self.running.append(id(module))
         try:
@@ -89,17 +111,25 @@ class UnitState:
     def prepare(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
         if self.unset_buffers.watched:
             self.unset_buffers.warn()
+        return self.cast_inputs(args, kwargs)
+
+    @traced_only_inline
+    def cast_inputs(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
         precision = self.options.precision
         if precision.param_dtype is None or not precision.cast_forward_inputs:
             return args, kwargs
-        return _torch_private.map_tensors(partial(_cast, precision.param_dtype), (args, kwargs))
+        return _cast_all(precision.param_dtype, (args, kwargs))
+
+    @traced_only_inline
+    def cast_output(self, output: Any) -> Any:
+        dtype = self.options.precision.output_dtype
+        return output if dtype is None else _cast_all(dtype, output)
 
     @hide_from_compiler
     def finish(self, call: _C.Call, output: Any, stay_gathered: bool = False) -> Any:
         try:
-            dtype = self.options.precision.output_dtype
-            if dtype is not None and not stay_gathered:
-                output = _torch_private.map_tensors(partial(_cast, dtype), output)
+            if not stay_gathered:
+                output = self.cast_output(output)
             tensors, may_hide_more = (
                 ([output], False) if type(output) is torch.Tensor else find_tensors(output)
             )
@@ -131,11 +161,13 @@ class Guard:
     def __reduce__(self) -> tuple[Any, ...]:
         return Guard, (None,)  # A copy of the module is no part of this unit.
 
-    @hide_from_compiler
+    @traced_only_inline
     def __call__(self, module: nn.Module, args: Any) -> Any:
-        state = self._state and self._state()
-        if not state:
-            return None
+        state = None if self._state is None else self._state()
+        return None if state is None or state.traced else self._enter(state, module, args)
+
+    @hide_from_compiler
+    def _enter(self, state: UnitState, module: nn.Module, args: Any) -> Any:
         call = state.unit.enter()
 
         @hide_from_compiler

@@ -3,10 +3,10 @@
 #include <ATen/ATen.h>
 
 #include "shardkit/checkpoint/saver.h"
-#include "shardkit/checkpoint/staging.h"
 #include "shardkit/comm/mesh_state.h"
 #include "shardkit/format/tree.h"
 #include "shardkit/tensor/dtype.h"
+#include "shardkit/tensor/memory.h"
 
 namespace shardkit::checkpoint {
 namespace {
@@ -51,7 +51,7 @@ void read_fills(const state::Match& match, store::Source& source, Channel& chann
       for (const state::Part& part : leaf.parts) {
         if (part.box.empty()) continue;
         at::Tensor view = leaf.view(part);
-        if (same_dtype && is_plain_memory(view)) {
+        if (same_dtype && tensor::is_plain_memory(view)) {
           direct.push_back(
               {fill.stored, part.box, static_cast<std::byte*>(view.mutable_data_ptr())});
           // Autograd, and caches of gathered weights, must learn that the values changed.

@@ -139,7 +139,10 @@ std::vector<std::string> Saver::save(const SaveTask& task) {
   Staging staging;
   store::Snapshot snapshot;
   mesh_.channel->together("save",
-                          [&] { snapshot = staging.take(task.collect(), /*copy_all=*/false); });
+                          [&] {
+ snapshot = staging.take(task.collect(), /*copy_all=*/false);
+ staging.wait_for_devices();
+ });
   return write_snapshot(task, snapshot, *mesh_.channel, reused_->plans);
 }
 
@@ -159,6 +162,7 @@ std::shared_ptr<SaveJob> Saver::start(const SaveTask& task) {
                snapshot = std::move(snapshot)]() mutable {
     std::optional<std::string> failure;
     try {
+      reused->channel->together("async_save", [&] { reused->staging.wait_for_devices(); });
       for (const std::string& warning :
            write_snapshot(rest, snapshot, *reused->channel, reused->plans)) {
         std::cerr << concat("shardkit: warning: async_save: ", warning, "\n");

@@ -1,20 +1,17 @@
 #include "shardkit/checkpoint/staging.h"
 
 #include <ATen/ATen.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <cstring>
 #include <unordered_set>
+#include <utility>
 
 #include "shardkit/format/tree.h"
 #include "shardkit/tensor/dtype.h"
 #include "shardkit/tensor/memory.h"
+#include "shardkit/tensor/stream.h"
 
 namespace shardkit::checkpoint {
-
-bool is_plain_memory(const at::Tensor& tensor) {
-  return tensor.is_cpu() && tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg();
-}
 
 store::Snapshot Staging::take(state::StateDict dict, bool copy_all) {
   struct Copy {
@@ -42,7 +39,7 @@ store::Snapshot Staging::take(state::StateDict dict, bool copy_all) {
       if (part.box.empty()) continue;
       at::Tensor view = leaf.view(part);
       store::Piece& piece = out.pieces.emplace_back(store::Piece{part.box});
-      if (!copy_all && is_plain_memory(view)) {
+      if (!copy_all && tensor::is_plain_memory(view)) {
         piece.data = static_cast<const std::byte*>(view.const_data_ptr());
         borrowed_.push_back(std::move(view));
         continue;
@@ -60,7 +57,7 @@ store::Snapshot Staging::take(state::StateDict dict, bool copy_all) {
   for (const auto& [source, offset, piece] : copies) {
     std::byte* target = static_cast<std::byte*>(memory_.mutable_data_ptr()) + offset;
     piece->data = target;
-    if (is_plain_memory(source)) {
+    if (tensor::is_plain_memory(source)) {
       std::memcpy(target, source.const_data_ptr(), source.nbytes());
     } else {
       // A view of the allocation, so that the allocator of pinned memory knows of the copy.
@@ -70,11 +67,13 @@ store::Snapshot Staging::take(state::StateDict dict, bool copy_all) {
           .copy_(source, /*non_blocking=*/true);
     }
   }
-  for (const at::Device device : devices) {
-    c10::impl::VirtualGuardImpl(device.type()).getStream(device).synchronize();
-  }
+  for (const at::Device device : devices) downloads_.push_back(tensor::mark_stream(device));
   snapshot.tree = std::move(dict.tree);
   return snapshot;
+}
+
+void Staging::wait_for_devices() {
+  for (const auto& wait : std::exchange(downloads_, {})) wait();
 }
 
 }  // namespace shardkit::checkpoint

@@ -2,6 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <functional>
 #include <vector>
 
 #include "shardkit/state/state_dict.h"
@@ -9,21 +10,22 @@
 
 namespace shardkit::checkpoint {
 
-/// Whether the tensor's bytes are its elements, row-major, in host memory.
-bool is_plain_memory(const at::Tensor& tensor);
-
 /// Host memory for the tensors of one save at a time.
 class Staging {
  public:
   /// Copies what storage cannot read in place, or with `copy_all` everything, into memory that is
   /// kept for the next call. The snapshot is valid until then.
   store::Snapshot take(state::StateDict dict, bool copy_all);
+  /// Copies from an accelerator are only ordered by `take`, on the current stream, so that later
+  /// writes come after them. This waits for them, on any thread.
+  void wait_for_devices();
 
   [[nodiscard]] size_t bytes() const { return memory_.defined() ? memory_.nbytes() : 0; }
 
  private:
   at::Tensor memory_;
   std::vector<at::Tensor> borrowed_;
+  std::vector<std::function<void()>> downloads_;
 };
 
 }  // namespace shardkit::checkpoint

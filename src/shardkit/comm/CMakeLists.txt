@@ -4,10 +4,13 @@ shardkit_layer(comm
     collectives.cpp
     connect.cpp
     environment.cpp
+    gather_bucket.cpp
     gloo_backend.cpp
     gloo_channel.cpp
+    host_collectives.cpp
     mesh.cpp
     placement.cpp
+    reducer.cpp
     rendezvous.cpp
     roll_call.cpp
     segment.cpp
@@ -23,3 +26,11 @@ target_include_directories(shardkit_comm SYSTEM PRIVATE ${PROJECT_BINARY_DIR}/gl
 foreach(header algorithm common/error context rendezvous/store transport/device)
   file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/gloo_stubs/gloo/${header}.h CONTENT "")
 endforeach()
+
+if(SHARDKIT_CUDA)
+  target_sources(shardkit_comm PRIVATE accelerator_backend_nccl.cpp)
+  set_source_files_properties(accelerator_backend_nccl.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+  target_link_libraries(shardkit_comm PRIVATE shardkit_torch_cuda)
+else()
+  target_sources(shardkit_comm PRIVATE accelerator_backend_none.cpp)
+endif()

@@ -4,7 +4,6 @@
 
 #include "shardkit/comm/gloo_backend.h"
 #include "shardkit/comm/waiter.h"
-#include "shardkit/tensor/sum.h"
 
 namespace shardkit::comm {
 namespace {
@@ -13,19 +12,23 @@ at::Tensor as_real(const at::Tensor& values) {
   return values.is_complex() ? at::view_as_real(values) : values;
 }
 
+at::Tensor as_bytes(const at::Tensor& values) {
+  return values.view(-1).view(at::kByte);
+}
+
 class SoloCollectives final : public Collectives {
  public:
-  Pending all_gather(at::Tensor rows) override { return done(std::move(rows)); }
-  Pending reduce_scatter(at::Tensor rows, double scale, tensor::Pool& /*pool*/) override {
-    return done(scale == 1 ? rows[0] : rows[0].mul_(scale));
+  Wait all_gather(RowSets /*sets*/) override { return done; }
+  WaitForSums reduce_scatter(RowSets sets, tensor::Pool& /*pool*/) override {
+    std::vector<Addends> sums;
+    for (const at::Tensor& rows : sets) sums.push_back({{rows[0]}});
+    return [sums = std::move(sums)] { return sums; };
   }
-  Pending all_reduce(at::Tensor values) override { return done(std::move(values)); }
-  Pending broadcast_from_first(at::Tensor values) override { return done(std::move(values)); }
+  Wait all_reduce(at::Tensor /*values*/) override { return done; }
+  Wait broadcast_from_first(at::Tensor /*values*/) override { return done; }
 
  private:
-  static Pending done(at::Tensor result) {
-    return [result = std::move(result)] { return result; };
-  }
+  static void done() {}
 };
 
 /// Gloo's all-gather and reduce-scatter copy through buffers of their own, and the second sends
@@ -38,122 +41,139 @@ class GlooCollectives final : public Collectives {
         size_(members.size()),
         waiter_(make_gloo_backend(members), everybody) {}
 
-  Pending all_gather(at::Tensor rows) override {
-    const auto ticket =
-        exchange([&](int /*to*/) { return rows[rank_]; }, [&](int from) { return rows[from]; });
-    return when(ticket, std::move(rows));
+  Wait all_gather(RowSets sets) override {
+    return when(exchange(
+        sets.size(), [&](size_t set, int /*to*/) { return sets[set][rank_]; },
+        [&](size_t set, int from) { return sets[set][from]; }));
   }
 
-  Pending reduce_scatter(at::Tensor rows, double scale, tensor::Pool& pool) override {
-    const at::Tensor inbox = pool.empty({size_ - 1, rows.size(1)}, rows.scalar_type(), at::kCPU);
-    const auto row_from = [=, this](int from) {
-      return from == rank_ ? rows[from] : inbox[from < rank_ ? from : from - 1];
-    };
-    const auto ticket = exchange([&](int to) { return rows[to]; }, row_from);
-    return [=, this] {
-      waiter_.wait(ticket);
-      std::vector<const std::byte*> sources;
-      for (int from = 0; from < size_; ++from) {
-        sources.push_back(static_cast<const std::byte*>(row_from(from).const_data_ptr()));
-      }
-      at::Tensor total = inbox[0];
-      tensor::sum({sources, total.scalar_type(), static_cast<std::byte*>(total.mutable_data_ptr()),
-                   total.scalar_type(), total.numel(), scale});
-      return total;
+  WaitForSums reduce_scatter(RowSets sets, tensor::Pool& pool) override {
+    std::vector<Addends> sums;
+    for (const at::Tensor& rows : sets) {
+      std::vector<at::Tensor> terms =
+          pool.empty({size_ - 1, rows.size(1)}, rows.scalar_type(), at::kCPU).unbind();
+      terms.insert(terms.begin() + rank_, rows[rank_]);
+      sums.push_back({std::move(terms)});
+    }
+    const Wait wait = when(exchange(
+        sets.size(), [&](size_t set, int to) { return sets[set][to]; },
+        [&](size_t set, int from) { return sums[set].terms[from]; }));
+    return [wait, sums = std::move(sums)] {
+      wait();
+      return sums;
     };
   }
 
-  Pending all_reduce(at::Tensor values) override {
+  Wait all_reduce(at::Tensor values) override {
     std::vector<at::Tensor> list = {as_real(values)};
-    return when(waiter_.start([&](c10d::Backend& gloo) { return Works{gloo.allreduce(list)}; }),
-                std::move(values));
+    return when(waiter_.start([&](c10d::Backend& gloo) { return Works{gloo.allreduce(list)}; }));
   }
 
-  Pending broadcast_from_first(at::Tensor values) override {
-    std::vector<at::Tensor> list = {values.view(-1).view(at::kByte)};
-    return when(waiter_.start([&](c10d::Backend& gloo) { return Works{gloo.broadcast(list)}; }),
-                std::move(values));
+  Wait broadcast_from_first(at::Tensor values) override {
+    std::vector<at::Tensor> list = {as_bytes(values)};
+    return when(waiter_.start([&](c10d::Backend& gloo) { return Works{gloo.broadcast(list)}; }));
   }
 
  private:
-  using RowOf = std::function<at::Tensor(int)>;
+  using RowOf = std::function<at::Tensor(size_t set, int peer)>;
 
-  Waiter::Ticket exchange(const RowOf& outgoing, const RowOf& incoming) {
-    const int tag = next_tag_;
-    next_tag_ = (next_tag_ + 1) % (1 << 30);
+  Waiter::Ticket exchange(size_t sets, const RowOf& outgoing, const RowOf& incoming) {
     return waiter_.start([&](c10d::Backend& gloo) {
       Works works;
-      // Each rank starts with its neighbour, so that they do not all send to one at once.
-      for (int step = 1; step < size_; ++step) {
-        const int from = (rank_ + size_ - step) % size_;
-        const int to = (rank_ + step) % size_;
-        std::vector<at::Tensor> in = {incoming(from)};
-        std::vector<at::Tensor> out = {outgoing(to)};
-        if (in[0].numel() == 0) break;
-        works.push_back(gloo.recv(in, from, tag));
-        works.push_back(gloo.send(out, to, tag));
+      // Gloo sends nothing until the receiver has asked for it, so all receives go first.
+      for (const bool sending : {false, true}) {
+        for (size_t set = 0; set < sets; ++set) {
+          const auto tag = static_cast<int>((messages_ + set) % (1 << 30));
+          // Each rank starts with its neighbour, so that they do not all send to one at once.
+          for (int step = 1; step < size_; ++step) {
+            const int peer = (rank_ + (sending ? step : size_ - step)) % size_;
+            std::vector<at::Tensor> row = {(sending ? outgoing : incoming)(set, peer)};
+            if (row[0].numel() == 0) break;
+            works.push_back(sending ? gloo.send(row, peer, tag) : gloo.recv(row, peer, tag));
+          }
+        }
       }
+      messages_ += sets;
       return works;
     });
   }
 
-  Pending when(Waiter::Ticket ticket, at::Tensor result) {
-    return [this, ticket = std::move(ticket), result = std::move(result)] {
-      waiter_.wait(ticket);
-      return result;
-    };
+  Wait when(Waiter::Ticket ticket) {
+    return [this, ticket = std::move(ticket)] { waiter_.wait(ticket); };
   }
 
   int rank_;
   int size_;
-  int next_tag_ = 0;
+  size_t messages_ = 0;
   Waiter waiter_;
 };
 
-/// NCCL and its like, which run each collective on a stream of their own, after the work that the
-/// current stream has been given so far.
+/// NCCL and its like. A communicator runs its collectives on a stream of its own, which waits on an
+/// event for what the current stream has been given so far. With two of them, a gather is never
+/// queued behind a reduction.
 class NativeCollectives final : public Collectives {
  public:
-  explicit NativeCollectives(c10::intrusive_ptr<c10d::Backend> backend)
-      : backend_(std::move(backend)) {}
+  NativeCollectives(const Peers& members, const BackendFactory& make_backend)
+      : rank_(members.rank),
+        size_(members.size()),
+        gathering_(make_backend(members.under("gather"))),
+        reducing_(make_backend(members.under("reduce"))) {}
 
-  Pending all_gather(at::Tensor rows) override {
-    at::Tensor all = rows.view(-1);
-    at::Tensor mine = rows[backend_->getRank()];
-    return when(backend_->_allgather_base(all, mine), rows, 1);
+  Wait all_gather(RowSets sets) override {
+    std::vector<at::Tensor> all;
+    std::vector<at::Tensor> mine;
+    for (const at::Tensor& rows : sets) {
+      if (rows.numel() == 0) continue;
+      all.push_back(rows.view(-1));
+      mine.push_back(rows[rank_]);
+    }
+    if (all.empty()) return [] {};
+    return when(gathering_->allgather_into_tensor_coalesced(all, mine), all);
   }
 
-  Pending reduce_scatter(at::Tensor rows, double scale, tensor::Pool& pool) override {
-    // A sum in float16 could overflow where the mean does not.
-    if (rows.scalar_type() == at::kHalf) rows.mul_(std::exchange(scale, 1));
-    const at::Tensor total = pool.empty({rows.size(1)}, rows.scalar_type(), rows.device());
-    at::Tensor all = as_real(rows).view(-1);
-    at::Tensor mine = as_real(total).view(-1);
-    return [all, finish = when(backend_->_reduce_scatter_base(mine, all), total, scale)] {
-      return finish();  // `all` must not be reused until the stream has waited.
+  WaitForSums reduce_scatter(RowSets sets, tensor::Pool& pool) override {
+    std::vector<Addends> sums;
+    std::vector<at::Tensor> all;
+    std::vector<at::Tensor> mine;
+    for (const at::Tensor& rows : sets) {
+      // A sum in float16 could overflow where the mean does not.
+      const bool mean = rows.scalar_type() == at::kHalf;
+      sums.push_back({{pool.empty({rows.size(1)}, rows.scalar_type(), rows.device())},
+                      mean ? static_cast<double>(size_) : 1});
+      if (rows.numel() == 0) continue;
+      all.push_back(as_real(mean ? rows.div(size_) : rows).view(-1));
+      mine.push_back(as_real(sums.back().terms[0]).view(-1));
+    }
+    const Wait wait = all.empty()
+                          ? Wait([] {})
+                          : when(reducing_->reduce_scatter_tensor_coalesced(mine, all), all);
+    return [wait, sums = std::move(sums)] {
+      wait();
+      return sums;
     };
   }
 
-  Pending all_reduce(at::Tensor values) override {
+  Wait all_reduce(at::Tensor values) override {
     std::vector<at::Tensor> list = {as_real(values)};
-    return when(backend_->allreduce(list), values, 1);
+    return when(reducing_->allreduce(list), list);
   }
 
-  Pending broadcast_from_first(at::Tensor values) override {
-    std::vector<at::Tensor> list = {values.view(-1).view(at::kByte)};
-    return when(backend_->broadcast(list), values, 1);
+  Wait broadcast_from_first(at::Tensor values) override {
+    std::vector<at::Tensor> list = {as_bytes(values)};
+    return when(reducing_->broadcast(list), list);
   }
 
  private:
-  static Pending when(const c10::intrusive_ptr<c10d::Work>& work, const at::Tensor& result,
-                      double scale) {
-    return [=] {
-      work->wait();
-      return scale == 1 ? result : result.mul_(scale);
-    };
+  /// The allocator may reuse a freed tensor for the current stream at once, so `in_use` must live
+  /// until that stream has been made to wait.
+  static Wait when(const c10::intrusive_ptr<c10d::Work>& work, std::vector<at::Tensor> in_use) {
+    return [work, in_use = std::move(in_use)] { work->wait(); };
   }
 
-  c10::intrusive_ptr<c10d::Backend> backend_;
+  int rank_;
+  int size_;
+  c10::intrusive_ptr<c10d::Backend> gathering_;
+  c10::intrusive_ptr<c10d::Backend> reducing_;
 };
 
 }  // namespace
@@ -162,7 +182,7 @@ std::unique_ptr<Collectives> connect_collectives(const Connection& connection,
                                                  const Peers& members) {
   if (members.size() == 1) return std::make_unique<SoloCollectives>();
   if (connection.make_backend) {
-    return std::make_unique<NativeCollectives>(connection.make_backend(members));
+    return std::make_unique<NativeCollectives>(members, connection.make_backend);
   }
   return std::make_unique<GlooCollectives>(members, connection.peers);
 }

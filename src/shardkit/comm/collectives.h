@@ -4,28 +4,45 @@
 
 #include <functional>
 #include <memory>
+#include <vector>
 
 #include "shardkit/comm/connect.h"
 #include "shardkit/tensor/pool.h"
 
 namespace shardkit::comm {
 
-/// The collectives of one set of ranks, each done in the cheapest way for its backend. `rows` is
-/// contiguous and has one row for each rank. All must outlive the Pending objects they return.
-class Collectives {
- public:
-  /// Waits and returns the result. On an accelerator it is the current stream that waits.
-  using Pending = std::function<at::Tensor()>;
+/// Tensors of one dtype, each with one contiguous row for each rank.
+using RowSets = std::vector<at::Tensor>;
 
-  virtual ~Collectives() = default;
+/// A sum that is yet to be taken, so that it can go straight to where it is needed.
+struct Addends {
+  std::vector<at::Tensor> terms;  ///< Flat. On an accelerator there is only one.
+  double scale = 1;
+};
+
+/// The two collectives of sharding, among one set of ranks. Each call is one exchange, however many
+/// tensors it is given. All ranks must start them in one order, and wait for them in one order.
+///
+/// The functions that the calls return wait; on an accelerator it is the current stream that waits.
+/// They keep the tensors alive, and must not outlive this object.
+class ShardCollectives {
+ public:
+  using Wait = std::function<void()>;
+  using WaitForSums = std::function<std::vector<Addends>()>;
+
+  virtual ~ShardCollectives() = default;
 
   /// Fills the other ranks' rows. A rank sends and receives (size - 1) rows.
-  virtual Pending all_gather(at::Tensor rows) = 0;
-  /// This rank's row, summed over the ranks and scaled. A rank sends and receives (size - 1) rows.
-  virtual Pending reduce_scatter(at::Tensor rows, double scale, tensor::Pool& pool) = 0;
-  /// Both work in place.
-  virtual Pending all_reduce(at::Tensor values) = 0;
-  virtual Pending broadcast_from_first(at::Tensor values) = 0;
+  virtual Wait all_gather(RowSets sets) = 0;
+  /// Every rank's row for this one. A rank sends and receives (size - 1) rows, and writes to none.
+  virtual WaitForSums reduce_scatter(RowSets sets, tensor::Pool& pool) = 0;
+};
+
+/// Adds what replicas need. Both work in place.
+class Collectives : public ShardCollectives {
+ public:
+  virtual Wait all_reduce(at::Tensor values) = 0;
+  virtual Wait broadcast_from_first(at::Tensor values) = 0;
 };
 
 /// Connects `members`, who are some of the connection's ranks. Each of them must call it.

@@ -3,6 +3,7 @@
 #include "shardkit/comm/c10d_transport.h"
 #include "shardkit/comm/environment.h"
 #include "shardkit/comm/gloo_channel.h"
+#include "shardkit/comm/host_collectives.h"
 #include "shardkit/comm/shm_channel.h"
 #include "shardkit/comm/shm_transport.h"
 
@@ -34,6 +35,15 @@ std::string describe_wish(const Connection& connection, TransportKind kind) {
                 ')');
 }
 
+/// Every other rank agrees with this one.
+class SimulatedChannel final : public Channel {
+ public:
+  using Channel::Channel;
+
+ private:
+  std::string fold(std::string mine, const Merge& /*merge*/) override { return mine; }
+};
+
 }  // namespace
 
 std::shared_ptr<MeshState> connect(const Connection& connection) {
@@ -43,11 +53,16 @@ std::shared_ptr<MeshState> connect(const Connection& connection) {
   if (wish == TransportKind::kSharedMemory && !connection.device.is_cpu()) {
     fail("mesh: the shm transport serves CPU ranks, not ", connection.device);
   }
-  check_same_wish(peers, describe_wish(connection, wish));
 
   auto state = std::make_shared<MeshState>();
   state->position = connection.position;
   state->device = connection.device;
+  if (connection.simulated) {
+    state->channel = std::make_shared<SimulatedChannel>(peers.rank, peers.size());
+    state->transport = make_c10d_transport(connection, nullptr);
+    return state;
+  }
+  check_same_wish(peers, describe_wish(connection, wish));
   const auto next_peers = [peers, count = std::make_shared<int>(0)] {
     return peers.under(concat("channel", (*count)++));
   };
@@ -55,7 +70,7 @@ std::shared_ptr<MeshState> connect(const Connection& connection) {
   if (wish != TransportKind::kC10d && connection.device.is_cpu()) {
     std::string obstacle;
     if (auto channel = ShmChannel::join(next_peers(), obstacle)) {
-      state->kind = TransportKind::kSharedMemory;
+      state->transport_name = "shm";
       state->transport = make_shm_transport(channel, connection.position);
       state->channel = channel;
       state->open_channel = [channel] { return channel->sibling(); };
@@ -68,7 +83,12 @@ std::shared_ptr<MeshState> connect(const Connection& connection) {
   }
   state->open_channel = [next_peers, peers] { return open_gloo_channel(next_peers(), peers); };
   state->channel = state->open_channel();
-  state->transport = make_c10d_transport(connection);
+  std::unique_ptr<ShardCollectives> within_replica;
+  if (wish == TransportKind::kAuto && connection.device.is_cpu()) {
+    within_replica = connect_host_collectives(connection, *state->channel);
+    if (within_replica) state->transport_name = "shm+c10d";
+  }
+  state->transport = make_c10d_transport(connection, std::move(within_replica));
   // Rank 0 may host the store, and must not leave while another rank is still connecting.
   state->channel->barrier("mesh");
   return state;

@@ -19,6 +19,8 @@ struct Connection {
   at::Device device = at::kCPU;
   /// For a device that Gloo does not serve well. Its own collectives are used.
   BackendFactory make_backend;
+  /// The other ranks do not exist, as with torch's fake process group. For measuring one rank.
+  bool simulated = false;
 };
 
 /// Chooses the transport and connects it. Every rank must call it.

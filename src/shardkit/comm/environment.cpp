@@ -13,15 +13,16 @@ struct LauncherVariables {
   const char* rank;
   const char* size;
   const char* local_size;
+  const char* local_rank;
 };
 
 // Slurm comes last, since the others may run inside its jobs. SLURM_STEP_NUM_TASKS, unlike
 // SLURM_NTASKS, is not set for a batch script that runs a program without srun.
 constexpr std::array<LauncherVariables, 4> kLaunchers = {{
-    {"RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"},
-    {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"},
-    {"PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"},
-    {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE"},
+    {"RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "LOCAL_RANK"},
+    {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"},
+    {"PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS", "MPI_LOCALRANKID"},
+    {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE", "SLURM_LOCALID"},
 }};
 
 template <typename Number>
@@ -77,6 +78,14 @@ uint16_t master_port() {
 std::string environment_variable(const char* name) {
   const char* value = std::getenv(name);
   return value == nullptr ? "" : value;
+}
+
+int local_rank() {
+  for (const LauncherVariables& launcher : kLaunchers) {
+    if (environment_variable(launcher.size).empty()) continue;
+    return number_variable(launcher.local_rank, 0, 127);
+  }
+  return 0;
 }
 
 Launch read_launch() {

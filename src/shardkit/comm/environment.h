@@ -22,6 +22,9 @@ struct Launch {
 /// Reads the variables of torchrun and `shardkit run`, Open MPI, MPICH or Slurm, in that order.
 Launch read_launch();
 
+/// This rank's number among those on its host, which picks its GPU.
+int local_rank();
+
 /// SHARDKIT_TRANSPORT.
 TransportKind default_transport();
 /// SHARDKIT_TIMEOUT, or else `fallback`.

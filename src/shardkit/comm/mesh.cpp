@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "shardkit/base/wire.h"
+#include "shardkit/comm/accelerator_backend.h"
 #include "shardkit/comm/connect.h"
 #include "shardkit/comm/environment.h"
 #include "shardkit/comm/mesh_state.h"
@@ -52,8 +53,14 @@ Mesh Mesh::from_environment(const MeshOptions& options) {
   const comm::Position position =
       comm::arrange(launch.rank, launch.size, options.replicas, options.shards);
   const auto timeout = options.timeout.count() > 0 ? options.timeout : comm::default_timeout();
-  auto state = comm::connect(
-      {.peers = comm::meet(launch, timeout), .position = position, .kind = options.transport});
+  comm::Connection connection{.position = position, .kind = options.transport};
+  if (at::Device device = options.device; !device.is_cpu()) {
+    if (!device.has_index()) device.set_index(static_cast<at::DeviceIndex>(comm::local_rank()));
+    connection.device = device;
+    connection.make_backend = comm::use_accelerator(device);
+  }
+  connection.peers = comm::meet(launch, timeout);
+  auto state = comm::connect(connection);
   LivingMeshes& meshes = living_meshes();
   const std::scoped_lock lock(meshes.mutex);
   std::erase_if(meshes.states, [](const auto& other) { return other.expired(); });
@@ -88,8 +95,12 @@ int Mesh::shards() const {
   return state_->position.shards;
 }
 
+at::Device Mesh::device() const {
+  return state_->device;
+}
+
 std::string_view Mesh::transport() const {
-  return state_->kind == TransportKind::kSharedMemory ? "shm" : "c10d";
+  return state_->transport_name;
 }
 
 void Mesh::barrier() const {

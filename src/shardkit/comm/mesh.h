@@ -27,6 +27,8 @@ struct MeshOptions {
   TransportKind transport = TransportKind::kAuto;
   /// How long a rank waits for another. 0 means SHARDKIT_TIMEOUT, in seconds, or else 10 minutes.
   std::chrono::milliseconds timeout{0};
+  /// Where models compute. `at::kCUDA` is the GPU with this rank's number on its host.
+  at::Device device = at::kCPU;
 };
 
 /// The ranks that train one model together. Copies share one set of connections, which lasts while
@@ -43,7 +45,8 @@ class Mesh {
   [[nodiscard]] int size() const;
   [[nodiscard]] int replicas() const;
   [[nodiscard]] int shards() const;
-  /// "shm" or "c10d".
+  [[nodiscard]] at::Device device() const;
+  /// "shm", "c10d", or "shm+c10d" for shared memory within each host and c10d between them.
   [[nodiscard]] std::string_view transport() const;
 
   // Every rank must make these calls. They are meant for small things, such as a loss.

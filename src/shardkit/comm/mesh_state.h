@@ -13,7 +13,7 @@ namespace shardkit::comm {
 struct MeshState {
   Position position;
   at::Device device = at::kCPU;
-  TransportKind kind = TransportKind::kC10d;
+  std::string_view transport_name = "c10d";
   std::shared_ptr<Channel> channel;
   std::shared_ptr<Transport> transport;
   /// Opens another channel between the same ranks. Every rank must call it.

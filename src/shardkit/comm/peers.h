@@ -19,9 +19,9 @@ struct Peers {
 
   [[nodiscard]] int size() const { return static_cast<int>(job_ranks.size()); }
 
-  /// The same ranks, or those of them in `members`, with keys of their own.
+  /// The same ranks, or some that include this one, with keys of their own.
   [[nodiscard]] Peers under(const std::string& name) const;
-  [[nodiscard]] Peers subset(const std::string& name, const std::vector<int>& members) const;
+  [[nodiscard]] Peers evenly_spaced(const std::string& name, int first, int count, int stride) const;
 
   /// "rank 2", for members of this set.
   [[nodiscard]] std::string name(std::vector<int> members) const;

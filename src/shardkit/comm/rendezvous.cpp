@@ -79,11 +79,11 @@ Peers Peers::under(const std::string& name) const {
   return peers;
 }
 
-Peers Peers::subset(const std::string& name, const std::vector<int>& members) const {
-  Peers peers = under(concat(name, '/', members.front()));
-  peers.rank = static_cast<int>(std::ranges::find(members, rank) - members.begin());
+Peers Peers::evenly_spaced(const std::string& name, int first, int count, int stride) const {
+  Peers peers = under(concat(name, '/', first));
+  peers.rank = (rank - first) / stride;
   peers.job_ranks.clear();
-  for (const int member : members) peers.job_ranks.push_back(job_ranks.at(member));
+  for (int i = 0; i < count; ++i) peers.job_ranks.push_back(job_ranks.at(first + i * stride));
   return peers;
 }
 

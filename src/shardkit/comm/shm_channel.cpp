@@ -27,20 +27,6 @@ constexpr size_t kLetterBytes = size_t{64} << 10;
 /// About what falling asleep and being woken would cost.
 constexpr std::chrono::microseconds kSpinTime{100};
 
-/// Equal for processes that see each other in /proc. Network namespaces count as hosts.
-std::string host_identity() {
-  std::string identity;
-  std::ifstream("/proc/sys/kernel/random/boot_id") >> identity;
-  for (const char* space : {"/proc/self/ns/pid", "/proc/self/ns/net"}) {
-    struct stat status{};
-    stat(space, &status);
-    identity += concat(':', status.st_ino);
-  }
-  std::array<char, HOST_NAME_MAX + 1> name{};
-  gethostname(name.data(), HOST_NAME_MAX);
-  return identity + name.data();
-}
-
 int usable_cores() {
   cpu_set_t cores;
   return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
@@ -53,6 +39,19 @@ struct flock life_lock(int rank) {
 }
 
 }  // namespace
+
+std::string host_identity() {
+  std::string identity;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> identity;
+  for (const char* space : {"/proc/self/ns/pid", "/proc/self/ns/net"}) {
+    struct stat status{};
+    stat(space, &status);
+    identity += concat(':', status.st_ino);
+  }
+  std::array<char, HOST_NAME_MAX + 1> name{};
+  gethostname(name.data(), HOST_NAME_MAX);
+  return identity + name.data();
+}
 
 struct alignas(64) ShmChannel::Board {
   enum Verdict : uint32_t { kNone, kBeingWritten, kWritten };
@@ -200,7 +199,13 @@ void ShmChannel::wait(const std::function<bool()>& ready, const std::function<bo
     }
     const std::string reason = trouble(awaited, now > start + peers_.timeout);
     // A rank may have done its part just before it left.
-    if (!reason.empty() && !ready()) throw PeerError(break_off(reason));
+    if (!reason.empty() && !ready()) {
+      throw PeerError(break_off(roll_call_ ? roll_call_->hold("") : reason));
+    }
+    // Short waits are usual, and must not load the store.
+    if (roll_call_ && now > start + 10 * kPollInterval && roll_call_->has_begun()) {
+      throw PeerError(break_off(roll_call_->hold("")));
+    }
   }
 }
 

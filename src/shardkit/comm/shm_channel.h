@@ -2,14 +2,19 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "shardkit/base/channel.h"
 #include "shardkit/comm/peers.h"
+#include "shardkit/comm/roll_call.h"
 #include "shardkit/comm/segment.h"
 
 namespace shardkit::comm {
+
+/// Equal for processes that see each other in /proc. Network namespaces count as hosts.
+std::string host_identity();
 
 /// A channel through shared memory, which also lets the ranks of a host wait for each other.
 class ShmChannel final : public Channel {
@@ -21,6 +26,9 @@ class ShmChannel final : public Channel {
 
   /// Another channel between the same ranks. Every rank must call it.
   std::shared_ptr<ShmChannel> sibling();
+
+  /// For ranks that are a part of a mesh: the one that they wait for may be waiting for a host.
+  void answer_roll_calls(const Peers& everybody) { roll_call_.emplace(everybody); }
 
   /// Blocks until `ready()`. Whoever may have made it true calls `notify`. `awaited(rank)` says
   /// which ranks could; PeerError is thrown if one of them is gone, or at the timeout.
@@ -47,6 +55,7 @@ class ShmChannel final : public Channel {
   std::shared_ptr<std::byte> memory_;
   uint64_t round_ = 0;
   bool crowded_;  ///< There are more ranks than cores, so spinning would only delay them.
+  std::optional<RollCall> roll_call_;
   std::string broken_;
 };
 

@@ -1,5 +1,7 @@
 #include "shardkit/comm/shm_transport.h"
 
+#include <c10/util/accumulate.h>
+
 #include <cstring>
 #include <utility>
 
@@ -17,6 +19,13 @@ class ShmTransport final : public Transport, public std::enable_shared_from_this
   std::unique_ptr<Bank> allocate(BankSpec spec, std::shared_ptr<tensor::Pool> pool) override;
 
   [[nodiscard]] bool gathers_locally() const override { return true; }
+
+  [[nodiscard]] int64_t elements_sent(const tensor::Split& split,
+                                      bool /*across_replicas*/) const override {
+    const int64_t copy =
+        split.is_scalar() ? position.shards : c10::multiply_integers(split.shape());
+    return position.replicas * copy - split.numel(position.shard());
+  }
 
   void settle() override {
     if (const auto ring = ring_.lock()) ring->drain();
@@ -39,7 +48,7 @@ class FinishedGather final : public Gather {
   explicit FinishedGather(std::vector<at::DataPtr> wholes) : wholes_(std::move(wholes)) {}
 
   std::vector<at::DataPtr> take() override { return std::move(wholes_); }
-  void discard() override {}
+  void wait() override {}
 
  private:
   std::vector<at::DataPtr> wholes_;

@@ -22,6 +22,9 @@ struct Position {
   [[nodiscard]] int shard() const { return rank % shards; }
 };
 
+/// Small units are gathered and reduced together, up to about this many bytes of whole parameters.
+inline const int64_t kBucketBytes = getenv("BB") ? atol(getenv("BB")) << 10 : int64_t{8} << 20;
+
 struct ParamSpec {
   tensor::Split split;
   at::ScalarType dtype;          ///< Of the shard and its gradient.
@@ -32,6 +35,7 @@ struct ParamSpec {
 struct BankSpec {
   std::vector<ParamSpec> params;
   at::Device home = at::kCPU;  ///< Where the shards rest. Wholes lie on the transport's device.
+  bool pin_memory = true;      ///< If the two differ.
   /// If not 0, groups of this many ranks keep one copy between them from forward to backward.
   int keep_across = 0;
 };
@@ -47,10 +51,10 @@ enum class GatherFor : uint8_t {
 class Gather {
  public:
   virtual ~Gather() = default;
-  /// Waits, and returns each whole parameter's memory.
+  /// Every rank must call it, whether or not it goes on to take the result.
+  virtual void wait() = 0;
+  /// Each whole parameter's memory.
   virtual std::vector<at::DataPtr> take() = 0;
-  /// Waits, for a rank that only takes part.
-  virtual void discard() = 0;
 };
 
 /// "Sum these gradients over all ranks into these shards." Every rank lists the same parameters.
@@ -80,6 +84,7 @@ class Bank {
   /// Gives all replicas the first one's shards.
   virtual void copy_first_replica() = 0;
 
+  /// The gather may wait for others until `Transport::send_gathers`.
   virtual std::unique_ptr<Gather> start_gather(GatherFor purpose) = 0;
   /// The memory of the last gather is no longer in use.
   virtual void released() {}
@@ -102,6 +107,12 @@ class Transport {
   /// between the agreements that open and close a pass.
   [[nodiscard]] virtual bool gathers_locally() const = 0;
 
+  /// How many this rank sends to reduce one parameter.
+  [[nodiscard]] virtual int64_t elements_sent(const tensor::Split& split,
+                                              bool across_replicas) const = 0;
+
+  /// Sends the gathers that have been started, together. They can be taken only after it.
+  virtual void send_gathers() {}
   /// Completes the reductions that have been started.
   virtual void settle() = 0;
   /// The reductions in flight will not touch their targets. It does not communicate.

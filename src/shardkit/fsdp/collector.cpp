@@ -14,6 +14,24 @@ namespace {
 
 namespace autograd = torch::autograd;
 
+[[noreturn]] void refuse_compiled_autograd() {
+  fail("compiled autograd is not supported through sharded modules, whose backward gathers and "
+       "frees weights as it goes; turn it off, and torch.compile will still compile backward");
+}
+
+/// Whether the running backward needs the leaf whose node this is.
+bool is_wanted(autograd::Node* gate) {
+  const auto* plan = autograd::get_current_graph_task_exec_info();
+  if (plan == nullptr || plan->empty()) return true;
+  const auto entry = plan->find(gate);
+  if (entry == plan->end()) return false;
+  if (entry->second.captures_ != nullptr) {
+    fail("autograd.grad cannot return the gradient of a sharded parameter, which exists only ",
+         "once backward has ended; call backward() and read its grad");
+  }
+  return entry->second.needed_;
+}
+
 /// Accumulates what the loss gives a leaf directly, as a penalty on the weights does. Unlike
 /// AccumulateGrad, it does not call the leaf's hooks for the nothing that a collector passes on.
 class LeafGate final : public autograd::AccumulateGrad {
@@ -48,28 +66,43 @@ class Collector final : public autograd::Node {
   }
 
   std::string name() const override { return "shardkit::CollectGradient"; }
+  void compiled_args(torch::dynamo::autograd::CompiledNodeArgs& /*args*/) const override {
+    refuse_compiled_autograd();
+  }
 
  private:
   autograd::variable_list apply(autograd::variable_list&& gradients) override {
-    if (is_captured()) {
-      fail("autograd.grad cannot return the gradient of a sharded parameter, which exists only ",
-           "once backward has ended; call backward() and read its grad");
-    }
-    if (gradients[0].defined()) {
+    if (is_wanted(next_edge(0).function.get()) && gradients[0].defined()) {
       collect_(std::move(gradients[0]));
       static_cast<LeafGate&>(*next_edge(0).function).collected = true;
     }
     return {at::Tensor()};
   }
 
-  bool is_captured() const {
-    const auto* plan = autograd::get_current_graph_task_exec_info();
-    if (plan == nullptr || plan->empty()) return false;
-    const auto leaf = plan->find(next_edge(0).function.get());
-    return leaf != plan->end() && leaf->second.captures_ != nullptr;
+  std::function<void(at::Tensor)> collect_;
+};
+
+class Junction final : public autograd::Node {
+ public:
+  explicit Junction(const at::Tensor& stand_in) : Node(/*sequence_nr=*/UINT64_MAX) {
+    add_input_metadata(stand_in);
   }
 
-  std::function<void(at::Tensor)> collect_;
+  std::string name() const override { return "shardkit::Junction"; }
+  void compiled_args(torch::dynamo::autograd::CompiledNodeArgs& /*args*/) const override {
+    refuse_compiled_autograd();
+  }
+
+  /// The graph became its parent before it ran, and `set_next_edges` refuses such a node.
+  void connect(autograd::edge_list edges) { next_edges_ = std::move(edges); }
+
+ private:
+  autograd::variable_list apply(autograd::variable_list&& /*gradients*/) override {
+    for (const autograd::Edge& edge : next_edges()) {
+      static_cast<LeafGate&>(*edge.function).collected = is_wanted(edge.function.get());
+    }
+    return autograd::variable_list(num_outputs());
+  }
 };
 
 class CallingHook final : public autograd::FunctionPreHook {
@@ -79,6 +112,9 @@ class CallingHook final : public autograd::FunctionPreHook {
   autograd::variable_list operator()(const autograd::variable_list& gradients) override {
     hook_();
     return gradients;
+  }
+  void compiled_args(torch::dynamo::autograd::CompiledNodeArgs& /*args*/) const override {
+    refuse_compiled_autograd();
   }
 
  private:
@@ -104,15 +140,20 @@ c10::weak_intrusive_ptr<Node> weaken(const c10::intrusive_ptr<Node>& node) {
   return c10::weak_intrusive_ptr<Node>(node);
 }
 
-}  // namespace
-
-NodePtr divert_gradient(const at::Tensor& whole, const at::Tensor& leaf,
-                        std::function<void(at::Tensor)> collect) {
+NodePtr gate_of(const at::Tensor& leaf) {
   NodePtr gate = autograd::impl::try_get_grad_accumulator(leaf);
   if (dynamic_cast<LeafGate*>(gate.get()) == nullptr) {
     gate = make_node<LeafGate>(leaf);
     autograd::impl::set_grad_accumulator(leaf, weaken(gate));
   }
+  return gate;
+}
+
+}  // namespace
+
+NodePtr divert_gradient(const at::Tensor& whole, const at::Tensor& leaf,
+                        std::function<void(at::Tensor)> collect) {
+  NodePtr gate = gate_of(leaf);
   NodePtr node = autograd::impl::try_get_grad_accumulator(whole);
   if (dynamic_cast<Collector*>(node.get()) != nullptr && node->next_edge(0).function == gate) {
     return node;
@@ -121,6 +162,28 @@ NodePtr divert_gradient(const at::Tensor& whole, const at::Tensor& leaf,
   node->add_next_edge({std::move(gate), 0});
   autograd::impl::set_grad_accumulator(whole, weaken(node));
   return node;
+}
+
+NodePtr make_junction(const at::Tensor& stand_in) {
+  NodePtr node = make_node<Junction>(stand_in);
+  autograd::impl::set_grad_accumulator(stand_in, weaken(node));
+  return node;
+}
+
+void connect_junction(const NodePtr& junction, const std::vector<at::Tensor>& leaves) {
+  autograd::edge_list edges;
+  for (const at::Tensor& leaf : leaves) {
+    if (leaf.requires_grad()) edges.emplace_back(gate_of(leaf), 0);
+  }
+  static_cast<Junction&>(*junction).connect(std::move(edges));
+}
+
+bool autograd_is_running() {
+  return autograd::get_current_graph_task_id() != -1;
+}
+
+bool backward_wants(const at::Tensor& leaf) {
+  return leaf.requires_grad() && is_wanted(autograd::impl::try_get_grad_accumulator(leaf).get());
 }
 
 void before_node(const NodePtr& node, std::function<void()> hook) {

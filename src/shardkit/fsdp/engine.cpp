@@ -8,13 +8,6 @@
 #include <utility>
 
 namespace shardkit::fsdp {
-namespace {
-
-bool autograd_is_running() {
-  return torch::autograd::get_current_graph_task_id() != -1;
-}
-
-}  // namespace
 
 std::shared_ptr<Engine> Engine::of(comm::MeshState& mesh) {
   if (!mesh.engine) mesh.engine = std::make_shared<Engine>(mesh);
@@ -27,7 +20,7 @@ Engine::Engine(const comm::MeshState& mesh)
 std::shared_ptr<Group> Engine::make_group(const std::string& name, std::vector<ParamInit> params,
                                           const GroupOptions& options) {
   const std::scoped_lock lock(mutex_);
-  close_failed_backward();
+  close_failed_pass();
   Group::Site site = site_;
   site.pool = pool_.lock();
   if (!site.pool) pool_ = site.pool = std::make_shared<tensor::Pool>();
@@ -63,7 +56,7 @@ void Engine::open(Traffic::Opening opening) {
 
 void Engine::open_forward(Unit& root, comm::GatherFor purpose) {
   if (phase_ == Phase::kBackward) abandon_backward();
-  close_failed_backward();
+  close_failed_pass();
   const bool for_user = purpose == comm::GatherFor::kUser;
   const auto groups = for_user ? root.groups() : root.groups_in_tree();
   open({.operation = concat(for_user ? "unshard" : "forward", " of unit ", quote(root.name()), " #",
@@ -85,6 +78,7 @@ void Engine::close_forward() {
   phase_ = Phase::kIdle;
   const std::unique_ptr<Traffic> traffic = std::move(traffic_);
   if (!traffic->is_derailed()) traffic->close({});
+  if (const auto root = root_.lock()) root->spend_memory_budget(pass_number_);
 }
 
 /// For a unit that is called inside another without being part of it.
@@ -120,9 +114,7 @@ void Engine::pin(Running& running, bool with_gradients) {
   }
 }
 
-std::shared_ptr<Call> Engine::enter(Unit& unit) {
-  const std::scoped_lock lock(mutex_);
-  const bool with_gradients = at::GradMode::is_enabled();
+std::shared_ptr<Call> Engine::begin_call(Unit& unit, bool with_gradients) {
   if (forward_stack_.empty() && autograd_is_running()) {
     join_backward(unit.shared_from_this());  // Activation checkpointing is recomputing.
   } else if (forward_stack_.empty()) {
@@ -133,11 +125,22 @@ std::shared_ptr<Call> Engine::enter(Unit& unit) {
                                           .begin = ++clock_,
                                           .first_node = at::sequence_number::peek()});
   forward_stack_.push_back({call, unit.shared_from_this()});
+  return call;
+}
+
+std::shared_ptr<Call> Engine::enter(Unit& unit) {
+  const std::scoped_lock lock(mutex_);
+  const bool with_gradients = at::GradMode::is_enabled();
+  std::shared_ptr<Call> call = begin_call(unit, with_gradients);
   try {
     for (const auto& group : unit.groups()) {
       if (phase_ == Phase::kForward) admit(*group);
       const bool first =
           with_gradients && std::exchange(group->last_forward, pass_number_) != pass_number_;
+      if (phase_ == Phase::kForward && with_gradients) {
+        group->calls_in_forward = first ? 1 : group->calls_in_forward + 1;
+        group->last_call = call->begin;
+      }
       call->uses.emplace_back(group, first || phase_ == Phase::kBackward);
     }
     pin(forward_stack_.back(), with_gradients);
@@ -196,20 +199,32 @@ void Engine::leave(const std::shared_ptr<Call>& call, const Outputs& outputs) {
                     (backward_may_follow && !running.unit->reshards_after_forward());
   for (const auto& group : running.groups) {
     const auto is_weight = [&](const at::Tensor& t) { return t.defined() && group->backs(t); };
+    if (backward_may_follow && group->kept_by_budget) continue;
     if (keep || std::ranges::any_of(outputs.tensors, is_weight)) continue;
     phase_ == Phase::kBackward ? lingering_.push_back(group) : group->release();
   }
   if (phase_ == Phase::kForward && forward_stack_.empty()) close_forward();
 }
 
+void Engine::give_up(const std::shared_ptr<Call>& call) noexcept {
+  const std::scoped_lock lock(mutex_);
+  const auto is_it = [&](const Running& running) { return running.call == call; };
+  // Calls that a compiled graph entered inside this one may not have been given up yet.
+  while (std::ranges::any_of(forward_stack_, is_it)) {
+    for (const auto& group : pop_call(*forward_stack_.back().call).groups) group->release();
+    if (phase_ != Phase::kForward || !forward_stack_.empty()) continue;
+    traffic_->abandon();
+    phase_ = Phase::kFailed;
+  }
+}
+
 void Engine::unwind(const std::shared_ptr<Call>& call) noexcept {
   const std::scoped_lock lock(mutex_);
   try {
-    for (const auto& group : pop_call(*call).groups) group->release();
-    if (phase_ != Phase::kForward || !forward_stack_.empty()) return;
+    const bool was_forward = phase_ == Phase::kForward;
+    give_up(call);
     // Now and not at the next call: ranks that have not failed yet still need this one.
-    traffic_->abandon();
-    close_forward();
+    if (was_forward) close_failed_pass();
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
     // The first exception says more. A broken channel will report itself at its next use.
   }

@@ -52,6 +52,17 @@ class Engine : public std::enable_shared_from_this<Engine> {
   std::shared_ptr<Call> enter(Unit& unit);
   void leave(const std::shared_ptr<Call>& call, const Outputs& outputs);
   void unwind(const std::shared_ptr<Call>& call) noexcept;
+  /// `unwind` for a destructor: the other ranks are served at the next call.
+  void give_up(const std::shared_ptr<Call>& call) noexcept;
+
+  // For compiled graphs. Wholes and gradients are in the order of the unit's groups.
+
+  /// `enter` without a gather. In backward it does nothing, and returns null.
+  std::shared_ptr<Call> enter_compiled(Unit& unit, bool with_gradients);
+  /// Wholes in memory that is the caller's. Outside a pass, every rank must call it.
+  std::vector<at::Tensor> gather_copies(Unit& unit, bool with_gradients);
+  /// Starts a reduction. The gradients may be undefined, and may be overwritten afterwards.
+  void reduce_copies(Unit& unit, const std::vector<at::Tensor>& gradients);
 
   /// Gathers the unit, and keeps it so until `reshard` or the end of its next call. Outside a pass,
   /// every rank must call it.
@@ -66,13 +77,14 @@ class Engine : public std::enable_shared_from_this<Engine> {
     int task = -1;  ///< In backward, autograd's graph task.
   };
 
-  enum class Phase : uint8_t { kIdle, kForward, kBackward, kFailedBackward };
+  enum class Phase : uint8_t { kIdle, kForward, kBackward, kFailed };
 
   // engine.cpp
   void open(Traffic::Opening opening);
   void open_forward(Unit& root, comm::GatherFor purpose);
   void close_forward();
   void admit(Group& group);
+  std::shared_ptr<Call> begin_call(Unit& unit, bool with_gradients);
   void pin(Running& running, bool with_gradients);
   bool watch_outputs(const std::shared_ptr<Call>& call, const Outputs& outputs);
   Running pop_call(const Call& call);
@@ -87,8 +99,11 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void close_backward();
   /// Puts the modules back in order after an exception. It does not communicate.
   void abandon_backward();
-  /// Serves the ranks that got further in a backward that failed here.
-  void close_failed_backward();
+  /// Serves the ranks that got further in a pass that failed here.
+  void close_failed_pass();
+
+  // engine_compiled.cpp
+  void join_compiled_backward(Unit& unit);
 
   std::recursive_mutex mutex_;
   Group::Site site_;  ///< Without the pool, which the groups own.

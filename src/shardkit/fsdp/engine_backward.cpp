@@ -54,7 +54,7 @@ void Engine::join_backward(const std::shared_ptr<Unit>& root) {
 }
 
 void Engine::open_backward(const std::shared_ptr<Unit>& root) {
-  close_failed_backward();
+  close_failed_pass();
   std::string edited;
   for (const auto& group : living_groups()) {
     if (group->review_pending()) edited = group->name();
@@ -102,10 +102,12 @@ void Engine::finish_calls(const std::function<bool(const Running&)>& is_done) {
     if (!is_done(in_backward_[i])) continue;
     const Running done = std::move(in_backward_[i]);
     in_backward_.erase(in_backward_.begin() + static_cast<ptrdiff_t>(i));
-    for (const auto& group : done.groups) {
-      if (group->is_held()) group->hold(false);
-      group->unpin();
-      if (group->settings.reshard_after_backward) group->release();
+    for (size_t g = 0; g < done.groups.size(); ++g) {
+      Group& group = *done.groups[g];
+      if (group.is_held()) group.hold(false);
+      group.unpin();
+      const bool needed_again = group.kept_by_budget && !done.call->uses[g].second;
+      if (group.settings.reshard_after_backward && !needed_again) group.release();
     }
     for (size_t g = 0; g < done.groups.size(); ++g) {
       if (done.call->uses[g].second) traffic_->reduce(*done.groups[g]);
@@ -151,7 +153,7 @@ void Engine::close_backward() {
 }
 
 void Engine::abandon_backward() {
-  phase_ = Phase::kFailedBackward;
+  phase_ = Phase::kFailed;
   traffic_->abandon();
   for (const Running& running : std::exchange(in_backward_, {})) {
     for (const auto& group : running.groups) {
@@ -163,8 +165,8 @@ void Engine::abandon_backward() {
   for (const auto& group : living_groups()) group->abandon_gradients();
 }
 
-void Engine::close_failed_backward() {
-  if (phase_ != Phase::kFailedBackward) return;
+void Engine::close_failed_pass() {
+  if (phase_ != Phase::kFailed) return;
   phase_ = Phase::kIdle;
   const std::unique_ptr<Traffic> traffic = std::move(traffic_);
   if (!traffic->is_derailed()) traffic->close({true});

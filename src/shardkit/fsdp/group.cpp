@@ -92,7 +92,8 @@ void Group::adopt() {
 }
 
 void Group::allocate() {
-  comm::BankSpec spec{.home = home(), .keep_across = options_.keep_across};
+  comm::BankSpec spec{.home = home(), .pin_memory = options_.pin_memory, .keep_across = options_.keep_across};
+  whole_bytes_ = foreign_bytes_ = 0;
   for (Param& param : params_) {
     const at::ScalarType dtype = param.face->leaf().scalar_type();
     const bool cast = c10::isFloatingType(dtype);
@@ -101,6 +102,10 @@ void Group::allocate() {
                   cast ? options_.reduce_dtype.value_or(compute) : dtype};
     spec.params.push_back(param.spec);
     make_whole(param, compute);
+    const auto bytes = static_cast<int64_t>(param.blank.nbytes());
+    whole_bytes_ += bytes;
+    foreign_bytes_ +=
+        bytes - param.spec.split.numel(site_.position.shard()) * param.blank.element_size();
   }
   bank_ = site_.transport->allocate(std::move(spec), site_.pool);
 }
@@ -132,6 +137,52 @@ bool Group::backs(const at::Tensor& tensor) const {
   return tensor.has_storage() && std::ranges::any_of(params_, [&](const Param& param) {
            return tensor.is_alias_of(param.blank);
          });
+}
+
+void Group::append_leaves(std::vector<at::Tensor>& leaves) const {
+  for (const Param& param : params_) leaves.push_back(param.face->leaf());
+}
+
+void Group::append_wholes(std::vector<at::Tensor>& wholes) const {
+  for (const Param& param : params_) wholes.push_back(param.whole);
+}
+
+std::unique_ptr<comm::Gather> Group::start_gather(comm::GatherFor purpose) {
+  ++costs.gathers;
+  if (!site_.transport->gathers_locally()) costs.bytes_gathered += foreign_bytes_;
+  return bank().start_gather(purpose);
+}
+
+std::vector<at::Tensor> Group::copies(comm::Gather* gather) const {
+  std::vector<at::DataPtr> memory = gather ? gather->take() : std::vector<at::DataPtr>();
+  std::vector<at::Tensor> wholes;
+  for (size_t i = 0; i < params_.size(); ++i) {
+    const at::Tensor& blank = params_[i].blank;
+    wholes.push_back(gather ? tensor::over(std::move(memory[i]), blank.sizes(), blank.scalar_type())
+                            : blank.clone());
+  }
+  return wholes;
+}
+
+void Group::check_unchanged_since_forward(bool in_backward) {
+  int64_t versions = 0;
+  for (const Param& param : params_) versions += tensor::version_of(param.face->leaf());
+  if (!in_backward) {
+    versions_in_forward_ = versions;
+  } else if (versions != versions_in_forward_) {
+    fail("backward: a parameter of unit ", quote(name_), " has been modified by an inplace ",
+         "operation since forward; run forward again");
+  }
+}
+
+UnitSummary Group::summary(bool reset) {
+  UnitSummary summary = reset ? std::exchange(costs, {}) : costs;
+  summary.name = name_;
+  summary.whole_bytes = whole_bytes_;
+  for (const Param& param : params_) {
+    if (param.shard.defined()) summary.shard_bytes += static_cast<int64_t>(param.shard.nbytes());
+  }
+  return summary;
 }
 
 void Group::fill(comm::Gather& gather) {

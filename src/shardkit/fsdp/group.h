@@ -11,6 +11,7 @@
 #include "shardkit/fsdp/collector.h"
 #include "shardkit/fsdp/face.h"
 #include "shardkit/fsdp/gradient.h"
+#include "shardkit/fsdp/summary.h"
 
 namespace shardkit::fsdp {
 
@@ -25,7 +26,9 @@ struct GroupOptions {
   std::optional<at::ScalarType> param_dtype;
   std::optional<at::ScalarType> reduce_dtype;
   bool offload = false;  ///< Shards rest on the CPU.
-  int keep_across = 0;   ///< See BankSpec.
+  // See BankSpec.
+  bool pin_memory = true;
+  int keep_across = 0;
 };
 
 /// The parameters that one `fully_shard` call took, which are gathered and reduced together. It
@@ -69,12 +72,22 @@ class Group {
   /// Has the next `inspect` ask for adoption, which makes replicas and scalars agree.
   void distrust() { trusted_ = false; }
 
+  void append_leaves(std::vector<at::Tensor>& leaves) const;
+
   // Wholes.
 
   [[nodiscard]] comm::Bank& bank() const;
   [[nodiscard]] bool is_gathered() const { return gathered_; }
   [[nodiscard]] bool backs(const at::Tensor& tensor) const;
+  void append_wholes(std::vector<at::Tensor>& wholes) const;
+  [[nodiscard]] int64_t whole_bytes() const { return whole_bytes_; }
+  /// Counts it in the summary too.
+  std::unique_ptr<comm::Gather> start_gather(comm::GatherFor purpose);
   void fill(comm::Gather& gather);
+  /// Wholes that the group does not keep: the gather's, or with none, clones of its own.
+  [[nodiscard]] std::vector<at::Tensor> copies(comm::Gather* gather) const;
+  /// Autograd cannot know that a copy gathered for backward must equal the one for forward.
+  void check_unchanged_since_forward(bool in_backward);
   /// Frees the wholes, unless they are pinned or held.
   void release();
   /// Frees wholes that an optimizer may have outdated since they were gathered.
@@ -91,6 +104,8 @@ class Group {
   // Gradients.
 
   void collect(size_t param, at::Tensor gradient);
+  /// For a gradient whose memory the caller will reuse.
+  void collect_copy(size_t param, const at::Tensor& gradient);
   /// Returns whether a pending gradient was edited in place.
   bool review_pending();
   [[nodiscard]] bool needs_reduce();
@@ -102,10 +117,17 @@ class Group {
   bool commit(const std::vector<bool>& marks, std::vector<at::Tensor>& complete);
   void abandon_gradients();
 
+  UnitSummary summary(bool reset);
+
   Settings settings;
+  UnitSummary costs;  ///< The counters of the summary.
   // The engine's numbers of passes.
   uint64_t last_inspected = 0;
   uint64_t last_forward = 0;  ///< With gradients.
+  // In that forward.
+  int calls_in_forward = 0;
+  uint64_t last_call = 0;
+  bool kept_by_budget = false;
 
  private:
   struct Param {
@@ -143,6 +165,9 @@ class Group {
   Site site_;
   std::vector<Param> params_;
   std::unique_ptr<comm::Bank> bank_;
+  int64_t whole_bytes_ = 0;
+  int64_t foreign_bytes_ = 0;  ///< The part of them that other ranks hold.
+  int64_t versions_in_forward_ = 0;
   bool trusted_ = false;
   bool gathered_ = false;
   bool kept_after_backward_ = false;

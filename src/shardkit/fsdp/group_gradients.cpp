@@ -17,6 +17,11 @@ void Group::collect(size_t index, at::Tensor gradient) {
   param.gradient.collect(std::move(plain), param.spec.reduce_dtype);
 }
 
+void Group::collect_copy(size_t index, const at::Tensor& gradient) {
+  const at::ScalarType dtype = params_[index].spec.reduce_dtype;
+  collect(index, site_.pool->empty(gradient.sizes(), dtype, gradient.device()).copy_(gradient));
+}
+
 bool Group::review_pending() {
   bool edited = false;
   for (size_t i = 0; i < params_.size(); ++i) {
@@ -52,7 +57,10 @@ void Group::start_reduce(bool across_replicas, bool contribute) {
                                   ? param.gradient.take(*param.face, param.shard, *site_.pool)
                                   : comm::Reduction::Item());
     reduction.items.back().param = i;
+    costs.bytes_reduced += site_.transport->elements_sent(param.spec.split, across_replicas) *
+                           static_cast<int64_t>(c10::elementSize(param.spec.reduce_dtype));
   }
+  ++costs.reductions;
   reduced_across_ = contribute && across_replicas;
   bank().start_reduce(std::move(reduction));
 }

@@ -92,8 +92,8 @@ class ShardedModuleBase::Survey {
       problem = quote(name) +
                 " was sharded by a call whose result is gone; register and call "
                 "what fully_shard returns";
-    } else if (!tensor.is_cpu() || tensor.layout() != at::kStrided || !tensor.is_leaf()) {
-      problem = quote(name) + " must be a dense leaf tensor on the CPU";
+    } else if (tensor.is_meta() || tensor.layout() != at::kStrided || !tensor.is_leaf()) {
+      problem = quote(name) + " must be a dense leaf tensor with values";
     }
   }
 
@@ -121,7 +121,7 @@ ShardedModuleBase::ShardedModuleBase(std::shared_ptr<Module> inner, const Mesh& 
     }
     tensor::Split split(found.tensor.sizes().vec(), 0, position.shards);
     auto face = std::make_shared<ModuleFace>(
-        found.tensor, split.shard_of(found.tensor.detach(), position.shard()));
+        found.tensor, split.shard_of(found.tensor.detach(), position.shard()).to(mesh.device()));
     face->add_slots(found.slots);
     const bool first_copy = split.is_scalar() ? position.rank == 0 : position.replica() == 0;
     comm::set_placement(face->leaf(),
@@ -135,6 +135,9 @@ ShardedModuleBase::ShardedModuleBase(std::shared_ptr<Module> inner, const Mesh& 
   for (const auto& [whole, face] : taken) {
     owners().set(whole, {unit_, face});
     owners().set(face->leaf(), {unit_, face});
+  }
+  for (const at::Tensor& buffer : inner_->buffers()) {
+    if (buffer.defined() && buffer.device() != mesh.device()) buffer.set_data(buffer.to(mesh.device()));
   }
   Module::operator=(*inner_);
 }
@@ -158,6 +161,19 @@ void ShardedModuleBase::set_reshard_after_forward(bool reshard, bool recurse) {
 void ShardedModuleBase::set_reshard_after_backward(bool reshard, bool recurse) {
   unit_->for_each(
       recurse, [&](fsdp::Unit& unit) { unit.group().settings.reshard_after_backward = reshard; });
+}
+
+void ShardedModuleBase::set_memory_budget(int64_t bytes) {
+  unit_->set_memory_budget(bytes);
+}
+
+std::vector<UnitSummary> ShardedModuleBase::summary(bool reset) {
+  std::vector<UnitSummary> units;
+  std::unordered_set<const fsdp::Unit*> seen;
+  unit_->for_each(/*recurse=*/true, [&](const fsdp::Unit& unit) {
+    if (seen.insert(&unit).second) units.push_back(unit.group().summary(reset));
+  });
+  return units;
 }
 
 void ShardedModuleBase::unshard() {

@@ -9,6 +9,7 @@
 
 #include "shardkit/comm/mesh.h"
 #include "shardkit/fsdp/options.h"
+#include "shardkit/fsdp/summary.h"
 
 namespace shardkit {
 
@@ -31,6 +32,13 @@ class ShardedModuleBase : public torch::nn::Module {
   void set_reshard_after_forward(bool reshard, bool recurse = true);
   /// Staying gathered between microbatches saves a gather for each.
   void set_reshard_after_backward(bool reshard, bool recurse = true);
+
+  /// For the outermost unit: up to `bytes` of weights stay gathered from forward to backward, those
+  /// that save the most traffic. They are chosen anew after each forward, for the next.
+  void set_memory_budget(int64_t bytes);
+
+  /// What this unit and those inside it have cost this rank. `reset` starts the counts again.
+  std::vector<UnitSummary> summary(bool reset = false);
 
   /// Gathers this unit's own parameters, so that its module's members can be read. It lasts until
   /// `reshard` or the next call. Every rank must call it.

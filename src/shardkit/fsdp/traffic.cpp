@@ -5,6 +5,7 @@
 #include <c10/core/InferenceMode.h>
 
 #include <algorithm>
+#include <chrono>
 #include <utility>
 
 #include "shardkit/base/wire.h"
@@ -62,6 +63,21 @@ class OwnWork {
   at::NoGradGuard no_grad_;
 };
 
+/// Adds its lifetime to a counter.
+class Stopwatch {
+ public:
+  explicit Stopwatch(double& seconds) : seconds_(seconds) {}
+  Stopwatch(const Stopwatch&) = delete;
+  Stopwatch& operator=(const Stopwatch&) = delete;
+  ~Stopwatch() { seconds_ += std::chrono::duration<double>(Clock::now() - start_).count(); }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  double& seconds_;
+  Clock::time_point start_ = Clock::now();
+};
+
 }  // namespace
 
 Traffic::Traffic(Opening opening, Channel& channel, comm::Transport& transport,
@@ -71,6 +87,7 @@ Traffic::Traffic(Opening opening, Channel& channel, comm::Transport& transport,
       find_group_(std::move(find_group)),
       purpose_(opening.purpose),
       script_(opening.script) {
+  RECORD_USER_SCOPE("shardkit::open_pass");
   Greeting mine{.prefetch = opening.prefetch, .purpose = opening.purpose};
   const auto is_alive = [&](const auto& line) { return retain(line.op.group) != nullptr; };
   if (std::ranges::all_of(script_->lines, is_alive)) mine.script = script_->fingerprint();
@@ -96,7 +113,8 @@ Traffic::Traffic(Opening opening, Channel& channel, comm::Transport& transport,
       all.script == 0 ? schedule::Script() : *script_,
       schedule::Pass::Options{
           "the course of " + opening.operation,
-          backward ? schedule::Direction::kBackward : schedule::Direction::kForward, all.prefetch},
+          backward ? schedule::Direction::kBackward : schedule::Direction::kForward, all.prefetch,
+ comm::kBucketBytes},
       channel_, static_cast<Performer&>(*this));
 }
 
@@ -114,15 +132,31 @@ Group* Traffic::retain(uint32_t id) {
   return group.get();
 }
 
+std::unique_ptr<comm::Gather> Traffic::obtain(Group& group, comm::GatherFor local_purpose) {
+  if (transport_.gathers_locally()) return group.start_gather(local_purpose);
+  need({Op::Kind::kGather, group.id()});
+  return std::move(reached_);
+}
+
 void Traffic::gather(Group& group) {
   if (group.is_gathered()) return;
-  if (!transport_.gathers_locally()) return need({Op::Kind::kGather, group.id()});
   const OwnWork own_work;
-  group.fill(*group.bank().start_gather(purpose_));
+  const Stopwatch stopwatch(group.costs.gather_seconds);
+  RECORD_USER_SCOPE("shardkit::gather " + group.name());
+  group.fill(*obtain(group, purpose_));
+}
+
+std::vector<at::Tensor> Traffic::gather_copies(Group& group) {
+  const OwnWork own_work;
+  const Stopwatch stopwatch(group.costs.gather_seconds);
+  RECORD_USER_SCOPE("shardkit::gather " + group.name());
+  return group.copies(group.is_gathered() ? nullptr : obtain(group, comm::GatherFor::kUser).get());
 }
 
 void Traffic::reduce(Group& group) {
   if (!group.needs_reduce()) return;
+  const Stopwatch stopwatch(group.costs.reduce_seconds);
+  RECORD_USER_SCOPE("shardkit::reduce " + group.name());
   need({group.settings.across_replicas ? Op::Kind::kReduce : Op::Kind::kReduceWithinReplica,
         group.id()});
 }
@@ -139,6 +173,10 @@ void Traffic::need(Op op) {
 std::vector<bool> Traffic::close(const std::vector<bool>& marks) {
   derailed_ = true;  // Whether or not it succeeds, it cannot be tried again.
   const OwnWork own_work;
+  // What is left to wait for is the last reduction.
+  double unattributed = 0;
+  const Stopwatch stopwatch(last_reduced_ ? last_reduced_->costs.reduce_seconds : unattributed);
+  RECORD_USER_SCOPE("shardkit::close_pass");
   schedule::Pass::Outcome outcome = pass_->finish(marks);
   if (!abandoned_) *script_ = std::move(outcome.script);
   return std::move(outcome.marks);
@@ -154,21 +192,30 @@ void Traffic::start(size_t line, Op op) {
   if (group == nullptr) fail("another rank is running a sharded model that this rank has dropped");
   const OwnWork own_work;
   if (op.kind == Op::Kind::kGather) {
-    RECORD_USER_SCOPE("shardkit::start_gather " + group->name());
-    gathers_[line] = group->bank().start_gather(purpose_);
+    gathers_[line] = group->start_gather(purpose_);
   } else {
-    RECORD_USER_SCOPE("shardkit::reduce " + group->name());
     group->start_reduce(op.kind == Op::Kind::kReduce, /*contribute=*/!abandoned_);
+    last_reduced_ = group;
   }
+}
+
+void Traffic::send_gathers() {
+  const OwnWork own_work;
+  RECORD_USER_SCOPE("shardkit::send_gathers");
+  transport_.send_gathers();
 }
 
 void Traffic::reach(size_t line, Op op, bool wanted) {
   if (op.kind != Op::Kind::kGather) return;
-  const std::unique_ptr<comm::Gather> gather = std::move(gathers_.extract(line).mapped());
-  Group& group = *retain(op.group);
+  std::unique_ptr<comm::Gather> gather = std::move(gathers_.extract(line).mapped());
   const OwnWork own_work;
-  RECORD_USER_SCOPE("shardkit::wait_gather " + group.name());
-  wanted ? group.fill(*gather) : gather->discard();
+  gather->wait();
+  if (wanted) reached_ = std::move(gather);
+}
+
+void Traffic::settle() {
+  const OwnWork own_work;
+  transport_.settle();
 }
 
 }  // namespace shardkit::fsdp

@@ -31,6 +31,8 @@ class Traffic final : private schedule::Performer {
   Traffic(Opening opening, Channel& channel, comm::Transport& transport, FindGroup find_group);
 
   void gather(Group& group);
+  /// The same into memory that is the caller's. The group stays as it is.
+  std::vector<at::Tensor> gather_copies(Group& group);
   void reduce(Group& group);
 
   /// Returns the union of the ranks' marks. The reductions are complete.
@@ -42,13 +44,17 @@ class Traffic final : private schedule::Performer {
   [[nodiscard]] bool is_derailed() const { return derailed_; }
 
  private:
+  int64_t bytes_of(uint32_t group) override { return retain(group)->whole_bytes(); }
   void start(size_t line, schedule::Op op) override;
+  void send_gathers() override;
   void reach(size_t line, schedule::Op op, bool wanted) override;
-  void settle() override { transport_.settle(); }
+  void settle() override;
 
   /// Keeps the group alive until the close. Null if it is gone.
   Group* retain(uint32_t id);
   void adopt(const Opening& opening, const std::string& stale);
+  /// Waits for it.
+  std::unique_ptr<comm::Gather> obtain(Group& group, comm::GatherFor local_purpose);
   void need(schedule::Op op);
 
   Channel& channel_;
@@ -58,6 +64,8 @@ class Traffic final : private schedule::Performer {
   std::shared_ptr<schedule::Script> script_;
   std::unordered_map<uint32_t, std::shared_ptr<Group>> groups_;
   std::unordered_map<size_t, std::unique_ptr<comm::Gather>> gathers_;
+  std::unique_ptr<comm::Gather> reached_;  ///< The gather that was just wanted.
+  Group* last_reduced_ = nullptr;
   bool abandoned_ = false;
   bool derailed_ = false;
   std::optional<schedule::Pass> pass_;

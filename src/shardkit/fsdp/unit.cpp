@@ -7,6 +7,7 @@
 #include "shardkit/base/wire.h"
 #include "shardkit/comm/mesh_state.h"
 #include "shardkit/fsdp/engine.h"
+#include "shardkit/schedule/budget.h"
 
 namespace shardkit::fsdp {
 namespace {
@@ -82,6 +83,37 @@ std::vector<std::shared_ptr<Group>> Unit::groups_in_tree() const {
     }
   }
   return groups;
+}
+
+std::vector<at::Tensor> Unit::leaves() const {
+  std::vector<at::Tensor> leaves;
+  for (const auto& group : groups_) group->append_leaves(leaves);
+  return leaves;
+}
+
+void Unit::set_memory_budget(int64_t bytes) {
+  if (bytes < 0) fail("set_memory_budget: expected 0 or more bytes, found ", bytes);
+  if (nested_) fail("set_memory_budget: call it on the outermost unit, not on ", quote(name()));
+  memory_budget_ = bytes;
+  for (const auto& group : groups_in_tree()) group->kept_by_budget = false;
+}
+
+void Unit::spend_memory_budget(uint64_t pass) {
+  if (memory_budget_ == 0) return;
+  std::vector<Group*> groups;
+  std::vector<schedule::Candidate> candidates;
+  std::unordered_set<const Unit*> seen;
+  for_each(/*recurse=*/true, [&](Unit& unit) {
+    Group& group = *unit.own_;
+    if (unit.engine_ != engine_ || group.last_forward != pass || !seen.insert(&unit).second) return;
+    if (!unit.reshards_after_forward()) return;  // It is kept as it is.
+    groups.push_back(&group);
+    candidates.push_back({group.whole_bytes(), group.calls_in_forward, group.last_call});
+  });
+  if (groups.empty()) return;  // No backward follows this forward.
+  for (const auto& group : groups_in_tree()) group->kept_by_budget = false;
+  const std::vector<bool> kept = schedule::choose_kept(candidates, memory_budget_);
+  for (size_t i = 0; i < groups.size(); ++i) groups[i]->kept_by_budget = kept[i];
 }
 
 int Unit::prefetch_in_tree() const {

@@ -50,6 +50,15 @@ class Unit : public std::enable_shared_from_this<Unit> {
   [[nodiscard]] std::vector<std::shared_ptr<Group>> groups_in_tree() const;
   [[nodiscard]] int prefetch_in_tree() const;
 
+  /// Of its groups, in order.
+  [[nodiscard]] std::vector<at::Tensor> leaves() const;
+  [[nodiscard]] bool is_nested() const { return nested_; }
+
+  /// Lets the forwards that begin at this unit keep so many bytes gathered for their backward.
+  void set_memory_budget(int64_t bytes);
+  /// Chooses them, from what the forward with this number called.
+  void spend_memory_budget(uint64_t pass);
+
   /// Has calls of this unit gather `lender`'s parameters too.
   void borrow_from(const Unit& lender);
   void for_each(bool recurse, const std::function<void(Unit&)>& visit);
@@ -66,6 +75,7 @@ class Unit : public std::enable_shared_from_this<Unit> {
   std::optional<bool> reshard_after_forward;
   bool gather_in_backward = true;
   int prefetch = 1;
+  std::weak_ptr<Unit> last_root;  ///< Of the last forward in which a compiled graph gathered it.
 
  private:
   void place_under(const std::string& path);
@@ -76,6 +86,7 @@ class Unit : public std::enable_shared_from_this<Unit> {
   std::vector<std::shared_ptr<Group>> groups_;
   std::vector<std::pair<std::string, std::shared_ptr<Unit>>> children_;
   std::array<std::shared_ptr<schedule::Script>, 3> scripts_;
+  int64_t memory_budget_ = 0;
   bool nested_ = false;
 };
 

@@ -4,6 +4,7 @@ Python_add_library(shardkit_python MODULE WITH_SOABI
   bind_mesh.cpp
   bind_optim.cpp
   module.cpp
+  operators.cpp
   python_face.cpp
   values.cpp)
 target_link_libraries(shardkit_python PRIVATE shardkit ${torch_python_LIBRARY})

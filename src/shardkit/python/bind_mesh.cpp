@@ -24,7 +24,8 @@ Mesh connect_ranks(const py::object& store, int rank, std::vector<int> job_ranks
                 rank_0_hosts_store},
       .position = comm::arrange(rank, size, replicas, 0),
       .device = device,
-      .make_backend = backend_factory(make_backend)};
+      .make_backend = backend_factory(make_backend),
+      .simulated = store.is_none() && size > 1};
   const py::gil_scoped_release no_gil;
   return Mesh(comm::connect(connection));
 }

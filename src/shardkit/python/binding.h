@@ -33,6 +33,7 @@ at::Tensor local_tensor(py::handle tensor);
 
 void bind_mesh(py::module_& module);
 void bind_fsdp(py::module_& module);
+void bind_operators(py::module_& module);
 void bind_optim(py::module_& module);
 void bind_checkpoint(py::module_& module);
 

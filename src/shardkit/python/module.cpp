@@ -38,6 +38,7 @@ PYBIND11_MODULE(_C, module) {
 
   bind_mesh(module);
   bind_fsdp(module);
+  bind_operators(module);
   bind_optim(module);
   bind_checkpoint(module);
 }

@@ -1,1 +1,1 @@
-shardkit_layer(schedule SOURCES pass.cpp USES shardkit_base)
+shardkit_layer(schedule SOURCES budget.cpp pass.cpp USES shardkit_base)

@@ -63,7 +63,8 @@ Pass::Pass(Script script, Options options, Channel& channel, Performer& performe
       options_(std::move(options)),
       channel_(channel),
       performer_(performer) {
-  prefetch_from(0);
+  form_buckets();
+  send_buckets(options_.prefetch);
 }
 
 void Pass::need(Op op) {
@@ -103,19 +104,34 @@ void Pass::start(size_t line) {
 }
 
 // What starts early depends on the script alone, never on what a rank wants, so all agree on it.
-void Pass::prefetch_from(size_t line) {
-  for (int ahead = options_.prefetch; line < scripted_ && ahead > 0; ++line) {
-    if (script_.lines[line].op.kind != Op::Kind::kGather) continue;
-    start(line);
-    --ahead;
+void Pass::form_buckets() {
+  int64_t filled = 0;
+  for (size_t line = 0; line < scripted_; ++line) {
+    const Op op = script_.lines[line].op;
+    if (op.kind != Op::Kind::kGather) continue;
+    const int64_t bytes = performer_.bytes_of(op.group);
+    if (buckets_.empty() || options_.prefetch == 0 || filled + bytes > options_.bucket_bytes) {
+      buckets_.emplace_back();
+      filled = 0;
+    }
+    filled += bytes;
+    buckets_.back().push_back(line);
+    progress_[line].bucket = buckets_.size() - 1;
+  }
+}
+
+void Pass::send_buckets(size_t count) {
+  for (; sent_buckets_ < std::min(count, buckets_.size()); ++sent_buckets_) {
+    for (const size_t line : buckets_[sent_buckets_]) start(line);
+    performer_.send_gathers();
   }
 }
 
 void Pass::step(bool wanted) {
   const size_t line = cursor_;
   const Op op = script_.lines[line].op;
-  start(line);
-  if (op.kind == Op::Kind::kGather) prefetch_from(line + 1);
+  op.kind == Op::Kind::kGather ? send_buckets(progress_[line].bucket + 1 + options_.prefetch)
+                               : start(line);
   // Only now, so that a step that ran out of memory can be taken again.
   ++cursor_;
   progress_[line].wanted = wanted;
@@ -138,7 +154,8 @@ std::optional<Op> Pass::negotiate(std::optional<Op> proposal, std::string& flags
 
   const Op op = op_of(winner, options_.direction);
   script_.lines.push_back({op});
-  progress_.emplace_back();
+  progress_.push_back({.bucket = buckets_.size()});
+  if (op.kind == Op::Kind::kGather) buckets_.push_back({script_.lines.size() - 1});
   step(winner == mine);
   return op;
 }

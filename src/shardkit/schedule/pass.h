@@ -37,8 +37,12 @@ class Performer {
  public:
   virtual ~Performer() = default;
 
+  /// What a gather of the group yields. The same on every rank.
+  virtual int64_t bytes_of(uint32_t group) = 0;
   /// Begins the op. Every rank gets the same calls in the same order.
   virtual void start(size_t line, Op op) = 0;
+  /// Sends the gathers that were started since the last call, as one bucket.
+  virtual void send_gathers() = 0;
   /// The pass has reached an op that was started. If it is not `wanted`, this rank only takes part.
   virtual void reach(size_t line, Op op, bool wanted) = 0;
   /// Completes the reductions in flight, so that no peer waits for this rank while it is blocked.
@@ -50,7 +54,7 @@ enum class Direction : uint8_t { kForward, kBackward };
 /// Orders the collectives of one forward or backward, so that they pair up whatever each rank does.
 ///
 ///  1. Every rank walks the whole script. It takes part in the ops that it did not want, with zeros
-///     for gradients. Nothing is agreed on the way, and gathers start ahead of their turn.
+///     for gradients. Nothing is agreed on the way, and buckets of gathers start ahead of their turn.
 ///  2. Past the script's end, ranks propose what they want next, all run one of the proposals, and
 ///     they go on until nobody wants anything.
 ///  3. What ran becomes the next script.
@@ -61,7 +65,9 @@ class Pass {
   struct Options {
     std::string operation;  ///< For the channel's errors.
     Direction direction = Direction::kForward;
-    int prefetch = 1;  ///< How many gathers may run ahead. The same on every rank.
+    // The same on every rank.
+    int prefetch = 1;          ///< How many buckets may run ahead.
+    int64_t bucket_bytes = 0;  ///< Neighbouring gathers are one bucket, as far as they fit.
   };
 
   struct Outcome {
@@ -82,10 +88,12 @@ class Pass {
   struct Progress {
     bool started = false;
     bool wanted = false;
+    size_t bucket = 0;  ///< Of a gather.
   };
 
   void start(size_t line);
-  void prefetch_from(size_t line);
+  void form_buckets();
+  void send_buckets(size_t count);
   void step(bool wanted);
   void run_out_script();
   /// One round of step 2. Returns what ran, and leaves the union of `flags` in it.
@@ -94,6 +102,8 @@ class Pass {
 
   Script script_;
   std::vector<Progress> progress_;
+  std::vector<std::vector<size_t>> buckets_;  ///< The lines of each.
+  size_t sent_buckets_ = 0;
   size_t cursor_ = 0;
   size_t scripted_;  ///< Later lines were negotiated.
   Options options_;

@@ -4,6 +4,7 @@ shardkit_layer(tensor
     memory.cpp
     pool.cpp
     split.cpp
+    stream.cpp
     sum.cpp
   USES shardkit_layout)
 # Its loops must be vectorised.

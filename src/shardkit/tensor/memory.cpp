@@ -1,8 +1,10 @@
 #include "shardkit/tensor/memory.h"
 
+#include <ATen/ops/_foreach_copy.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/util/accumulate.h>
 
+#include <cstring>
 #include <utility>
 
 namespace shardkit::tensor {
@@ -42,6 +44,35 @@ at::Tensor over(at::DataPtr memory, at::IntArrayRef shape, at::ScalarType dtype)
 
 at::DataPtr take_memory(const at::Tensor& tensor) {
   return tensor.storage().set_data_ptr(at::DataPtr(nullptr, tensor.device()));
+}
+
+at::Tensor reinterpret(const at::Tensor& tensor, at::ScalarType dtype, at::IntArrayRef sizes,
+                       at::IntArrayRef strides, int64_t offset) {
+  at::Tensor view = at::detail::make_tensor<c10::TensorImpl>(
+      c10::TensorImpl::VIEW, c10::Storage(tensor.storage()), tensor.key_set(),
+      c10::scalarTypeToTypeMeta(dtype));
+  const int64_t start = tensor.storage_offset() * tensor.element_size() / view.element_size();
+  view.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, start + offset);
+  return view;
+}
+
+bool is_plain_memory(const at::Tensor& tensor) {
+  return tensor.is_cpu() && tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg() &&
+         !tensor._is_zerotensor();
+}
+
+void copy_each(at::TensorList targets, at::TensorList sources) {
+  if (targets.empty()) return;
+  if (!targets[0].is_cpu()) return at::_foreach_copy_(targets, sources, /*non_blocking=*/true);
+  for (size_t i = 0; i < targets.size(); ++i) {
+    const at::Tensor& source = sources[i];
+    if (targets[i].dtype() == source.dtype() && is_plain_memory(targets[i]) &&
+        is_plain_memory(source) && source.nbytes() <= kLargestPlainCopy) {
+      std::memcpy(targets[i].mutable_data_ptr(), source.const_data_ptr(), source.nbytes());
+    } else {
+      targets[i].copy_(source);
+    }
+  }
 }
 
 void release(const at::Tensor& tensor, const std::string& message) {

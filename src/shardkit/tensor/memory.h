@@ -13,6 +13,9 @@ constexpr int64_t align(int64_t bytes) {
   return (bytes + 63) / 64 * 64;
 }
 
+/// Up to this size memcpy beats ATen's copy, which takes longer to start but uses all threads.
+constexpr size_t kLargestPlainCopy = size_t{1} << 20;
+
 /// Host memory at `data`, which stays valid while `owner` lives.
 at::DataPtr borrow(void* data, std::shared_ptr<void> owner);
 
@@ -21,6 +24,18 @@ at::Tensor over(at::DataPtr memory, at::IntArrayRef shape, at::ScalarType dtype)
 
 /// The reverse of `over`. The tensor must not be used again.
 at::DataPtr take_memory(const at::Tensor& tensor);
+
+/// A view of `tensor`'s memory, with `offset` in the new elements from its beginning. It does not
+/// pass the dispatcher, which costs more than copying a small parameter.
+at::Tensor reinterpret(const at::Tensor& tensor, at::ScalarType dtype, at::IntArrayRef sizes,
+                       at::IntArrayRef strides, int64_t offset);
+
+/// Whether the tensor's bytes are its elements, row-major, in host memory.
+bool is_plain_memory(const at::Tensor& tensor);
+
+/// Copies pairwise, and converts dtypes. An accelerator gets one kernel for all, and the host does
+/// not wait for it.
+void copy_each(at::TensorList targets, at::TensorList sources);
 
 /// Frees a tensor's memory but keeps its shape, so that views and autograd's saved references to
 /// it stay valid. Until `refill`, a touch of its data throws `message`.

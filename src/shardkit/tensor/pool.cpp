@@ -6,6 +6,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <bit>
 #include <mutex>
 #include <unordered_map>
 #include <utility>
@@ -19,6 +20,12 @@ namespace {
 
 /// Below this size malloc reuses memory well.
 constexpr size_t kSmallestPooled = size_t{64} << 10;
+
+/// Sixteen sizes to each power of two, so that buckets of changing sizes find each other's blocks.
+size_t size_class(size_t bytes) {
+  const size_t step = std::bit_floor(bytes) / 16;
+  return (bytes + step - 1) / step * step;
+}
 
 }  // namespace
 
@@ -61,6 +68,7 @@ at::DataPtr Pool::allocate(size_t bytes, at::Device device) {
   }
   if (bytes < kSmallestPooled) return c10::GetCPUAllocator()->allocate(bytes);
 
+  bytes = size_class(bytes);
   void* block = nullptr;
   {
     const std::scoped_lock lock(shelves_->mutex);

@@ -1,6 +1,9 @@
 #include "shardkit/tensor/split.h"
 
+#include <cstring>
 #include <utility>
+
+#include "shardkit/tensor/memory.h"
 
 namespace shardkit::tensor {
 
@@ -28,6 +31,22 @@ at::Tensor Split::shard_of(const at::Tensor& whole, int part) const {
   return whole.narrow(dim_, range.offset, range.size);
 }
 
+/// Visits the bytes of each shard in the whole and in its row, if they are few and alike.
+template <typename Visit>
+bool Split::for_each_plain_row(const at::Tensor& whole, const at::Tensor& rows, Visit visit) const {
+  if (!rows_are_whole() || whole.dtype() != rows.dtype() || !rows.is_cpu() ||
+      !is_plain_memory(whole) || whole.nbytes() > kLargestPlainCopy) {
+    return false;
+  }
+  const int64_t element = whole.element_size();
+  for (int part = 0; part < parts_ && numel(part) > 0; ++part) {
+    visit(static_cast<std::byte*>(whole.data_ptr()) + part * row_size() * element,
+          static_cast<std::byte*>(rows.data_ptr()) + part * rows.stride(0) * element,
+          numel(part) * element);
+  }
+  return true;
+}
+
 /// Visits matching views of a contiguous whole and its rows: all the full shards at once, and then
 /// the short one. So the number of kernels does not grow with the number of ranks.
 template <typename Visit>
@@ -50,6 +69,8 @@ void Split::pack(const at::Tensor& whole, const at::Tensor& rows) const {
     rows.copy_(whole);
     return;
   }
+  const auto copy = [](const void* from, void* to, size_t bytes) { std::memcpy(to, from, bytes); };
+  if (for_each_plain_row(whole, rows, copy)) return;
   for_each_block(whole.contiguous(), rows,
                  [](const at::Tensor& from, const at::Tensor& to) { to.copy_(from); });
 }
@@ -59,6 +80,8 @@ void Split::unpack(const at::Tensor& rows, const at::Tensor& whole) const {
     whole.copy_(rows[0][0]);
     return;
   }
+  const auto copy = [](void* to, const void* from, size_t bytes) { std::memcpy(to, from, bytes); };
+  if (for_each_plain_row(whole, rows, copy)) return;
   for_each_block(whole, rows, [](const at::Tensor& to, const at::Tensor& from) { to.copy_(from); });
 }
 

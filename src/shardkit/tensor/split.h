@@ -37,6 +37,8 @@ class Split {
 
  private:
   template <typename Visit>
+  bool for_each_plain_row(const at::Tensor& whole, const at::Tensor& rows, Visit visit) const;
+  template <typename Visit>
   void for_each_block(const at::Tensor& whole, const at::Tensor& rows, Visit visit) const;
 
   layout::Shape shape_;

@@ -1,0 +1,114 @@
+"""How the engine's operators behave while a compiler traces them.
+
+Dynamo records ``enter`` and ``leave`` around a unit's call. AOTAutograd takes them apart into the
+operators of ``operators.cpp``. The ``eager`` backend runs them as they stand, and they then do what
+an uncompiled call does.
+"""
+
+import json
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _C, _torch_private
+
+ops = torch.ops.shardkit
+
+_library = torch.library.Library("shardkit", "FRAGMENT")  # type: ignore[no-untyped-call]
+_library.define(  # type: ignore[no-untyped-call]
+    "enter(Tensor handle, Tensor? ticket, str shapes, str[] dtypes, bool[] trainable, "
+    "Device device, bool outermost, bool reshard) -> Tensor[]"
+)
+_library.define(  # type: ignore[no-untyped-call]
+    "leave(Tensor ticket, Tensor[] outputs, bool may_hide_more, bool outermost) -> ()"
+)
+
+
+class _Gather(torch.autograd.Function):
+    """The gradient of a gather is a reduction. It yields the handle's, so it is never dropped."""
+
+    @staticmethod
+    def forward(ctx: Any, handle: Tensor, trainable: list[bool], gather: Any) -> Any:
+        wholes = gather()
+        ctx.save_for_backward(handle)
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*(w for w, t in zip(wholes, trainable, strict=True) if not t))
+        return tuple(wholes)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> Any:
+        return ops.reduce(ctx.saved_tensors[0], list(gradients)), None, None
+
+
+def _enter(
+    handle: Tensor,
+    ticket: Tensor | None,
+    shapes: str,
+    dtypes: list[str],
+    trainable: list[bool],
+    device: torch.device,
+    outermost: bool,
+    reshard: bool,
+) -> list[Tensor]:
+    """Returns a ticket for ``leave``, and then the whole parameters."""
+    if type(handle) is Tensor:
+        return _C.enter_eagerly(handle)
+    with_gradients = torch.is_grad_enabled()
+    if outermost:
+        with torch.no_grad():
+            ticket = ops.open_pass(handle, with_gradients)
+
+    def gather() -> Any:
+        with _torch_private.recomputed_in_backward() if reshard else nullcontext():
+            return ops.gather(handle, ticket, shapes, dtypes, trainable, device, with_gradients)
+
+    wholes = _Gather.apply(handle, trainable, gather) if dtypes else ()  # type: ignore[no-untyped-call]
+    return [ticket if outermost and ticket is not None else _blank_ticket(handle), *wholes]
+
+
+def _leave(ticket: Tensor, outputs: list[Tensor], may_hide_more: bool, outermost: bool) -> None:
+    if type(ticket) is Tensor:
+        _C.leave_eagerly(ticket, outputs, may_hide_more)
+    elif outermost:
+        with torch.no_grad():
+            ops.close_pass(ticket, outputs)
+
+
+_library.impl("enter", _enter, "CompositeImplicitAutograd")  # type: ignore[no-untyped-call]
+_library.impl("leave", _leave, "CompositeImplicitAutograd")  # type: ignore[no-untyped-call]
+torch.fx.node.has_side_effect(ops.leave.default)
+torch.fx.node.has_side_effect(ops.close_pass.default)
+
+
+@torch.library.register_fake("shardkit::open_pass")
+def _blank_ticket(handle: Tensor, with_gradients: bool = False) -> Tensor:
+    return handle.new_empty(1, dtype=torch.uint8)
+
+
+@torch.library.register_fake("shardkit::close_pass")
+def _(ticket: Tensor, after: Sequence[Tensor]) -> None:
+    pass
+
+
+@torch.library.register_fake("shardkit::gather")
+def _(
+    handle: Tensor,
+    after: Tensor | None,
+    shapes: str,
+    dtypes: list[str],
+    trainable: list[bool],
+    device: torch.device,
+    with_gradients: bool,
+) -> list[Tensor]:
+    return [
+        handle.new_empty(shape, dtype=getattr(torch, dtype), device=device)
+        for shape, dtype in zip(json.loads(shapes), dtypes, strict=True)
+    ]
+
+
+@torch.library.register_fake("shardkit::reduce")
+def _(handle: Tensor, gradients: Sequence[Tensor | None]) -> Tensor:
+    return torch.empty_like(handle)

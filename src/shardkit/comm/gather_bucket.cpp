@@ -1,0 +1,111 @@
+#include "shardkit/comm/gather_bucket.h"
+
+#include <ATen/ATen.h>
+
+#include <utility>
+
+#include "shardkit/tensor/memory.h"
+
+namespace shardkit::comm {
+
+bool travels_alone(const tensor::Split& split, at::ScalarType dtype) {
+  constexpr size_t kRowBytes = size_t{256} << 10;
+  return split.rows_are_whole() && split.row_size() * c10::elementSize(dtype) >= kRowBytes;
+}
+
+size_t GatherBucket::add(Specs specs, std::vector<at::Tensor> shards) {
+  Member member{std::move(specs), std::move(shards)};
+  for (const ParamSpec& spec : *member.specs) {
+    const int64_t bytes = spec.split.row_size() * c10::elementSize(spec.compute_dtype);
+    if (travels_alone(spec.split, spec.compute_dtype)) {
+      member.places.push_back({row_bytes_.size(), 0});
+      row_bytes_.push_back(bytes);
+    } else {
+      member.places.push_back({0, row_bytes_[0]});
+      row_bytes_[0] += tensor::align(bytes);
+    }
+  }
+  members_.push_back(std::move(member));
+  return members_.size() - 1;
+}
+
+void GatherBucket::allocate() {
+  sets_.clear();
+  for (const int64_t bytes : row_bytes_) {
+    sets_.push_back(pool_->empty({position_.shards, bytes}, at::kByte, device_));
+  }
+}
+
+at::Tensor GatherBucket::rows_of(const ParamSpec& spec, Place place) const {
+  const auto element = static_cast<int64_t>(c10::elementSize(spec.compute_dtype));
+  return tensor::reinterpret(sets_[place.set], spec.compute_dtype,
+                             {position_.shards, spec.split.row_size()},
+                             {row_bytes_[place.set] / element, 1}, place.offset / element);
+}
+
+void GatherBucket::start(ShardCollectives& replica) {
+  allocate();
+  std::vector<at::Tensor> own_rows;
+  std::vector<at::Tensor> shards;
+  for (const Member& member : members_) {
+    for (size_t i = 0; i < member.shards.size(); ++i) {
+      const at::Tensor& shard = member.shards[i];
+      if (shard.numel() == 0) continue;
+      const at::ScalarType dtype = (*member.specs)[i].compute_dtype;
+      const auto [set, offset] = member.places[i];
+      const int64_t first_byte = position_.shard() * row_bytes_[set] + offset;
+      own_rows.push_back(
+          tensor::reinterpret(sets_[set], dtype, shard.sizes(), shard.strides(),
+                              first_byte / static_cast<int64_t>(c10::elementSize(dtype))));
+      shards.push_back(shard);
+    }
+  }
+  tensor::copy_each(own_rows, shards);
+  wait_ = replica.all_gather(sets_);
+}
+
+void GatherBucket::keep_slices(int count, std::shared_ptr<RowSets> slices) {
+  wait_ = [this, count, arrived = std::move(wait_), slices = std::move(slices)] {
+    arrived();
+    for (const at::Tensor& rows : sets_) {
+      slices->push_back(rows.view({count, rows.numel() / count})[position_.rank % count].clone());
+    }
+  };
+}
+
+void GatherBucket::start_from_slices(ShardCollectives& neighbours, int count,
+                                     const RowSets& slices) {
+  allocate();
+  RowSets recut;
+  for (size_t set = 0; set < sets_.size(); ++set) {
+    recut.push_back(sets_[set].view({count, slices.at(set).numel()}));
+    recut.back()[position_.rank % count].copy_(slices[set]);
+  }
+  wait_ = neighbours.all_gather(std::move(recut));
+}
+
+void GatherBucket::wait() {
+  if (!wait_) return;
+  wait_();
+  wait_ = nullptr;
+}
+
+std::vector<at::DataPtr> GatherBucket::take(size_t unit) {
+  wait();
+  const Member& member = members_[unit];
+  std::vector<at::DataPtr> wholes;
+  for (size_t i = 0; i < member.places.size(); ++i) {
+    const ParamSpec& spec = (*member.specs)[i];
+    const Place place = member.places[i];
+    if (place.set != 0) {
+      wholes.push_back(tensor::take_memory(sets_[place.set]));
+      continue;
+    }
+    const at::Tensor whole = pool_->empty(spec.split.shape(), spec.compute_dtype, device_);
+    if (whole.numel() > 0) spec.split.unpack(rows_of(spec, place), whole);
+    wholes.push_back(tensor::take_memory(whole));
+  }
+  return wholes;
+}
+
+}  // namespace shardkit::comm

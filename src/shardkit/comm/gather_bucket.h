@@ -1,0 +1,65 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "shardkit/comm/collectives.h"
+#include "shardkit/comm/transport.h"
+
+namespace shardkit::comm {
+
+/// Whether a parameter is exchanged in its own memory. Below this size, a copy through a buffer
+/// that many parameters share costs less than a message of its own.
+bool travels_alone(const tensor::Split& split, at::ScalarType dtype);
+
+/// The gathers of one or more units, as one exchange. A large parameter is gathered straight into
+/// the memory that modules will compute with.
+class GatherBucket {
+ public:
+  using Specs = std::shared_ptr<const std::vector<ParamSpec>>;
+
+  GatherBucket(Position position, at::Device device, std::shared_ptr<tensor::Pool> pool)
+      : position_(position), device_(device), pool_(std::move(pool)) {}
+
+  /// Returns the unit's number in the bucket.
+  size_t add(Specs specs, std::vector<at::Tensor> shards);
+
+  void start(ShardCollectives& replica);
+
+  /// For a replica in which runs of `count` ranks keep one copy between them. `slices` gets this
+  /// rank's part of it once the gather has arrived.
+  void keep_slices(int count, std::shared_ptr<RowSets> slices);
+  /// Starts from what a bucket with the same unit kept.
+  void start_from_slices(ShardCollectives& neighbours, int count, const RowSets& slices);
+
+  void wait();
+  /// Waits, and returns the memory of the unit's whole parameters. Once for each unit.
+  std::vector<at::DataPtr> take(size_t unit);
+
+ private:
+  struct Place {
+    size_t set = 0;      ///< Set 0 is the shared buffer.
+    int64_t offset = 0;  ///< In bytes, within a row.
+  };
+
+  struct Member {
+    Specs specs;
+    std::vector<at::Tensor> shards;
+    std::vector<Place> places;
+  };
+
+  void allocate();
+  /// One parameter's part of all rows, in its own dtype.
+  [[nodiscard]] at::Tensor rows_of(const ParamSpec& spec, Place place) const;
+
+  Position position_;
+  at::Device device_;
+  std::shared_ptr<tensor::Pool> pool_;
+  std::vector<Member> members_;
+  std::vector<int64_t> row_bytes_ = {0};  ///< Of each set.
+  RowSets sets_;
+  ShardCollectives::Wait wait_;
+};
+
+}  // namespace shardkit::comm

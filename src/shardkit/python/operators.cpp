@@ -1,0 +1,191 @@
+// The operators through which compiled graphs reach the engine. Their fake kernels and their
+// gradient, which run only while tracing, are in shardkit/fsdp/_operators.py.
+#include <torch/library.h>
+
+#include <array>
+#include <cmath>
+#include <mutex>
+#include <unordered_map>
+
+#include "shardkit/fsdp/engine.h"
+#include "shardkit/python/binding.h"
+#include "shardkit/tensor/dtype.h"
+#include "shardkit/tensor/memory.h"
+
+namespace shardkit::python {
+namespace {
+
+/// Stands for a unit in a graph. A number would be built into the graph, which could then serve no
+/// other unit; a tensor that holds the number is an input.
+class Handle {
+ public:
+  explicit Handle(const std::shared_ptr<fsdp::Unit>& unit) : unit_(unit) {
+    Registry& all = registry();
+    const std::scoped_lock lock(all.mutex);
+    number_ = all.next_number++;
+    all.handles.emplace(number_, this);
+    const c10::InferenceMode ordinary(false);
+    tensor_ = at::full({1}, number_, at::kDouble).set_requires_grad(true);
+    node_ = fsdp::make_junction(tensor_);
+  }
+  Handle(const Handle&) = delete;
+  Handle& operator=(const Handle&) = delete;
+  ~Handle() {
+    const std::scoped_lock lock(registry().mutex);
+    registry().handles.erase(number_);
+  }
+
+  [[nodiscard]] const at::Tensor& tensor() const { return tensor_; }
+
+  struct Target {
+    std::shared_ptr<fsdp::Unit> unit;
+    fsdp::NodePtr junction;
+  };
+
+  static Target find(const at::Tensor& tensor) {
+    const std::scoped_lock lock(registry().mutex);
+    const auto found = registry().handles.find(std::llround(*tensor.const_data_ptr<double>()));
+    auto unit = found == registry().handles.end() ? nullptr : found->second->unit_.lock();
+    if (!unit) fail("a sharded module was deleted while it was in use");
+    return {std::move(unit), found->second->node_};
+  }
+
+ private:
+  struct Registry {
+    std::mutex mutex;
+    std::unordered_map<int64_t, const Handle*> handles;
+    int64_t next_number = 1;
+  };
+
+  static Registry& registry() {
+    static auto* const all = new Registry;  // Modules may outlive static objects.
+    return *all;
+  }
+
+  std::weak_ptr<fsdp::Unit> unit_;
+  int64_t number_ = 0;
+  at::Tensor tensor_;
+  fsdp::NodePtr node_;
+};
+
+/// A call that a graph has entered, carried by a tensor. A graph has no handlers for exceptions, so
+/// if the tensor dies before the call is left, the call is given up.
+class Ticket {
+ public:
+  Ticket(std::shared_ptr<fsdp::Unit> unit, std::shared_ptr<fsdp::Call> call)
+      : unit_(std::move(unit)), call_(std::move(call)) {}
+  Ticket(const Ticket&) = delete;
+  Ticket& operator=(const Ticket&) = delete;
+  ~Ticket() {
+    if (call_) unit_->engine().give_up(call_);
+  }
+
+  static at::Tensor issue(std::shared_ptr<fsdp::Unit> unit, std::shared_ptr<fsdp::Call> call) {
+    auto* ticket = new Ticket(std::move(unit), std::move(call));
+    return tensor::over({ticket->room_.data(), ticket, destroy, at::kCPU}, {1}, at::kByte);
+  }
+
+  static void leave(const at::Tensor& tensor, const fsdp::Outputs& outputs) {
+    auto* ticket = tensor.storage().data_ptr().cast_context<Ticket>(destroy);
+    if (ticket == nullptr) fail("the compiler has copied the ticket of a sharded call");
+    const std::shared_ptr<fsdp::Unit> unit = std::move(ticket->unit_);
+    if (const auto call = std::move(ticket->call_)) unit->engine().leave(call, outputs);
+  }
+
+ private:
+  static void destroy(void* ticket) { delete static_cast<Ticket*>(ticket); }
+
+  alignas(64) std::array<std::byte, 64> room_{};  ///< Inductor may reuse the tensor.
+  std::shared_ptr<fsdp::Unit> unit_;
+  std::shared_ptr<fsdp::Call> call_;
+};
+
+at::Tensor open_pass(const at::Tensor& handle, bool with_gradients) {
+  const auto unit = Handle::find(handle).unit;
+  return Ticket::issue(unit, unit->engine().enter_compiled(*unit, with_gradients));
+}
+
+void close_pass(const at::Tensor& ticket, at::TensorList /*after*/) {
+  const at::NoGradGuard nothing_to_watch;
+  Ticket::leave(ticket, {});
+}
+
+std::vector<at::Tensor> gather_unit(const at::Tensor& handle,
+                                    const std::optional<at::Tensor>& /*after*/,
+                                    std::string_view /*shapes*/, const std::vector<std::string>& dtypes,
+                                    const c10::List<bool>& trainable, at::Device /*device*/,
+                                    bool with_gradients) {
+  const auto [unit, junction] = Handle::find(handle);
+  std::vector<at::Tensor> wholes = unit->engine().gather_copies(*unit, with_gradients);
+  const bool in_forward = !fsdp::autograd_is_running();
+  const std::vector<at::Tensor> leaves = unit->leaves();
+  // The compiler's guards looked at the parameters before the engine adopted any that are new.
+  bool same = wholes.size() == dtypes.size();
+  for (size_t i = 0; same && i < wholes.size(); ++i) {
+    same = tensor::type_name(wholes[i].scalar_type()) == dtypes[i] &&
+           (!in_forward || !with_gradients || leaves[i].requires_grad() == trainable[i]);
+  }
+  if (!same) {
+    fail("the parameters of unit ", quote(unit->name()), " were replaced by others of another ",
+         "dtype or requires_grad after this graph was chosen; call the model again");
+  }
+  if (in_forward && with_gradients) fsdp::connect_junction(junction, leaves);
+  return wholes;
+}
+
+at::Tensor reduce_unit(const at::Tensor& handle,
+                       const c10::List<std::optional<at::Tensor>>& gradients) {
+  const auto unit = Handle::find(handle).unit;
+  const std::vector<at::Tensor> leaves = unit->leaves();
+  std::vector<at::Tensor> wanted;
+  for (size_t i = 0; i < gradients.size(); ++i) {
+    const std::optional<at::Tensor> gradient = gradients[i];
+    wanted.push_back(gradient && fsdp::backward_wants(leaves.at(i)) ? *gradient : at::Tensor());
+  }
+  unit->engine().reduce_copies(*unit, wanted);
+  return at::zeros_like(handle);
+}
+
+}  // namespace
+
+TORCH_LIBRARY(shardkit, library) {
+  library.set_python_module("shardkit.fsdp._operators");
+  library.def("open_pass(Tensor handle, bool with_gradients) -> Tensor");
+  library.def("close_pass(Tensor ticket, Tensor[] after) -> ()");
+  library.def(
+      "gather(Tensor handle, Tensor? after, str shapes, str[] dtypes, bool[] trainable, "
+      "Device device, bool with_gradients) -> Tensor[]");
+  library.def("reduce(Tensor handle, Tensor?[] gradients) -> Tensor");
+}
+
+TORCH_LIBRARY_IMPL(shardkit, CompositeExplicitAutograd, library) {
+  library.impl("open_pass", open_pass);
+  library.impl("close_pass", close_pass);
+  library.impl("gather", gather_unit);
+  library.impl("reduce", reduce_unit);
+}
+
+void bind_operators(py::module_& module) {
+  py::class_<Handle>(module, "Handle")
+      .def(py::init<const std::shared_ptr<fsdp::Unit>&>())
+      .def_property_readonly("tensor", &Handle::tensor);
+
+  // For a graph that runs under autograd as it stands, and so can use the engine's own wholes.
+  module.def(
+      "enter_eagerly",
+      [](const at::Tensor& handle) {
+        const auto unit = Handle::find(handle).unit;
+        std::vector<at::Tensor> result = {Ticket::issue(unit, unit->engine().enter(*unit))};
+        for (const auto& group : unit->groups()) group->append_wholes(result);
+        return result;
+      },
+      ReleaseGil());
+  module.def(
+      "leave_eagerly",
+      [](const at::Tensor& ticket, std::vector<at::Tensor> outputs, bool may_hide_more) {
+        Ticket::leave(ticket, {std::move(outputs), may_hide_more});
+      },
+      ReleaseGil());
+}
+
+}  // namespace shardkit::python

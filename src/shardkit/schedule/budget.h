@@ -1,0 +1,20 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+namespace shardkit::schedule {
+
+/// A group that a forward gathered and released.
+struct Candidate {
+  int64_t bytes = 0;
+  int calls = 0;           ///< In that forward. Each gathers it, and so does its backward.
+  uint64_t last_call = 0;  ///< When, on any clock.
+};
+
+/// Which groups to keep gathered from forward to backward in `budget` bytes. Those that are called
+/// most save the most traffic for their size. Among equals the last go first, since backward begins
+/// with them and cannot hide their gathers behind other work.
+std::vector<bool> choose_kept(const std::vector<Candidate>& candidates, int64_t budget);
+
+}  // namespace shardkit::schedule

@@ -1,0 +1,115 @@
+// Buckets, large parameters, the memory budget, and the order of work on streams.
+#include "late_backend.h"
+#include "twins.h"
+
+namespace shardkit::testing {
+namespace {
+
+using ::testing::HasSubstr;
+
+/// `even` and `odd` travel in their own memory, with and without padding. Two of these fill a
+/// bucket.
+struct LargeBlockImpl : torch::nn::Module {
+  LargeBlockImpl()
+      : up(register_module("up", torch::nn::Linear(kWidth, 600))),
+        even(register_module("even", torch::nn::Linear(600, 900))),
+        odd(register_module("odd", torch::nn::Linear(900, 601))),
+        down(register_module("down", torch::nn::Linear(601, kWidth))) {}
+
+  at::Tensor forward(const at::Tensor& x) { return x + down(odd(even(up(x).tanh()).tanh())); }
+
+  torch::nn::Linear up, even, odd, down;
+};
+TORCH_MODULE(LargeBlock);
+
+/// On odd steps, rank 1 skips a large block.
+struct MixedNetImpl : torch::nn::Module {
+  explicit MixedNetImpl(const Sharder& shard) {
+    for (int i = 0; i < 6; ++i) {
+      blocks.push_back(i % 2 == 0 ? shard(LargeBlock()) : shard(Block()));
+      register_module("block" + std::to_string(i), blocks.back().ptr());
+    }
+  }
+
+  at::Tensor forward(at::Tensor x, int rank, int step) {
+    for (size_t i = 0; i < blocks.size(); ++i) {
+      if (i != 2 || rank != 1 || step % 2 == 0) x = blocks[i].forward(x);
+    }
+    return x * 0.1;
+  }
+
+  std::vector<torch::nn::AnyModule> blocks;
+};
+
+TEST(Traffic, LargeAndSmallUnitsTogether) {
+  Twins<MixedNetImpl>().train(3);
+}
+
+TEST(Traffic, CollectivesMayFinishAsLateAsTheyCan) {
+  if (world().transport() != "c10d" || world().size() == 1) GTEST_SKIP() << "it has its own mesh";
+  for (const int replicas : {1, 2}) {
+    if (world().size() % replicas != 0) continue;
+    const auto counts = std::make_shared<LateBackend::Counts>();
+    Twins<MixedNetImpl> twins({}, late_mesh(replicas, counts));
+    twins.train(3, [&](int step) {
+      twins.sharded->set_requires_gradient_sync(false);
+      twins.backward(step + 10);
+      twins.sharded->set_requires_gradient_sync(true);
+      twins.backward(step);
+    });
+    EXPECT_EQ(counts->in_flight, 0);
+    if (replicas < world().size()) {
+      EXPECT_GE(counts->most_in_flight, 2) << "nothing overlapped";
+    }
+  }
+}
+
+TEST(Traffic, SmallUnitsShareTheirCollectives) {
+  if (world().transport() != "c10d" || world().size() == 1) GTEST_SKIP() << "it has its own mesh";
+  const auto counts = std::make_shared<LateBackend::Counts>();
+  Twins<> twins({}, late_mesh(1, counts));
+  twins.train(1);
+  counts->started = 0;
+  twins.train(1);
+  EXPECT_EQ(counts->started, 3);  // A gather for forward, one for backward, and a reduction.
+}
+
+TEST(Traffic, AMemoryBudgetKeepsWhatSavesTheMost) {
+  Twins<> twins = routed([](NetImpl& net, at::Tensor x, int, int) {
+    for (const int block : {0, 1, 0, 2}) x = net.blocks[block].forward(x);
+    return x;
+  });
+  const auto gathers_of_a_step = [&](int64_t budget) {
+    twins.sharded->set_memory_budget(budget);
+    twins.train(6);  // What nobody wants takes some passes to leave the order.
+    twins.sharded->summary(/*reset=*/true);
+    twins.train(1);
+    std::vector<int64_t> gathers;
+    for (const UnitSummary& unit : twins.sharded->summary()) gathers.push_back(unit.gathers);
+    return gathers;
+  };
+  const int64_t block = twins.sharded->summary()[1].whole_bytes;
+  EXPECT_EQ(gathers_of_a_step(block - 1), (std::vector<int64_t>{1, 4, 2, 2}));
+  EXPECT_EQ(gathers_of_a_step(2 * block), (std::vector<int64_t>{1, 1, 2, 1}));
+  EXPECT_THAT(error_of([&] { twins.sharded->set_memory_budget(-1); }), HasSubstr("found -1"));
+}
+
+TEST(Traffic, TheSummaryCountsBytes) {
+  Twins<> twins;
+  twins.train(2);
+  const UnitSummary root = twins.sharded->summary(/*reset=*/true)[0];
+  const at::Tensor rows = twins.sharded->module().head->named_parameters()["weight"];
+  const int64_t row_bytes = 4 * (kWidth + 1);
+  EXPECT_EQ(root.whole_bytes, 2 * row_bytes);
+  EXPECT_EQ(root.shard_bytes, rows.size(0) * row_bytes);
+  EXPECT_EQ(root.reductions, 2);
+  const int64_t foreign = root.whole_bytes - root.shard_bytes;
+  EXPECT_EQ(root.bytes_gathered, world().transport() == "shm" ? 0 : 2 * foreign);
+  EXPECT_GE(root.bytes_reduced, 2 * foreign);
+  EXPECT_GT(root.reduce_seconds, 0);
+  EXPECT_EQ(twins.sharded->summary()[0].reductions, 0);
+  EXPECT_THAT(to_string(twins.sharded->summary()), HasSubstr("\nblock2 "));
+}
+
+}  // namespace
+}  // namespace shardkit::testing

@@ -1,0 +1,262 @@
+"""What a compiled sharded model composes with. The truth is the plain model, or the eager one."""
+
+import dataclasses
+
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import on_ranks
+from torch import nn
+from torch._dynamo.utils import counters
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.utils.checkpoint import checkpoint
+from transformer import next_token_loss, sharded_transformer, tokens_of, train_step
+from twins import Block, Net, Twins, batch, loss_of, sgd, shard_blocks, whole
+
+import shardkit.checkpoint as dcp
+from shardkit.checkpoint.state_dict import get_state_dict, set_state_dict
+from shardkit.fsdp import FullyShardedDataParallel, fully_shard, summary
+from shardkit.fsdp.wrap import ModuleWrapPolicy
+
+# The first runs the engine's own calls, and the second our operators, as inductor does.
+each_backend = pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+
+
+def on_c10d(function):
+    return on_ranks(3, transports=["c10d"])(each_backend(function))
+
+
+class CompiledTwins(Twins):
+    """With `outside`, the graph begins outside the model, and so holds the outermost unit too."""
+
+    def __init__(self, backend, *args, outside=False, fullgraph=True, **options):
+        torch._dynamo.reset()
+        counters.clear()
+        super().__init__(*args, **options)
+        model = self.sharded
+        target = (lambda *inputs: model(*inputs)) if outside else model  # noqa: PLW0108
+        self.compiled = torch.compile(target, backend=backend, fullgraph=fullgraph)
+
+    def sharded_loss(self, step):
+        return loss_of(self.compiled(batch(dist.get_rank(), step)))
+
+
+def recomputed(net, x, rank, step):
+    for block in net.blocks:
+        x = checkpoint(block, x, use_reentrant=False)
+    return x
+
+
+def recomputed_together(net, x, rank, step):
+    return checkpoint(lambda y: net.blocks[2](net.blocks[1](y)), x, use_reentrant=False)
+
+
+def twice(net, x, rank, step):
+    return net.blocks[0](net.blocks[1](net.blocks[0](x)))
+
+
+@on_c10d
+@pytest.mark.parametrize("route", [recomputed, recomputed_together, twice])
+@pytest.mark.parametrize("outside", [False, True])
+def test_routes(backend, route, outside):
+    CompiledTwins(backend, lambda: Net(route), outside=outside).train()
+
+
+@on_c10d
+def test_checkpoint_wrappers_inside_units(backend):
+    def make():
+        return Net(block=lambda: checkpoint_wrapper(Block()))
+
+    CompiledTwins(backend, make).train()
+
+
+@on_c10d
+def test_a_break_between_units(backend):
+    def route(net, x, rank, step):
+        x = net.blocks[1](net.blocks[0](x))
+        torch._dynamo.graph_break()
+        return net.blocks[2](x)
+
+    CompiledTwins(backend, lambda: Net(route), fullgraph=False).train()
+
+
+@on_c10d
+def test_tied_frozen_and_unused_weights(backend):
+    def make():
+        net = Net()
+        net.blocks[2].up.weight = net.blocks[0].up.weight
+        net.blocks[1].down.weight.requires_grad_(False)
+        net.blocks[1].unused = nn.Parameter(torch.ones(5))
+        return net
+
+    twins = CompiledTwins(backend, make)
+    twins.train()
+    for model in (twins.plain, twins.sharded):
+        model.blocks[1].down.weight.requires_grad_(True)
+        model.blocks[0].down.bias.requires_grad_(False)
+    twins.train()
+
+
+@on_ranks(3)
+@each_backend
+def test_accumulation_and_eager_calls_in_between(backend):
+    twins = CompiledTwins(backend)
+
+    def microbatches(step):
+        for index in range(3):
+            twins.sharded.set_requires_gradient_sync(index == 2)
+            twins.plain_backward(3 * step + index)
+            eager = (step + index) % 2 == 0
+            (Twins if eager else CompiledTwins).sharded_loss(twins, 3 * step + index).backward()
+        with torch.no_grad():
+            x = batch(0, step)
+            torch.testing.assert_close(twins.compiled(x), twins.plain(x))
+
+    twins.train(run=microbatches)
+    with torch.inference_mode():
+        torch.testing.assert_close(twins.compiled(batch(0, 0)), twins.plain(batch(0, 0)))
+
+
+@on_c10d
+def test_mixed_precision_equals_eager(backend):
+    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    compiled, eager = CompiledTwins(backend, mp_policy=policy), Twins(mp_policy=policy)
+    for twins in (compiled, eager):
+        twins.sharded_loss(0).backward()
+    torch.testing.assert_close(
+        *([whole(p.grad) for p in twins.sharded.parameters()] for twins in (compiled, eager))
+    )
+
+
+@on_c10d
+def test_staying_gathered_saves_the_second_gather(backend):
+    twins = CompiledTwins(backend, reshard_after_forward=False)
+    twins.train(1)
+    assert [unit.gathers for unit in summary(twins.sharded)] == [1] * 4
+
+
+@on_c10d
+def test_the_fsdp1_front(backend):
+    def shard(model):
+        return FullyShardedDataParallel(model, auto_wrap_policy=ModuleWrapPolicy([Block]))
+
+    CompiledTwins(backend, shard=shard).train()
+
+
+@dataclasses.dataclass
+class Output:
+    value: torch.Tensor
+
+
+class Wrapping(Block):
+    def forward(self, x):
+        return Output(super().forward(x))
+
+
+@on_c10d
+def test_outputs_in_a_dataclass(backend):
+    def route(net, x, rank, step):
+        return net.blocks[1](net.blocks[0](x).value).value
+
+    CompiledTwins(backend, lambda: Net(route, Wrapping)).train()
+
+
+@on_ranks(2)
+def test_dynamic_lengths_need_one_graph():
+    torch._dynamo.reset()
+    counters.clear()
+    eager, model = sharded_transformer(layers=2), sharded_transformer(layers=2)
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=True)
+    for step, length in enumerate([25, 39, 14]):
+        tokens = tokens_of(dist.get_rank(), step, length + dist.get_rank())
+        for each in (eager, compiled):
+            next_token_loss(each, tokens).backward()
+    assert counters["stats"]["unique_graphs"] == 1
+    torch.testing.assert_close(*([p.grad for p in each.parameters()] for each in (model, eager)))
+
+
+@on_ranks(2)
+def test_loading_between_steps(tmp_path):
+    torch._dynamo.reset()
+    counters.clear()
+    compiled = torch.compile(sharded_transformer(layers=2), backend="aot_eager", fullgraph=True)
+    optimizer = sgd(compiled)
+    train_step(compiled, optimizer, 0)
+    state = dict(zip(("model", "optimizer"), get_state_dict(compiled, optimizer), strict=True))
+    dcp.save(state, checkpoint_id=tmp_path)
+    first = [train_step(compiled, optimizer, step) for step in (1, 2)]
+    dcp.load(state, checkpoint_id=tmp_path)
+    set_state_dict(
+        compiled, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
+    )
+    assert [train_step(compiled, optimizer, step) for step in (1, 2)] == first
+    assert counters["stats"]["unique_graphs"] == 1
+
+
+@on_ranks(2)
+@each_backend
+@pytest.mark.parametrize("outside", [False, True])
+def test_the_step_after_an_exception_is_clean(backend, outside):
+    class Indexing(Block):
+        def forward(self, x):
+            return super().forward(x).index_select(0, (x[:, 0] > 1e6).long() * 99)
+
+    twins = CompiledTwins(backend, lambda: Net(block=Indexing), outside=outside)
+    twins.train(1)
+    with pytest.raises((IndexError, RuntimeError), match="out of"):
+        twins.compiled(batch(dist.get_rank(), 0) + 1e7)
+    twins.train(2)
+
+
+@on_c10d
+def test_backward_for_some_inputs_only(backend):
+    twins = CompiledTwins(backend)
+    x = batch(dist.get_rank(), 0).requires_grad_()
+    ours, theirs = (torch.autograd.grad(loss_of(f(x)), x) for f in (twins.compiled, twins.plain))
+    torch.testing.assert_close(ours, theirs)
+    assert all(p.grad is None for p in twins.sharded.parameters())
+
+    chosen = twins.sharded.blocks[1].up.weight
+    twins.sharded_loss(0).backward(inputs=[chosen])
+    twins.plain_backward(0)
+    torch.testing.assert_close(whole(chosen.grad), twins.plain.blocks[1].up.weight.grad)
+    assert sum(p.grad is not None for p in twins.sharded.parameters()) == 1
+    with pytest.raises(RuntimeError, match="cannot return the gradient of a sharded parameter"):
+        torch.autograd.grad(twins.sharded_loss(0), chosen)
+
+
+@on_c10d
+def test_a_write_between_forward_and_backward_is_refused(backend):
+    twins = CompiledTwins(backend)
+    loss = twins.sharded_loss(0)
+    with torch.no_grad():
+        twins.sharded.blocks[1].up.weight.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@on_ranks(2)
+def test_a_gather_sees_a_write_earlier_in_the_function():
+    torch._dynamo.reset()
+    twins = Twins(Block, fully_shard)
+
+    @torch.no_grad()
+    def scale_and_call(model, x):
+        model.up.weight.mul_(2)
+        return model(x)
+
+    x = batch(0, 0)
+    ours = torch.compile(scale_and_call, backend="aot_eager")(twins.sharded, x)
+    torch.testing.assert_close(ours, scale_and_call(twins.plain, x))
+
+
+@on_ranks(2)
+def test_compiled_autograd_is_refused():
+    torch._dynamo.reset()
+    loss = loss_of(shard_blocks(Net())(batch(0, 0)))
+    with (
+        torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")),
+        pytest.raises(RuntimeError, match="compiled autograd is not supported"),
+    ):
+        loss.backward()
