@@ -23,7 +23,7 @@ struct Position {
 };
 
 /// Small units are gathered and reduced together, up to about this many bytes of whole parameters.
-inline const int64_t kBucketBytes = getenv("BB") ? atol(getenv("BB")) << 10 : int64_t{8} << 20;
+constexpr int64_t kBucketBytes = int64_t{8} << 20;
 
 struct ParamSpec {
   tensor::Split split;
