@@ -191,9 +191,7 @@ def run_rank(rank: int, root: Path, options: argparse.Namespace) -> None:
     for name in options.parts:
         if name == "dicts":
             few, many = (time_state_dicts(count, options) for count in (500, 5000))
-            say(
-                f"ten times as many cost {many / few:.1f}x (targets: 5x its speed, about 10x)"
-            )
+            say(f"ten times as many cost {many / few:.1f}x (targets: 5x its speed, about 10x)")
         else:
             for operation in options.operations:
                 time_storage(name, operation, root, options)

@@ -58,6 +58,41 @@ class DcpNester {
   int64_t gaps_left_;
 };
 
+/// The mapping as `optimizer.state_dict()` gave it, if that is what it is. DCP turns the keys of
+/// "state" into strings, and `load_state_dict` would pass over such entries in silence.
+void restore_optimizer_positions(format::Dict& entries) {
+  using Kind = format::Value::Kind;
+  format::Value* states = entries.find("state");
+  const format::Value* groups = entries.find("param_groups");
+  if (states == nullptr || !states->is(Kind::kDict)) return;
+  if (groups == nullptr || !groups->is(Kind::kList)) return;
+  format::Dict positions;
+  for (const format::Value& group : groups->items()) {
+    const format::Value* members = group.is(Kind::kDict) ? group.as_dict().find("params") : nullptr;
+    if (members == nullptr || !members->has_items()) return;
+    for (const format::Value& member : members->items()) {
+      if (member.is(Kind::kInt)) positions.set(std::to_string(member.as_int()), member);
+    }
+  }
+  if (positions.empty()) return;
+  format::Dict restored;
+  for (const auto& [key, state] : states->as_dict()) {
+    const format::Value* position = positions.find(key);
+    restored.set(position != nullptr ? *position : key, state);
+  }
+  *states = std::move(restored);
+}
+
+void restore_optimizers(format::Value& node) {
+  if (node.is(format::Value::Kind::kList)) {
+    for (format::Value& item : node.items()) restore_optimizers(item);
+  } else if (node.is(format::Value::Kind::kDict)) {
+    format::Dict& entries = node.as_dict();
+    for (size_t i = 0; i < entries.size(); ++i) restore_optimizers(entries.value_at(i));
+    restore_optimizer_positions(entries);
+  }
+}
+
 class DcpReader {
  public:
   DcpReader(const std::string& folder, io::FileSystem& files)
@@ -88,7 +123,9 @@ class DcpReader {
       in_file(folder_, [&] { nester.put(entry, std::move(value)); });
       entry = {};  // With many chunks, the index is most of our memory.
     }
-    return std::move(catalog_).finish("dcp", folder_, nester.take());
+    format::Value tree = nester.take();
+    restore_optimizers(tree);
+    return std::move(catalog_).finish("dcp", folder_, std::move(tree));
   }
 
  private:
