@@ -13,7 +13,7 @@
 
 /// Every rank must make these calls, in the same order. A failure on one rank is thrown on all, as
 /// an Error. Each call first waits for the mesh's background save, and throws if that failed and
-/// nobody has been told.
+/// nobody has been told. One thread at a time may make them for a mesh.
 namespace shardkit::checkpoint {
 
 using state::Entry;

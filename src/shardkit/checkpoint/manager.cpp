@@ -117,8 +117,9 @@ void Manager::save_task(SaveTask task, int64_t step, const Metrics& metrics) {
          concat("save: step ", step, " has no metric ", quote(options_.metric),
                 " and cannot be kept as the best"));
   }
+  last_saved_.reset();
   if (options_.background) {
-    Saver::of(mesh_).start(task);
+    last_job_ = Saver::of(mesh_).start(task);
   } else {
     for (const std::string& warning : Saver::of(mesh_).save(task)) {
       warn({.warn = options_.warn}, mesh_, "save: " + warning);
@@ -141,6 +142,10 @@ bool Manager::terminated(int64_t step) {
               ->combine(concat("save_if_terminated at step ", step), sigterm_arrived ? "1" : "",
                         either)
               .empty();
+}
+
+bool Manager::has_saved(int64_t step) const {
+  return last_saved_ == step && !(last_job_ && last_job_->outcome(/*interruptible=*/true));
 }
 
 bool Manager::save_if_terminated(const State& state, int64_t step) {

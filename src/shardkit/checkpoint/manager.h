@@ -58,8 +58,8 @@ class Manager {
   store::NewestStep open_newest();
   void save_task(SaveTask task, int64_t step, const Metrics& metrics);
   bool terminated(int64_t step);
-  /// Saving that step again would lose its metrics.
-  [[nodiscard]] bool has_saved(int64_t step) const { return last_saved_ == step; }
+  /// Whether the latest save was of this step and succeeded. Another would lose its metrics.
+  [[nodiscard]] bool has_saved(int64_t step) const;
 
  private:
   std::string root_;
@@ -67,6 +67,7 @@ class Manager {
   ManagerOptions options_;
   store::StepFolders folders_;
   std::optional<int64_t> last_saved_;
+  std::shared_ptr<SaveJob> last_job_;
   std::shared_ptr<void> sigterm_handler_;
 };
 

@@ -179,8 +179,10 @@ void bind_manager(py::module_& module) {
           "terminated",
           [](QuietManager& self, int64_t step) { return self.manager.terminated(step); },
           ReleaseGil())
-      .def("has_saved",
-           [](QuietManager& self, int64_t step) { return self.manager.has_saved(step); })
+      .def(
+          "has_saved",
+          [](QuietManager& self, int64_t step) { return self.manager.has_saved(step); },
+          ReleaseGil())
       .def(
           "wait", [](QuietManager& self) { self.manager.wait(); }, ReleaseGil())
       .def(

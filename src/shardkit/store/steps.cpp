@@ -131,7 +131,9 @@ NewestStep StepFolders::newest_intact(Channel& channel, const Progress& progress
     if (channel.rank() != 0) return;
     for (const int64_t step : numbered()) {
       const std::string folder = path(step);
-      if (files_->status(manifest_path(folder)) || has_save_files(*files_, folder)) {
+      // A run that began with DCP must not start afresh.
+      const bool is_dcp = files_->status(io::join_path(folder, ".metadata")).has_value();
+      if (is_dcp || files_->status(manifest_path(folder)) || has_save_files(*files_, folder)) {
         listing.put(step);
       }
     }

@@ -15,8 +15,8 @@ namespace shardkit::store {
 /// Which steps `StepFolders::prune` keeps.
 struct Retention {
   int keep_last = 3;  ///< At least 1.
-  int keep_best =
-      0;  ///< Kept as well, by `metric`. A step that lacks it, or has NaN, is not ranked.
+  /// Kept as well, by `metric`. A step that lacks it, or has NaN, is not ranked.
+  int keep_best = 0;
   std::string metric;  ///< A name in `SaveOptions::metrics`.
   bool higher_is_better = false;
 };
@@ -59,8 +59,9 @@ class StepFolders {
   /// Deletes what interrupted saves and deletions left. Saves that are still running are spared.
   void clear_interrupted() const;
 
-  /// The newest step whose every byte verifies. Every rank must call it; they share the reading and
-  /// get the same answer. `progress` is told of this rank's share.
+  /// The newest step whose every byte verifies; here a step that DCP wrote counts too. Every rank
+  /// must call it; they share the reading and get the same answer. `progress` is told of this
+  /// rank's share.
   NewestStep newest_intact(Channel& channel, const Progress& progress = {}) const;
 
  private:
