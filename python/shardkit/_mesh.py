@@ -96,10 +96,10 @@ def mesh_of_ranks(ranks: Sequence[int]) -> _C.Mesh:
 
 
 def mesh_of_group(group: dist.ProcessGroup | None = None) -> _C.Mesh:
-    """``mesh_of_ranks`` for a process group; one rank if there is none."""
+    """For checkpoints, which a thread may save during training. One rank if there is no group."""
     if not dist.is_initialized():
         return solo_mesh()
-    return mesh_of_ranks(dist.get_process_group_ranks(group or dist.group.WORLD))
+    return _connect("checkpoint", dist.get_process_group_ranks(group or dist.group.WORLD), 1, _CPU)
 
 
 _solo: dict[int, _C.Mesh] = {}

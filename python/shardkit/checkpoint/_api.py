@@ -66,13 +66,14 @@ def save(
         allow_pickle: Pickle any other object, where it would be refused. `load` must allow it too.
     """
     mesh = _session.mesh_for(process_group, no_dist)
-    with _session.together(mesh, "save"):
-        _refuse(
-            planner=_is_custom(planner, DefaultSavePlanner), use_collectives=not use_collectives
-        )
-        path = _path_of(checkpoint_id, storage_writer, (FileSystemWriter,))
-    state = _session.describe(state_dict, mesh, "save", allow_pickle)
-    _session.warn_of("save", _C.save(state, path, mesh))
+    with _session.turn(mesh):
+        with _session.together(mesh, "save"):
+            _refuse(
+                planner=_is_custom(planner, DefaultSavePlanner), use_collectives=not use_collectives
+            )
+            path = _path_of(checkpoint_id, storage_writer, (FileSystemWriter,))
+        state = _session.describe(state_dict, mesh, "save", allow_pickle)
+        _session.warn_of("save", _C.save(state, path, mesh), stacklevel=3)
 
 
 class _PendingSave(Future[None]):
@@ -119,16 +120,18 @@ def async_save(
     failure is raised by the next save or load, or at exit makes the process's status 1.
     """
     mesh = _session.mesh_for(process_group, no_dist)
-    with _session.together(mesh, "async_save"):
-        _refuse(
-            planner=_is_custom(planner, DefaultSavePlanner),
-            use_collectives=not use_collectives,
-            async_checkpointer_type=getattr(async_checkpointer_type, "name", "THREAD") != "THREAD",
-            async_stager=async_stager is not None,
-        )
-        path = _path_of(checkpoint_id, storage_writer, (FileSystemWriter,))
-    state = _session.describe(state_dict, mesh, "async_save", allow_pickle)
-    return _PendingSave(_C.start_save(state, path, mesh))
+    in_a_thread = getattr(async_checkpointer_type, "name", "THREAD") == "THREAD"
+    with _session.turn(mesh):
+        with _session.together(mesh, "async_save"):
+            _refuse(
+                planner=_is_custom(planner, DefaultSavePlanner),
+                use_collectives=not use_collectives,
+                async_checkpointer_type=not in_a_thread,
+                async_stager=async_stager is not None,
+            )
+            path = _path_of(checkpoint_id, storage_writer, (FileSystemWriter,))
+        state = _session.describe(state_dict, mesh, "async_save", allow_pickle)
+        return _PendingSave(_C.start_save(state, path, mesh))
 
 
 def load(
@@ -151,11 +154,12 @@ def load(
         allow_pickle: Unpickle what `save` was allowed to pickle. That can run any code.
     """
     mesh = _session.mesh_for(process_group, no_dist)
-    with _session.together(mesh, "load"):
-        _refuse(planner=_is_custom(planner, DefaultLoadPlanner))
-        readers = (FileSystemReader, HuggingFaceStorageReader, StorageReader)
-        path = _path_of(checkpoint_id, storage_reader, readers)
-    _session.fill(state_dict, _C.open_source(path, mesh), mesh, allow_pickle)
+    with _session.turn(mesh):
+        with _session.together(mesh, "load"):
+            _refuse(planner=_is_custom(planner, DefaultLoadPlanner))
+            readers = (FileSystemReader, HuggingFaceStorageReader, StorageReader)
+            path = _path_of(checkpoint_id, storage_reader, readers)
+        _session.fill(state_dict, _C.open_source(path, mesh), mesh, allow_pickle)
 
 
 def read(

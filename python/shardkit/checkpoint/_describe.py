@@ -3,7 +3,7 @@
 import pickle
 from collections import Counter, deque
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ EXACT = "shardkit.exact"
 OPTIMIZER = "shardkit.optimizer"
 OF_PARAMETER = "shardkit.of_parameter"
 BY_PREFIX = "shardkit.by_prefix"
+NOTHING = "shardkit.nothing"
 
 _NORM_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
@@ -35,11 +36,14 @@ class Owner:
     state: Any
     # Checks the loaded state, whose tensors may be unread, and returns what will restore it.
     prepare: Callable[[Any], Callable[[], object]]
+    # The flattened optimizer state dicts that it may have merged into its own.
+    merged: list[_hints.OptimizerStateDict] = field(default_factory=list)
 
 
 def is_stateful(value: object) -> bool:
     methods = (getattr(value, name, None) for name in ("state_dict", "load_state_dict"))
-    return all(map(callable, methods)) and not isinstance(value, type)
+    stateful = all(map(callable, methods)) and not isinstance(value, type)
+    return stateful or isinstance(value, torch.Generator)
 
 
 def child_path(path: str, key: object) -> str:
@@ -61,6 +65,9 @@ class Description:
         self.rank, self.loading, self.allow_pickle = rank, loading, allow_pickle
         self.tensors: list[torch.Tensor] = []
         self.owners: dict[int, Owner] = {}
+        # Whether a load cannot tell how some optimizer's state should be sharded.
+        self.lacks_placements = False
+        self._merged: list[_hints.OptimizerStateDict] = []
         self._leaves: list[tuple[torch.Tensor, _C.Layout | None, bool]] = []
         self._layouts = _shards.Layouts()
         self._scopes = [state]  # Where an optimizer's model may be.
@@ -71,7 +78,7 @@ class Description:
             raise _C.Error("\n  ".join(self._refused))
         self.native = _C.StateDict(tree, self._leaves)
 
-    def _tensor(self, tensor: torch.Tensor, path: str, buffer: bool = False) -> Mark | None:
+    def _tensor(self, tensor: torch.Tensor, path: str) -> Mark | None:
         local, layout = tensor, None
         if isinstance(tensor, DTensor):
             if not self.loading and any(p.is_partial() for p in tensor.placements):
@@ -92,7 +99,9 @@ class Description:
                 )
                 return None
         self.tensors.append(tensor)
-        self._leaves.append((local, layout, buffer or tensor in _hints.buffers))
+        # To a load, a buffer is any tensor that must be there and have its shape.
+        buffer = tensor in _hints.buffers or (self.loading and tensor in _hints.parameters)
+        self._leaves.append((local, layout, buffer))
         return Mark(_values.TENSOR, len(self._leaves) - 1)
 
     def _node(self, value: Any, path: str) -> Any:
@@ -142,8 +151,6 @@ class Description:
     def _entries(self, mapping: Mapping[Any, Any], path: str) -> dict[Any, Any]:
         entries = {}
         for key, value in mapping.items():
-            if self.loading and isinstance(value, _hints.OnRankZero):
-                continue
             node = value if type(value) in SCALARS else self._node(value, child_path(path, key))
             if type(key) is not str:
                 entries[self._node(key, path)] = node
@@ -154,18 +161,50 @@ class Description:
         return entries
 
     def _mapping(self, mapping: Mapping[Any, Any], path: str) -> Any:
-        if self.loading and isinstance(mapping, _hints.OptimizerStateDict):
-            return self._optimizer_request(mapping, path)
+        if self.loading and isinstance(mapping, _hints.OnRankZero):
+            return Mark(NOTHING, None)
+        first_leaf = len(self._leaves)
         entries = self._entries(mapping, path)
+        if self.loading and isinstance(mapping, _hints.OptimizerStateDict):
+            return self._optimizer_request(entries, mapping.parameters, mapping.flat, path)
         if private.versions_of(mapping) is not None:
             if self.loading:
                 return Mark(EXACT, entries) if entries else entries
             self._mark_buffers(mapping, entries)
-        node = Mark(_values.COUNTER, entries) if isinstance(mapping, Counter) else entries
-        # Flattened optimizer state that was copied into another mapping has lost its hints.
-        last = next(reversed(entries), None)
-        grows = node is not entries or (type(last) is str and last.startswith("param_groups."))
-        return Mark(AS_SAVED, node) if self.loading and grows else node
+        if isinstance(mapping, Counter):
+            node = Mark(_values.COUNTER, entries)
+            return Mark(AS_SAVED, node) if self.loading else node
+        if not self.loading:
+            return entries
+        # An optimizer's state with no hints: it was copied, or is PyTorch's.
+        if (members := _optimizer.members_of(mapping)) is not None:
+            by_position = any(type(key) is int for group in members for key in group)
+            self.lacks_placements |= by_position
+            if not self._inside_an_owner():
+                asked = self._leaves[first_leaf:]
+                self._leaves[first_leaf:] = [(local, layout, True) for local, layout, _ in asked]
+            return Mark(AS_SAVED, entries)
+        if not any(type(key) is str and key.startswith("param_groups.") for key in entries):
+            return entries
+        if patterns := self._patterns_merged_into(mapping):
+            return self._optimizer_request(entries, patterns, True, path)
+        return Mark(AS_SAVED, entries)
+
+    def _inside_an_owner(self) -> bool:
+        return len(self._scopes) > 1
+
+    def _patterns_merged_into(self, mapping: Mapping[Any, Any]) -> _hints.Patterns | None:
+        """None unless they account for every parameter in `mapping`, each in one way."""
+        patterns: _hints.Patterns = {}
+        unexplained = {k for k in mapping if type(k) is str and k.startswith("param_groups.")}
+        for state in self._merged:
+            if not state.keys() <= mapping.keys():
+                continue
+            unexplained -= state.keys()
+            for name, pattern in state.parameters.items():
+                if patterns.setdefault(name, pattern)[0] is not pattern[0]:
+                    return None
+        return None if unexplained else patterns
 
     def _mark_buffers(self, state: Mapping[str, Any], entries: dict[Any, Any]) -> None:
         """`Module.state_dict` does not say which entries are buffers. Parameters that differ by
@@ -178,14 +217,16 @@ class Description:
                 if layout is None and not extra and (sharded or key.endswith(_NORM_STATISTICS)):
                     self._leaves[node.inner] = (local, None, True)
 
-    def _optimizer_request(self, state: _hints.OptimizerStateDict, path: str) -> Mark:
-        entries = self._entries(state, path)
-        present = {} if state.flat else entries.get("state", {})
-        marks = {
-            name: Mark(OF_PARAMETER, (self._tensor(p, path), elementwise, present.get(name, {})))
-            for name, (p, elementwise) in state.parameters.items()
-        }
-        if not state.flat:
+    def _optimizer_request(
+        self, entries: dict[Any, Any], patterns: _hints.Patterns, flat: bool, path: str
+    ) -> Mark:
+        present = {} if flat else entries.get("state", {})
+        marks = {}
+        for name, (parameter, elementwise) in patterns.items():
+            # A meta parameter cannot be given memory while the engine refers to it.
+            pattern = self._tensor(parameter.detach() if parameter.is_meta else parameter, path)
+            marks[name] = Mark(OF_PARAMETER, (pattern, elementwise, present.get(name, {})))
+        if not flat:
             return Mark(OPTIMIZER, {**entries, "state": marks})
         prefixes: dict[str, Mark | None] = {f"state.{name}": mark for name, mark in marks.items()}
         prefixes.update({f"param_groups.{name}": None for name in marks})
@@ -194,25 +235,28 @@ class Description:
     def _owner(self, value: Any, path: str) -> Any:
         if id(value) not in self.owners:
             self.owners[id(value)] = self._state_of(value)
-        state = self.owners[id(value)].state
-        self._scopes.append(state)
-        node = self._node(state, path)
+        owner, outer = self.owners[id(value)], self._merged
+        self._scopes.append(owner.state)
+        self._merged = owner.merged
+        node = self._node(owner.state, path)
+        self._merged = outer
         self._scopes.pop()
-        if not self.loading or isinstance(value, nn.Module):
-            return node
-        # An empty mapping need not be in the checkpoint, but an object's state must.
-        return Mark(AS_SAVED, None if type(node) is dict and not node else node)
+        return Mark(AS_SAVED, node) if self.loading and not isinstance(value, nn.Module) else node
 
     def _state_of(self, value: Any) -> Owner:
         if isinstance(value, nn.Module):
             state = get_model_state_dict(value)
             return Owner(state, lambda loaded: lambda: set_model_state_dict(value, loaded))
-        if not isinstance(value, Optimizer) or type(value).state_dict is not Optimizer.state_dict:
-            return Owner(value.state_dict(), lambda loaded: lambda: value.load_state_dict(loaded))
+        if isinstance(value, torch.Generator):
+            return Owner(value.get_state(), lambda loaded: lambda: value.set_state(loaded))
+        with _hints.recording() as merged:
+            own = value.state_dict()
+        if not (isinstance(value, Optimizer) and _optimizer.has_stock_layout(value, own)):
+            return Owner(own, lambda loaded: lambda: value.load_state_dict(loaded), merged)
         models = {k: m for scope in self._scopes for k, m in _modules_in(scope, "").items()}
         names = _optimizer.Names(models, [value])
         if names.unnamed([value]):
             names = _optimizer.Names({}, [value])
-        nested = _optimizer.get_state([value], names)
+        nested = _optimizer.get_state([value], names, own)
         state = _optimizer.with_hints(nested, [value], names, flat=False, full=False)
         return Owner(state, lambda loaded: Assignment([value], names, loaded, strict=True).apply)

@@ -1,6 +1,6 @@
 """Full state dicts: gathered, or sent from rank 0, one tensor at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from shardkit import _C
-from shardkit.checkpoint import _shards
+from shardkit.checkpoint import _hints, _shards
 
 Path = tuple[Any, ...]
 
@@ -32,6 +32,12 @@ def is_rank_zero() -> bool:
     return not dist.is_initialized() or dist.get_rank() == 0
 
 
+def held_here(state: Mapping[str, Any]) -> Mapping[str, Any]:
+    if isinstance(state, _hints.OnRankZero) and not state:
+        raise _C.Error("only rank 0 holds this state dict; set broadcast_from_rank0")
+    return state
+
+
 def rank_zero_says(answer: bool) -> bool:
     message = [answer]
     dist.broadcast_object_list(message, src=0)
@@ -41,9 +47,10 @@ def rank_zero_says(answer: bool) -> bool:
 def gather(state: dict[str, Any], *, full: bool, to_cpu: bool, keep: bool) -> dict[str, Any]:
     """A rank that does not `keep` takes its part in the gathers, and gets None for each tensor."""
 
+    @torch.no_grad()
     def change(tensor: torch.Tensor, _: Path) -> torch.Tensor | None:
         if full and isinstance(tensor, DTensor):
-            tensor = tensor.detach().full_tensor()
+            tensor = tensor.full_tensor()
         return (tensor.cpu() if to_cpu else tensor) if keep else None
 
     gathered: dict[str, Any] = map_tensors(state, change) if full or to_cpu else state

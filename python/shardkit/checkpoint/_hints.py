@@ -1,8 +1,11 @@
 """What a state dict tells `save` and `load` beyond its contents."""
 
+import contextlib
 import copy
 import weakref
 from collections import OrderedDict
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -29,6 +32,8 @@ class TensorSet:
 
 # The entries of model state dicts that are buffers, and so may differ by rank.
 buffers = TensorSet()
+# Those that are unsharded parameters. A load must find them, even inside a `Stateful`'s state.
+parameters = TensorSet()
 # Optimizer state that a load allocated. The first optimizer to be given it need not copy it.
 unowned = TensorSet()
 
@@ -55,11 +60,14 @@ class OnRankZero(_Hinted):
     """What other ranks get of a full state dict that rank 0 alone holds. A load leaves it empty."""
 
 
+# For each parameter's name, a tensor placed as its state is, and whether all that has its shape.
+Patterns = dict[Any, tuple[torch.Tensor, bool]]
+
+
 class OptimizerStateDict(_Hinted):
     """Carries the parameters, since a fresh optimizer has no state to show how it is sharded."""
 
-    # For each name, a tensor placed as its state is, and whether all of that has its shape.
-    parameters: dict[Any, tuple[torch.Tensor, bool]]
+    parameters: Patterns
     flat: bool
     # The keys down to a float option and the very object that was there, until `load` has run.
     # If another object is there, another loader has run, and it will have added no state.
@@ -76,3 +84,22 @@ class OptimizerStateDict(_Hinted):
         except LookupError:
             return False
         return found is not original
+
+
+_recorded: ContextVar[list[OptimizerStateDict] | None] = ContextVar("recorded", default=None)
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[list[OptimizerStateDict]]:
+    """Lists the flattened optimizer state dicts made in the block, which it may merge and drop."""
+    made: list[OptimizerStateDict] = []
+    token = _recorded.set(made)
+    try:
+        yield made
+    finally:
+        _recorded.reset(token)
+
+
+def record(state: OptimizerStateDict) -> None:
+    if state.flat and (made := _recorded.get()) is not None:
+        made.append(state)

@@ -42,16 +42,18 @@ class Manager:
     ) -> None:
         self._mesh = _session.mesh_for(process_group, no_dist)
         self._allow_pickle = allow_pickle
-        self._native = _C.Manager(
-            os.fsencode(root),
-            self._mesh,
-            keep_last,
-            keep_best,
-            metric or "",
-            higher_is_better,
-            background,
-            catch_sigterm,
-        )
+        self._turn = _session.turn(self._mesh)
+        with self._turn:
+            self._native = _C.Manager(
+                os.fsencode(root),
+                self._mesh,
+                keep_last,
+                keep_best,
+                metric or "",
+                higher_is_better,
+                background,
+                catch_sigterm,
+            )
         self._pass_on_warnings()
 
     def _pass_on_warnings(self) -> None:
@@ -62,43 +64,50 @@ class Manager:
 
         Returns the step, or None if none was ever committed. If all are damaged, it raises.
         """
-        newest = self._native.open_newest()
-        self._pass_on_warnings()
-        if newest is None:
-            return None
-        step, source = newest
-        _session.fill(state, source, self._mesh, self._allow_pickle)
-        return step
+        with self._turn:
+            newest = self._native.open_newest()
+            self._pass_on_warnings()
+            if newest is None:
+                return None
+            step, source = newest
+            _session.fill(state, source, self._mesh, self._allow_pickle)
+            return step
 
     def save(
         self, state: Any, step: int, metrics: Mapping[str, SupportsFloat] | None = None
     ) -> None:
         """Saves a step, and then deletes the earlier ones that are no longer kept."""
-        numbers = {name: float(value) for name, value in (metrics or {}).items()}
-        described = _session.describe(state, self._mesh, "save", self._allow_pickle)
-        self._native.save(described, step, numbers)
-        self._pass_on_warnings()
+        with self._turn:
+            with _session.together(self._mesh, "save"):
+                numbers = {name: float(value) for name, value in (metrics or {}).items()}
+            described = _session.describe(state, self._mesh, "save", self._allow_pickle)
+            self._native.save(described, step, numbers)
+            self._pass_on_warnings()
 
     def save_if_terminated(self, state: Any, step: int) -> bool:
         """Call it after every step. If SIGTERM has reached any rank, all save this step, wait
         until it is durable and return True; the caller should then exit."""
-        if not self._native.terminated(step):
-            return False
-        if not self._native.has_saved(step):
-            self.save(state, step)
-        self.wait()
-        return True
+        with self._turn:
+            if not self._native.terminated(step):
+                return False
+            if not self._native.has_saved(step):
+                self.save(state, step)
+            self.wait()
+            return True
 
     def wait(self) -> None:
         """Waits for a background save, and raises if it failed."""
-        self._native.wait()
+        with self._turn:
+            self._native.wait()
 
     def steps(self) -> list[int]:
         """The committed steps, oldest first."""
         return self._native.steps()
 
     def best_step(self) -> int | None:
+        """The committed step with the best `metric`, if any has it."""
         return self._native.best_step()
 
     def path(self, step: int) -> Path:
+        """A step's folder, whether or not it exists."""
         return Path(os.fsdecode(self._native.path(step)))

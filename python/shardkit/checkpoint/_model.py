@@ -120,18 +120,19 @@ def detached_state(model: nn.Module) -> dict[str, Any]:
     return state
 
 
-def mark_buffers(model: nn.Module, state: dict[str, Any]) -> None:
+def mark_members(model: nn.Module, state: dict[str, Any]) -> None:
     for prefix, module in plain_modules(model):
         for name in private.saved_buffers_of(module):
             if isinstance(tensor := state.get(prefix + name), torch.Tensor):
                 _hints.buffers.add(tensor)
+        for name in private.parameters_of(module):
+            if type(tensor := state.get(prefix + name)) is torch.Tensor:
+                _hints.parameters.add(tensor)
 
 
 def materialise(target: torch.Tensor, device: torch.device) -> None:
     """Gives a meta tensor memory. It stays the same object, so ties and optimizers hold."""
-    if isinstance(target, DTensor):
-        device = torch.device(target.device_mesh.device_type)
-    real = _shards.empty_like(target, target.dtype, device)
+    real = _shards.empty_like(target, target.dtype, _shards.home_of(target, device))
     if isinstance(target, nn.Parameter):
         real = nn.Parameter(real, target.requires_grad)
     vars(real).update(vars(target))
@@ -146,7 +147,10 @@ class _Loader:
 
     def load(self, module: nn.Module, state: dict[str, Any], prefix: str) -> None:
         module = unwrap(module)
-        if _overrides(module, "state_dict"):
+        # As in PyTorch, a `load_state_dict` of its own is called only on the root.
+        if _overrides(module, "state_dict") or (
+            not prefix and _overrides(module, "load_state_dict")
+        ):
             self._load_own_form(module, state, prefix)
             return
         versions = dict(self.versions.get(prefix[:-1], {}))
@@ -173,9 +177,14 @@ class _Loader:
         real = {plain: key for key, plain in _plain_keys(module, own).items()}
         given = {real.get(k[len(prefix) :], k[len(prefix) :]): v for k, v in state.items()}
         given = {key: _placed_like(own.get(key), value) for key, value in given.items()}
-        self.keys.missing_keys.extend(prefix + p for p, key in real.items() if key not in given)
-        self.keys.unexpected_keys.extend(prefix + key for key in given if key not in own)
-        module.load_state_dict(given, strict=False)
+        missing = [key for key in own if key not in given]
+        unexpected = [key for key in given if key not in own]
+        # The module knows best, since it may rename keys; but not every override answers.
+        answer = module.load_state_dict(given, strict=False)
+        if isinstance(answer, private.IncompatibleKeys):
+            missing, unexpected = answer
+        for found, keys in zip(self.keys, (missing, unexpected), strict=True):
+            found.extend(prefix + plain for plain in _plain_keys(module, keys).values())
 
     @staticmethod
     def _shard_for_own_loader(module: nn.Module, state: dict[str, Any], prefix: str) -> None:
@@ -196,6 +205,8 @@ class _Loader:
                     f'size mismatch: "{key}" is {list(value.shape)} in the state dict '
                     f"but {list(target.shape)} in the model"
                 )
+            elif value.is_meta and not target.is_meta:
+                self.errors.append(f'"{key}" is on the meta device in the state dict')
             elif value is not target:
                 _shards.copy_into(target, value)
         known = members.keys() | private.children_of(module).keys()
@@ -227,18 +238,26 @@ def _placed_like(target: object, value: object) -> object:
     return placed
 
 
+def _give_memory(live: Mapping[str, Any], given: dict[str, Any]) -> None:
+    """To the meta tensors that `given` has values for."""
+    meta = {k: t for k, t in live.items() if isinstance(t, torch.Tensor) and t.is_meta}
+    offered = {k: v for k in meta if isinstance(v := given.get(k), torch.Tensor)}
+    values = {id(meta[key]): value for key, value in offered.items() if not value.is_meta}
+    for key, value in offered.items():
+        target = meta[key]
+        # Published weights hold a tied weight under one name, and a load leaves the others meta.
+        given[key] = real = values.get(id(target), value) if value.is_meta else value
+        if target.is_meta and not real.is_meta and real.shape == target.shape:
+            materialise(target, real.device)
+
+
 def load_state(
     model: nn.Module, state: Mapping[str, Any], *, strict: bool, may_lack: set[str]
 ) -> private.IncompatibleKeys:
-    live = live_state(model)
-    for key, target in live.items():
-        value = state.get(key)
-        if not (isinstance(target, torch.Tensor) and target.is_meta):
-            continue
-        if isinstance(value, torch.Tensor) and not value.is_meta and value.shape == target.shape:
-            materialise(target, value.device)
+    given = dict(state)
+    _give_memory(live_state(model), given)
     loader = _Loader(private.versions_of(state) or {})
-    loader.load(model, dict(state), "")
+    loader.load(model, given, "")
     missing = [key for key in loader.keys.missing_keys if key not in may_lack]
     unexpected = loader.keys.unexpected_keys
     for kind, keys in (("Unexpected", unexpected), ("Missing", missing)):

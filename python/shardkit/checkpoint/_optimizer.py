@@ -9,7 +9,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.optim import Optimizer
 
 from shardkit import _C
-from shardkit.checkpoint import _model
+from shardkit.checkpoint import _hints, _model
 from shardkit.checkpoint._hints import OptimizerStateDict
 
 # Keys of a group that are not options.
@@ -44,6 +44,25 @@ def is_elementwise(optimizer: Optimizer) -> bool:
 
 def parameters_of(optimizers: Iterable[Optimizer]) -> list[torch.Tensor]:
     return [p for optimizer in optimizers for g in optimizer.param_groups for p in g["params"]]
+
+
+def members_of(state: object) -> list[list[Any]] | None:
+    """The names or positions in each group; None for anything but an optimizer's nested state."""
+    if not isinstance(state, Mapping) or not isinstance(state.get("state"), Mapping):
+        return None
+    groups = state.get("param_groups")
+    if not isinstance(groups, list) or not all(isinstance(group, Mapping) for group in groups):
+        return None
+    members = [group.get("params") for group in groups]
+    return members if members and all(isinstance(m, list) for m in members) else None
+
+
+def has_stock_layout(optimizer: Optimizer, state: object) -> bool:
+    """A subclass may make its own state dict, and still key it by position."""
+    if (members := members_of(state)) is None or not hasattr(optimizer, "state"):
+        return False
+    sizes = [len(group["params"]) for group in getattr(optimizer, "param_groups", ())]
+    return sizes == [len(m) for m in members] and all(type(k) is int for m in members for k in m)
 
 
 class Names:
@@ -155,6 +174,7 @@ def with_hints(
             keys = (f"param_groups.{group['params'][0]}.{floats[-1]}",) if flat else nested_keys
             hinted.witness = (keys, group[floats[-1]])
             break
+    _hints.record(hinted)
     return hinted
 
 

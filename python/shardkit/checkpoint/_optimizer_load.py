@@ -215,7 +215,8 @@ def _receive(state: Mapping[str, Any], optimizers: Sequence[Optimizer], names: N
         parameter = parameters.get(name)
         if parameter is None or not follows_parameter(path[-1], meta, parameter):
             return None
-        target = _shards.empty_like(parameter, meta.dtype, parameter.device)
+        device = _shards.home_of(parameter, _full.wire_device())
+        target = _shards.empty_like(parameter, meta.dtype, device)
         _hints.unowned.add(target)
         return target
 
@@ -236,5 +237,5 @@ def assign(
     broadcast: bool,
 ) -> Assignment:
     names = Names({"": model}, optimizers).require_all(optimizers, "set_state_dict")
-    received = _receive(state, optimizers, names) if broadcast else state
+    received = _receive(state, optimizers, names) if broadcast else _full.held_here(state)
     return Assignment(optimizers, names, received, strict)

@@ -39,7 +39,7 @@ class Placer:
     ) -> torch.Tensor:
         follows = follows_parameter(key, value, parameter)
         dtype = parameter.dtype if follows and self.elementwise else value.dtype
-        device = parameter.device
+        device = _shards.home_of(parameter, value.device)
         if key == "step" and not follows:
             dtype, device = (
                 (torch.float32, device) if self.steps_on_device else (dtype, value.device)

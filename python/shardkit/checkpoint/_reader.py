@@ -69,7 +69,9 @@ class StorageReader(storage.StorageReader):
                 self._list(node.inner[rank], keys)
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> dcp_metadata.Metadata:
-        self._source = _C.open_source(os.fsencode(self.path), _session.mesh_for(None, no_dist=True))
+        mesh = _session.mesh_for(None, no_dist=True)
+        with _session.turn(mesh):
+            self._source = _C.open_source(os.fsencode(self.path), mesh)
         self._entries = {}
         self._list(self._source.tree(Mark), ())
         described: dict[str, Any] = {}

@@ -74,7 +74,6 @@ class Restoration:
             is_extra = type(key) is str and key.endswith(_model.EXTRA_STATE)
             below = child_path(path, key)
             entries[key] = self.build(item, given.get(key), below, in_place and not is_extra)
-        entries.update({k: v for k, v in given.items() if isinstance(v, _hints.OnRankZero)})
         if isinstance(fresh, MutableMapping) and self._may_refill(fresh, in_place):
             self.changes.append(partial(_refill, fresh, entries))
             return fresh

@@ -5,9 +5,11 @@ import contextlib
 import gc
 import os
 import sys
+import threading
 import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -21,9 +23,22 @@ from shardkit.checkpoint._describe import Description
 from shardkit.checkpoint._restore import Restoration
 from shardkit.checkpoint._values import Mark
 
+_LOADED_WHOLE = (
+    "optimizer.state_dict() does not show how state that it lacks is sharded, so that is loaded "
+    "whole; for a sharded model, pass the optimizer itself or use get_optimizer_state_dict"
+)
+
 
 def mesh_for(group: dist.ProcessGroup | None, no_dist: bool) -> _C.Mesh:
     return solo_mesh() if no_dist else mesh_of_group(group)
+
+
+_turns: "WeakKeyDictionary[_C.Mesh, threading.RLock]" = WeakKeyDictionary()
+
+
+def turn(mesh: _C.Mesh) -> "threading.RLock":
+    """Hold it for the whole of a save or a load: a mesh serves one thread at a time."""
+    return _turns.setdefault(mesh, threading.RLock())
 
 
 @contextlib.contextmanager
@@ -50,9 +65,9 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def warn_of(operation: str, lines: Iterable[str]) -> None:
+def warn_of(operation: str, lines: Iterable[str], stacklevel: int = 4) -> None:
     for line in lines:
-        warnings.warn(f"{operation}: {line}", stacklevel=4)
+        warnings.warn(f"{operation}: {line}", stacklevel=stacklevel)
 
 
 def describe(state: object, mesh: _C.Mesh, operation: str, allow_pickle: bool) -> _C.StateDict:
@@ -60,11 +75,16 @@ def describe(state: object, mesh: _C.Mesh, operation: str, allow_pickle: bool) -
         return Description(state, mesh.rank, loading=False, allow_pickle=allow_pickle).native
 
 
+def _loads_sharded_state_whole(asked: Description, match: _C.Match) -> bool:
+    if not asked.lacks_placements:
+        return False
+    sharded = {tensor.shape for tensor in asked.tensors if isinstance(tensor, DTensor)}
+    return any(like is None and local.shape in sharded for local, like in match.new_tensors())
+
+
 def fill(state: Any, source: _C.Source, mesh: _C.Mesh, allow_pickle: bool) -> None:
-    # A rank that holds nothing asks for a mapping that need not exist, and takes its part.
-    wanted = {None: {}} if isinstance(state, _hints.OnRankZero) else state
     with together(mesh, "load"), collector_paused():
-        asked = Description(wanted, mesh.rank, loading=True, allow_pickle=allow_pickle)
+        asked = Description(state, mesh.rank, loading=True, allow_pickle=allow_pickle)
     match = _C.match(asked.native, source, mesh)
     with together(mesh, "load"), collector_paused():
         tensors = list(asked.tensors)
@@ -74,9 +94,11 @@ def fill(state: Any, source: _C.Source, mesh: _C.Mesh, allow_pickle: bool) -> No
             _hints.unowned.add(tensor)
             tensors.append(tensor)
         restoration = Restoration(tensors.__getitem__, asked.owners, allow_pickle)
-        if restoration.build(match.tree(Mark), wanted, "", True) is not wanted:
+        if restoration.build(match.tree(Mark), state, "", True) is not state:
             raise _C.Error("the state must be a dict or a Stateful, and so must the checkpoint's")
     warn_of("load", match.warnings())
+    if _loads_sharded_state_whole(asked, match):
+        warn_of("load", [_LOADED_WHOLE])
     match.read(source, mesh)
     with together(mesh, "load"), collector_paused():
         for position in match.filled():

@@ -126,6 +126,15 @@ def copy_into(target: torch.Tensor, source: torch.Tensor) -> None:
     keep_one_term(target)
 
 
+def home_of(tensor: torch.Tensor, otherwise: torch.device) -> torch.device:
+    """The tensor's device, or for a meta tensor where it will be once it has memory."""
+    if not tensor.is_meta:
+        return tensor.device
+    return (
+        torch.device(tensor.device_mesh.device_type) if isinstance(tensor, DTensor) else otherwise
+    )
+
+
 def empty_like(pattern: torch.Tensor, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     if not isinstance(pattern, DTensor):
         return torch.empty_like(pattern, dtype=dtype, device=device, requires_grad=False)

@@ -90,7 +90,7 @@ def get_model_state_dict(
     state = _full.gather(state, full=options.full_state_dict, to_cpu=options.cpu_offload, keep=keep)
     if not keep:
         return _hints.OnRankZero()
-    _model.mark_buffers(model, state)
+    _model.mark_members(model, state)
     if options.keep_submodule_prefixes or not prefixes:
         return state
     short = {key[max(len(p) for p in prefixes if key.startswith(p)) :]: key for key in state}
@@ -161,6 +161,7 @@ def set_model_state_dict(
             return target
 
         model_state_dict = _full.broadcast(model_state_dict, target_for)
+    _full.held_here(model_state_dict)
     may_lack = _ignored_keys(model, options)
     return _model.load_state(model, model_state_dict, strict=options.strict, may_lack=may_lack)
 
@@ -205,7 +206,8 @@ def set_state_dict(
     checked = None
     if optimizers and not broadcast:
         checked = _assign(model, optimizers, optim_state_dict, options)
-    if _full.rank_zero_says(bool(model_state_dict)) if broadcast else model_state_dict:
+    has_model = bool(model_state_dict if broadcast else _full.held_here(model_state_dict))
+    if _full.rank_zero_says(has_model) if broadcast else has_model:
         keys = set_model_state_dict(model, model_state_dict, options=options)
     if optimizers:
         (checked or _assign(model, optimizers, optim_state_dict, options)).apply()

@@ -38,7 +38,7 @@ StateDict gather_or_offload(StateDict dict, const torch::nn::Module& model,
       leaf.local = leaf.local.detach().to(device);
     }
   });
-  return keep ? dict : StateDict();
+  return keep ? dict : StateDict{.request = request::nothing()};
 }
 
 bool is_ignored(const ModelEntry& entry, const StateDictOptions& options) {
@@ -113,7 +113,10 @@ class Setter {
   }
 
   StateDict receive(const StateDict& given) const {
-    return mesh_ ? broadcast_outline(given, channel()) : given;
+    if (mesh_) return broadcast_outline(given, channel());
+    if (given.request == request::nothing())
+      fail("set_state_dict: only rank 0 holds this state dict; set broadcast_from_rank0");
+    return given;
   }
 
   /// Replaces the outline's tensors below `node` by this rank's parts of rank 0's.
@@ -207,6 +210,7 @@ StateDict get_model_state_dict(const torch::nn::Module& model, const StateDictOp
   Value tree = describe_kept(model, options, walk);
   walk.out.tree = std::move(tree);
   StateDict dict = gather_or_offload(std::move(walk.out), model, options);
+  if (dict.request == request::nothing()) return dict;
   Dict wanted;
   for (const auto& [key, node] : dict.tree.as_dict()) {
     wanted.set(key, key.as_string().ends_with("_extra_state") ? request::as_saved(node) : node);
@@ -223,7 +227,7 @@ StateDict get_optimizer_state_dict(const torch::nn::Module& model, const Optimiz
   walk.out.tree = flat ? flatten_optimizer(tree) : tree;
   if (options.full_state_dict) {
     StateDict dict = gather_or_offload(std::move(walk.out), model, options);
-    dict.request = request::as_saved(dict.tree);
+    if (dict.request != request::nothing()) dict.request = request::as_saved(dict.tree);
     return dict;
   }
   walk.loading = true;

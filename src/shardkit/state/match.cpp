@@ -41,6 +41,31 @@ Rules rules_of_parameter(const Value& mark) {
   return {true, fields[0].tensor_index(), fields[1].as_bool()};
 }
 
+/// DCP stores the leaves of a tree, so mappings with nothing in them, and lists of such, vanish.
+bool vanishes_in_dcp(const Value& value) {
+  if (value.is(Kind::kList))
+    return !value.items().empty() && std::ranges::all_of(value.items(), vanishes_in_dcp);
+  return value.is(Kind::kDict) &&
+         std::ranges::all_of(value.as_dict(), vanishes_in_dcp, &Dict::Entry::value);
+}
+
+bool belongs_to_a_parameter(const Value& flat_key) {
+  return flat_key.is(Kind::kString) && (flat_key.as_string().starts_with("state.") ||
+                                        flat_key.as_string().starts_with("param_groups."));
+}
+
+/// The marks of an optimizer's parameters, under the keys that `optimizer.state_dict()` has.
+Dict by_position(const Dict& marks) {
+  Dict numbered;
+  for (const Dict::Entry& entry : marks) numbered.set(std::ssize(numbered), entry.value);
+  return numbered;
+}
+
+bool is_keyed_by_position(const Value& states) {
+  return states.is(Kind::kDict) && !states.as_dict().empty() &&
+         states.as_dict().begin()->key.is(Kind::kInt);
+}
+
 /// Whether some value of `from` has no equal in `to`.
 bool narrows(at::ScalarType from, at::ScalarType to) {
   if (from == to || from == at::kBool) return false;
@@ -64,7 +89,10 @@ MemoryKey memory_key(const Leaf& leaf) {
 class Matcher {
  public:
   Matcher(const StateDict& wanted, const store::Source& source, int rank, int world_size)
-      : source_(source), rank_(rank), world_size_(world_size) {
+      : source_(source),
+        from_dcp_(source.format_name() == "dcp"),
+        rank_(rank),
+        world_size_(world_size) {
     match_.loaded.tensors = wanted.tensors;
   }
 
@@ -117,6 +145,7 @@ class Matcher {
   }
 
   Value visit(const Value& wanted, const Value* saved, const std::string& path, Rules rules) {
+    if (has_tag(wanted, request::kNothing)) return Dict();
     if (saved == nullptr) saved = find_by_path(path);
     if (has_tag(wanted, request::kAsSaved)) {
       rules.as_saved = true;
@@ -175,9 +204,13 @@ class Matcher {
   Value visit_absent(const Value& wanted, const std::string& path, const Rules& rules) {
     if (wanted.is(Kind::kTensor)) {
       absent_tensors_.emplace_back(path, wanted.tensor_index());
-    } else if (wanted.is(Kind::kDict) && !(rules.as_saved && takes_anything(wanted, rules))) {
+    } else if (from_dcp_ && vanishes_in_dcp(wanted)) {
+      match_.findings.warnings.push_back(concat(quote(path), " is not in ", quote(source_.path()),
+                                                ", and is taken to have been empty"));
+    } else if (wanted.is(Kind::kDict) && !wanted.as_dict().empty() &&
+               !(rules.as_saved && takes_anything(wanted, rules))) {
       return wanted_entries(wanted.as_dict(), nullptr, path, rules);
-    } else if (!(wanted.is(Kind::kDict) && wanted.as_dict().empty())) {
+    } else {
       report_absent(path);
     }
     return wanted;
@@ -196,10 +229,9 @@ class Matcher {
   Value saved_entries(const Dict& wanted, const Dict& saved, const std::string& path,
                       const Rules& rules) {
     // DCP turns keys into strings and drops empty mappings; the request can put both right.
-    const bool from_dcp = source_.format_name() == "dcp";
     Dict original_keys;
     for (const auto& [key, value] : wanted) {
-      if (from_dcp && !key.is(Kind::kString)) original_keys.set(child_path("", key), key);
+      if (from_dcp_ && !key.is(Kind::kString)) original_keys.set(child_path("", key), key);
     }
     Dict entries;
     for (const auto& [saved_key, value] : saved) {
@@ -210,8 +242,9 @@ class Matcher {
     }
     for (const auto& [key, value] : wanted) {
       if (entries.find(key) != nullptr) continue;
-      const bool dropped = from_dcp && value.is(Kind::kDict) && value.as_dict().empty();
-      if (dropped || !takes_anything(value, rules)) {
+      if (from_dcp_ && vanishes_in_dcp(value)) {
+        entries.set(key, value);
+      } else if (!takes_anything(value, rules)) {
         entries.set(key, visit(value, nullptr, child_path(path, key), rules));
       }
     }
@@ -229,6 +262,11 @@ class Matcher {
     entries.set("state", Dict());
     for (const auto& [key, value] : saved->as_dict()) {
       const Value* fresh = wanted.find(key);
+      Value numbered;
+      if (fresh != nullptr && key == Value("state") && is_keyed_by_position(value)) {
+        numbered = by_position(fresh->as_dict());
+        fresh = &numbered;
+      }
       entries.set(
           key, visit(fresh ? *fresh : nothing_, &value, child_path(path, key), {.as_saved = true}));
     }
@@ -240,8 +278,11 @@ class Matcher {
     format::List items;
     for (const Value& item : saved.items()) {
       const int64_t at = std::ssize(items);
-      if (item.kind() < Kind::kList &&
-          (at >= std::ssize(wanted) || wanted[at].kind() < Kind::kList)) {
+      if (from_dcp_ && item.is(Kind::kNone) && at < std::ssize(wanted) &&
+          vanishes_in_dcp(wanted[at])) {
+        items.push_back(wanted[at]);
+      } else if (item.kind() < Kind::kList &&
+                 (at >= std::ssize(wanted) || wanted[at].kind() < Kind::kList)) {
         items.push_back(item);
       } else {
         items.push_back(visit(at < std::ssize(wanted) ? wanted[at] : nothing_, &item,
@@ -250,6 +291,8 @@ class Matcher {
     }
     for (int64_t at = std::ssize(items); at < std::ssize(wanted); ++at) {
       if (!takes_anything(wanted[at], rules)) report_absent(child_path(path, at));
+      if (from_dcp_ && at == std::ssize(items) && vanishes_in_dcp(wanted[at]))
+        items.push_back(wanted[at]);
     }
     return saved.is(Kind::kList) ? Value::list(std::move(items)) : Value::tuple(std::move(items));
   }
@@ -264,9 +307,13 @@ class Matcher {
     }
     Dict entries;
     std::unordered_set<std::string> seen;
+    Dict saved_rest;
     for (const auto& [key, value] : saved->as_dict()) {
       const std::optional<std::string> prefix = longest_prefix(prefixes, key);
-      if (!prefix) continue;
+      if (!prefix) {
+        if (!belongs_to_a_parameter(key) || fresh.find(key) != nullptr) saved_rest.set(key, value);
+        continue;
+      }
       seen.insert(*prefix);
       const Value& mark = prefixes.at(*prefix);
       const Rules below = mark.is(Kind::kNone) ? Rules{.as_saved = true} : rules_of_parameter(mark);
@@ -277,10 +324,13 @@ class Matcher {
       if (mark.is(Kind::kNone) && !seen.contains(key.as_string()))
         report_absent(child_path(path, key) + ".*");
     }
+    Dict fresh_rest;
     for (const auto& [key, value] : fresh) {
-      if (longest_prefix(prefixes, key)) continue;
-      entries.set(key, visit(value, saved->as_dict().find(key), child_path(path, key), rules));
+      if (!longest_prefix(prefixes, key)) fresh_rest.set(key, value);
     }
+    const Value rest = rules.as_saved ? saved_entries(fresh_rest, saved_rest, path, rules)
+                                      : wanted_entries(fresh_rest, &saved_rest, path, rules);
+    for (const auto& [key, value] : rest.as_dict()) entries.set(key, value);
     return entries;
   }
 
@@ -378,6 +428,7 @@ class Matcher {
   }
 
   const store::Source& source_;
+  bool from_dcp_;
   int rank_;
   int world_size_;
   const Value nothing_;

@@ -21,6 +21,7 @@ inline constexpr std::string_view kExact = "shardkit.exact";
 inline constexpr std::string_view kOptimizer = "shardkit.optimizer";
 inline constexpr std::string_view kOfParameter = "shardkit.of_parameter";
 inline constexpr std::string_view kByPrefix = "shardkit.by_prefix";
+inline constexpr std::string_view kNothing = "shardkit.nothing";
 
 /// Comes back with the saved keys and shapes. Its tensors are filled in place where they fit.
 inline format::Value as_saved(format::Value fresh) {
@@ -46,12 +47,17 @@ inline format::Value of_parameter(format::Value parameter, bool elementwise, for
       format::Value::tuple({std::move(parameter), elementwise, std::move(fresh)}));
 }
 
-/// A flattened mapping. Saved keys that begin with a prefix and a dot come back as saved, and other
-/// keys of `fresh` are asked for as usual. `prefixes` maps each prefix to an `of_parameter` mark,
-/// or to None if some saved key must have it.
+/// A flattened mapping. Saved keys that begin with a prefix and a dot come back as saved, those of
+/// other parameters are passed over, and the rest follow the usual rules. `prefixes` maps each
+/// prefix to an `of_parameter` mark, or to None if some saved key must have it.
 inline format::Value by_prefix(format::Dict prefixes, format::Value fresh) {
   return format::Value::tagged(std::string(kByPrefix),
                                format::Value::tuple({std::move(prefixes), std::move(fresh)}));
+}
+
+/// Comes back as an empty mapping: what other ranks ask of a state that rank 0 alone holds.
+inline format::Value nothing() {
+  return format::Value::tagged(std::string(kNothing), {});
 }
 
 }  // namespace shardkit::state::request
