@@ -180,6 +180,39 @@ TEST_F(Checkpoint, AShardedModelLoadsIntoThePlainOneAndResumes) {
   }
 }
 
+TEST_F(Checkpoint, KeysAreThePlainModelsWhicheverUnitsAreSharded) {
+  namespace nn = torch::nn;
+  const auto make = [&](int seed, const auto& wrap) {
+    torch::manual_seed(seed);
+    nn::ModuleList list;
+    list->push_back(wrap(nn::Linear(5, 7)));
+    list->push_back(nn::Linear(7, 1));
+    const auto root = std::make_shared<nn::Module>();
+    root->register_module("list", list);
+    return root;
+  };
+  const auto sharded = make(1, [&](const nn::Linear& layer) { return fully_shard(layer, mesh); });
+  const auto as_it_is = [](const nn::Linear& layer) { return layer; };
+  const auto truth = make(1, as_it_is), plain = make(2, as_it_is);
+  const StateDict dict = state::get_model_state_dict(*sharded, {.full_state_dict = true});
+  EXPECT_EQ(dict.keys(), truth->named_parameters().keys());
+  state::set_model_state_dict(*plain, dict);
+  for (const auto& item : truth->named_parameters()) {
+    EXPECT_TRUE(item.value().equal(plain->named_parameters()[item.key()])) << item.key();
+  }
+}
+
+TEST_F(Checkpoint, AValueThatOneRankHoldsIsSaved) {
+  std::vector<Entry> own{{concat("rank", mesh.rank()), at::full({2}, mesh.rank())}};
+  if (mesh.rank() == mesh.size() - 1) own.push_back({"last", "only here"});
+  save({{"deep", {{"er", own}}}}, path, options);
+  at::Tensor first;
+  std::string last;
+  load({{"deep", {{"er", {{"rank0", first}, {"last", last}}}}}}, path, options);
+  EXPECT_TRUE(first.equal(at::full({2}, 0)));
+  EXPECT_EQ(last, "only here");
+}
+
 // tests/python/test_across_languages.py runs this, and checks what it saves.
 TEST_F(Checkpoint, TakesOverFromPython) {
   const char* folder = std::getenv("SHARDKIT_TEST_HANDOVER");
@@ -316,6 +349,26 @@ TEST_F(Checkpoint, AFreshOptimizersDictIsFilledWithoutAStep) {
     copy.train_with(fresh, 2);
     expect_same_weights(model, copy);
   }
+}
+
+TEST_F(Checkpoint, AFullStateDictOnRank0IsLoadedThereAlone) {
+  state::StateDictOptions as{.full_state_dict = true, .cpu_offload = true};
+  Rows model(&mesh, 0.3), copy(&mesh, 0.9);
+  torch::optim::AdamW optimizer(model.parameters()), fresh(copy.parameters());
+  model.train_with(optimizer, 2);
+  save({{"model", model}, {"optimizer", optimizer}}, path);
+  state::StateDicts dicts = state::get_state_dict(copy, fresh, as);
+  load({{"model", dicts.model}, {"optimizer", dicts.optimizer}}, path, options);
+  if (mesh.rank() > 0) {
+    EXPECT_TRUE(dicts.model.tensors.empty() && dicts.optimizer.tensors.empty());
+    EXPECT_THAT([&] { state::set_state_dict(copy, fresh, dicts, {.strict = false}); },
+                throws_with("broadcast_from_rank0"));
+  }
+  as.broadcast_from_rank0 = true;
+  state::set_state_dict(copy, fresh, dicts, as);
+  model.train_with(optimizer, 2);
+  copy.train_with(fresh, 2);
+  expect_same_weights(model, copy);
 }
 
 TEST_F(Checkpoint, SettersAreStrictUnlessToldOtherwise) {

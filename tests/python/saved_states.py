@@ -1,5 +1,7 @@
 """Models, folders and comparisons for the tests of state dicts and checkpoints."""
 
+import weakref
+
 import torch
 import torch.distributed as dist
 import torch.distributed.fsdp as torch_fsdp
@@ -7,6 +9,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import shardkit.fsdp
 
@@ -97,3 +100,43 @@ def assert_same(found, expected, tolerance=0.0):
             assert_same(a, b, tolerance)
     else:
         assert found == expected
+
+
+def adamw(how, seed, lr=0.01):
+    model = wrap(Net(seed), how)
+    return model, torch.optim.AdamW(model.parameters(), lr=lr)
+
+
+def assert_go_on_alike(*runs, tolerance=0.0):
+    for model, optimizer in runs:
+        train(model, optimizer, [7, 8])
+    assert_same(weights(runs[0][0]), weights(runs[1][0]), tolerance)
+
+
+class PeakBytes(TorchDispatchMode):
+    """The most memory that plain tensors made in the block held at one time."""
+
+    def __init__(self):
+        super().__init__()
+        self.storages, self.peak = weakref.WeakSet(), 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if DTensor in types:
+            return NotImplemented
+        result = function(*args, **(kwargs or {}))
+        if type(result) is torch.Tensor and not result.is_meta:
+            self.storages.add(result.untyped_storage())
+        self.peak = max(self.peak, sum(storage.nbytes() for storage in self.storages))
+        return result
+
+
+class Holder:
+    def __init__(self, state):
+        self.state = state
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state.clear()
+        self.state.update(state)

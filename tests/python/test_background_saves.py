@@ -7,11 +7,13 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import Ranks, on_ranks
+import torch.distributed.checkpoint as dcp
+from ranks import Ranks, on_ranks, pool
 from saved_states import assert_same, mesh_of
 from torch.distributed.tensor import Shard, distribute_tensor
 
@@ -110,6 +112,49 @@ def test_the_manager_keeps_resumes_and_stops_together(background, tmp_path):
     damage(2)
     with pytest.raises(shardkit.Error, match=r"no step .* is intact"):
         manager.resume(state)
+
+
+def test_a_step_whose_background_save_failed_is_saved_again_on_sigterm(tmp_path):
+    manager = Manager(tmp_path, background=True, catch_sigterm=True)
+    manager.path(1).touch()
+    manager.save({"x": 1}, 1)
+    with pytest.raises(shardkit.Error, match="is a file"):
+        manager.wait()
+    manager.path(1).unlink()
+    signal.raise_signal(signal.SIGTERM)
+    assert manager.save_if_terminated({"x": 1}, 1)
+    assert read(manager.path(1)) == {"x": 1}
+
+
+@on(2)
+def test_the_manager_carries_on_a_run_that_dcp_began(tmp_path):
+    dcp.save({"x": sharded(5)}, checkpoint_id=tmp_path / "step-5")
+    manager, state = Manager(tmp_path, keep_last=1), {"x": sharded(0)}
+    assert manager.resume(state) == 5
+    assert_same(state["x"], sharded(5))
+    manager.save({"x": sharded(6)}, 6)
+    assert manager.resume(state) == 6
+    assert_same(read(tmp_path / "step-5")["x"], sharded(5))
+
+
+def save_steps(path, job):
+    for step in range(1, 16):
+        manager = Manager(path, keep_last=2)
+        manager.save({"x": sharded(job + step), "value": job + step}, step)
+
+
+def test_two_jobs_that_share_a_folder_leave_whole_steps(tmp_path):
+    jobs = {100: pool(2), 200: pool(3)}
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(lambda job: jobs[job].run(save_steps, tmp_path, job), jobs))
+    manager = Manager(tmp_path)
+    assert manager.steps() == [14, 15]
+    for step in manager.steps():
+        found = read(manager.path(step))
+        assert found["value"] in (100 + step, 200 + step)
+        assert_same(found["x"], torch.full((100_001,), float(found["value"])))
+        files = list(manager.path(step).iterdir())
+        assert len(files) == 1 + len(jobs[found["value"] - step].processes)
 
 
 def overwrite_for_ever(path):

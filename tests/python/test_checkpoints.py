@@ -4,6 +4,8 @@ import functools
 import math
 import resource
 import signal
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,28 +13,16 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from ranks import on_ranks, pool
-from saved_states import Net, assert_same, mesh_of, train, weights, wrap
+from saved_states import Holder, Net, assert_same, mesh_of, train, weights, wrap
 from torch import nn
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import shardkit
-from shardkit.checkpoint import PerRank, load, read, save
+from shardkit.checkpoint import PerRank, async_save, load, read, save
 from shardkit.checkpoint.state_dict import get_model_state_dict
 
 on = functools.partial(on_ranks, transports=("auto",))
-
-
-class Holder:
-    def __init__(self, state):
-        self.state = state
-
-    def state_dict(self):
-        return self.state
-
-    def load_state_dict(self, state):
-        self.state.clear()
-        self.state.update(state)
 
 
 def test_plain_values_keep_their_types(tmp_path):
@@ -123,6 +113,33 @@ def test_every_misfit_is_listed_before_anything_is_written(tmp_path):
         assert_same(weights(wider), before)
 
 
+def test_an_empty_mapping_that_was_never_saved_is_missing(tmp_path):
+    save({"optimizer": {"lr": 1}}, checkpoint_id=tmp_path)
+    for wanted in ({}, Holder({})):
+        with pytest.raises(shardkit.Error, match='"optimiser" is not in'):
+            load({"optimiser": wanted}, checkpoint_id=tmp_path)
+
+
+def test_paths_of_any_spelling(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for value, path in enumerate(["été 1/run/", Path("été 1/run"), tmp_path / "./été 1//run"]):
+        save({"x": torch.tensor(value)}, checkpoint_id=path)
+        assert read(f"{tmp_path}/été 1/run/")["x"] == value
+    with pytest.raises(shardkit.Error, match=r'"été 2": it does not exist'):
+        read("été 2")
+
+
+def test_threads_may_save_and_load_at_once(tmp_path):
+    def work(thread):
+        for step in range(20):
+            state = {f"x{i}": torch.full((thread + 1,), step) for i in range(20 * thread + 1)}
+            (save, async_save)[step % 2](state, checkpoint_id=tmp_path / str(thread))
+            assert_same(read(tmp_path / str(thread)), state)
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(work, range(4)))
+
+
 def test_a_narrowing_load_warns_with_the_names(tmp_path):
     save({"a": torch.ones(2, 3), "b": torch.ones(2), "c": torch.ones(2)}, checkpoint_id=tmp_path)
     wanted = {
@@ -180,6 +197,47 @@ def test_per_rank_values_on_the_same_and_other_world_sizes(tmp_path):
     assert pool(2).run(load_own, tmp_path, None) == [(0, 0), (1, 1)]
     assert pool(3).run(load_own, tmp_path, "new ranks keep") == [(0, 0), (1, 1), ("fresh", 0)]
     assert pool(1).run(load_own, tmp_path, "not loaded") == [(0, 0)]
+
+
+@on(2)
+def test_each_rank_gets_its_own_generator_back(tmp_path):
+    generator = torch.Generator().manual_seed(dist.get_rank())
+    state = {"random": PerRank(generator)}
+    save(state, checkpoint_id=tmp_path)
+    drawn = torch.rand(3, generator=generator)
+    load(state, checkpoint_id=tmp_path)
+    assert state["random"].value is generator
+    assert_same(torch.rand(3, generator=generator), drawn)
+
+
+def rows_of(values):
+    return distribute_tensor(values, mesh_of(), [Shard(0)], src_data_rank=None)
+
+
+def matrices():
+    return {str(i): torch.arange(1001.0 * 257).view(1001, 257) + i for i in range(4)}
+
+
+def save_rows(path):
+    save({key: rows_of(values) for key, values in matrices().items()}, checkpoint_id=path)
+
+
+def share_of_bytes_read(path):
+    def bytes_read():
+        return int(Path("/proc/thread-self/io").read_text().split()[1])
+
+    state = {key: rows_of(torch.zeros_like(values)) for key, values in matrices().items()}
+    load({}, checkpoint_id=path)  # Whatever a first load imports is not the checkpoint's.
+    before = bytes_read()
+    load(state, checkpoint_id=path)
+    share = (bytes_read() - before) / sum(rows.to_local().nbytes for rows in state.values())
+    assert_same(state, matrices())
+    return share
+
+
+def test_a_resharded_load_reads_little_more_than_it_needs(tmp_path):
+    pool(2).run(save_rows, tmp_path)
+    assert all(1 <= share <= 1.1 for share in pool(3).run(share_of_bytes_read, tmp_path))
 
 
 @on(4)

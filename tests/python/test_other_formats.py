@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from ranks import on_ranks, pool
+from safetensors.torch import save_file
 from saved_states import Net, assert_same, mesh_of, train, wrap
 from torch.distributed.tensor import Shard, distribute_tensor
 
@@ -62,6 +63,51 @@ def test_stock_dcp_reads_ours_directly_and_converted(tmp_path):
     state = run(1)
     dcp.load(state, checkpoint_id=tmp_path / "dcp")
     assert_same(state, saved)
+
+
+@on(3)
+def test_safetensors_and_torch_save_files_are_resharded(tmp_path):
+    state = {f"layer.{i}": torch.arange(35.0).view(7, 5) + i for i in range(3)}
+    columns = {k: distribute_tensor(v, mesh_of(), [Shard(1)]) for k, v in state.items()}
+    writer = dcp.HuggingFaceStorageWriter(str(tmp_path / "shards"), save_distributed=True)
+    dcp.save(columns, storage_writer=writer)
+    files = {key: 1 + position % 2 for position, key in enumerate(state)}
+    if dist.get_rank() == 0:
+        writer = dcp.HuggingFaceStorageWriter(str(tmp_path / "hub"), fqn_to_index_mapping=files)
+        dcp.save(state, storage_writer=writer, no_dist=True)
+        save_file(state, tmp_path / "one.safetensors")
+        torch.save(state, tmp_path / "one.pt")
+    dist.barrier()
+    assert (tmp_path / "hub" / "model.safetensors.index.json").exists()
+    for name in ("shards", "hub", "one.safetensors", "one.pt"):
+        rows = blank(state)
+        load(rows, checkpoint_id=tmp_path / name)
+        assert_same(rows, state)
+
+
+def tiny_gpt2():
+    import transformers
+
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(
+        n_layer=1, n_embd=10, n_head=2, vocab_size=31, bos_token_id=0, eos_token_id=0
+    )
+    return transformers.GPT2LMHeadModel(config).eval()
+
+
+@pytest.mark.parametrize("how", ["plain", "fsdp2", "shardkit"])
+@on(3)
+def test_a_model_on_the_meta_device_takes_a_tied_weight_saved_under_one_name(how, tmp_path):
+    published, tokens = tiny_gpt2(), torch.arange(5)[None]
+    if dist.get_rank() == 0:
+        published.save_pretrained(tmp_path)
+    dist.barrier()
+    assert "lm_head.weight" not in read(tmp_path)
+    with torch.device("meta"):
+        model = tiny_gpt2()
+    load(wrap(model, how), checkpoint_id=tmp_path)
+    assert model.lm_head.weight is model.transformer.wte.weight
+    assert_same(model(tokens).logits, published(tokens).logits, 1e-5)
 
 
 def test_a_pickle_is_never_run(tmp_path):

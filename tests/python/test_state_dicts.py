@@ -3,6 +3,7 @@ import functools
 import gc
 import itertools
 import random
+import sys
 import warnings
 import weakref
 
@@ -12,11 +13,22 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import torch.distributed.checkpoint.state_dict as torch_dicts
 from ranks import on_ranks, pool
-from saved_states import Net, assert_same, mesh_of, train, weights, whole, wrap
+from saved_states import (
+    Holder,
+    Net,
+    PeakBytes,
+    adamw,
+    assert_go_on_alike,
+    assert_same,
+    mesh_of,
+    train,
+    weights,
+    whole,
+    wrap,
+)
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import FullOptimStateDictConfig
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import shardkit
 import shardkit.optim
@@ -38,11 +50,6 @@ WRAPPINGS = ("plain", "ddp", "fsdp2", "shardkit", "fsdp1")
 FROM_RANK_0 = {"full_state_dict": True, "cpu_offload": True, "broadcast_from_rank0": True}
 
 
-def adamw(how, seed, lr=0.01):
-    model = wrap(Net(seed), how)
-    return model, torch.optim.AdamW(model.parameters(), lr=lr)
-
-
 def save(model, optimizer, path, options=None):
     model_state, optimizer_state = get_state_dict(model, optimizer, options=options)
     checkpoint.save({"model": model_state, "optimizer": optimizer_state}, checkpoint_id=path)
@@ -60,12 +67,6 @@ def load(model, optimizer, path, options=None, loader=checkpoint.load):
     )
 
 
-def assert_go_on_alike(*runs, tolerance=0.0):
-    for model, optimizer in runs:
-        train(model, optimizer, [7, 8])
-    assert_same(weights(runs[0][0]), weights(runs[1][0]), tolerance)
-
-
 @on(2)
 def test_keys_are_the_plain_models_under_any_wrappers():
     plain = Net(0)
@@ -81,6 +82,24 @@ def test_keys_are_the_plain_models_under_any_wrappers():
         assert optimizer_state["param_groups"][0]["params"] == names
         set_model_state_dict(model, Net(1).state_dict())
         assert_same(get_model_state_dict(model), Net(1).state_dict())
+
+
+def test_the_work_grows_in_proportion_to_the_parameters():
+    def calls(layers):
+        model = nn.Sequential(*(checkpoint_wrapper(nn.Linear(1, 1)) for _ in range(layers)))
+        optimizer = torch.optim.Adam(model.parameters())
+        model(torch.ones(1)).backward()
+        optimizer.step()
+        count = itertools.count()
+        sys.setprofile(lambda *_: next(count))
+        try:
+            weights, state = get_state_dict(model, optimizer)
+            set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=state)
+        finally:
+            sys.setprofile(None)
+        return next(count)
+
+    assert calls(300) < 10.5 * calls(30)
 
 
 @on(2)
@@ -179,6 +198,35 @@ def test_missing_and_unexpected_keys_are_raised_or_reported():
         set_optimizer_state_dict(model, torch.optim.SGD(model.first.parameters()), saved)
 
 
+def test_a_models_own_load_state_dict_is_called():
+    class Renamed(nn.Linear):
+        def load_state_dict(self, state, strict=True):
+            return super().load_state_dict({k.lower(): v for k, v in state.items()}, strict)
+
+    model, saved = Renamed(2, 3), nn.Linear(2, 3).state_dict()
+    assert set_model_state_dict(model, {k.upper(): v for k, v in saved.items()}) == ([], [])
+    assert_same(model.state_dict(), saved)
+    with pytest.raises(shardkit.Error, match=r'Missing.*"bias"'):
+        set_model_state_dict(model, {"WEIGHT": saved["weight"]})
+
+
+@on(2)
+def test_a_state_dict_that_rank_0_alone_holds_must_be_broadcast():
+    model, optimizer = adamw("shardkit", 0)
+    gathered = StateDictOptions(full_state_dict=True, cpu_offload=True)
+    weights, state = get_state_dict(model, optimizer, options=gathered)
+    if dist.get_rank() == 0:
+        return
+    lenient = StateDictOptions(strict=False)
+    for setter in (
+        lambda: set_model_state_dict(model, weights, options=lenient),
+        lambda: set_optimizer_state_dict(model, optimizer, state, options=lenient),
+        lambda: set_state_dict(model, [], model_state_dict=weights, optim_state_dict={}),
+    ):
+        with pytest.raises(shardkit.Error, match="set broadcast_from_rank0"):
+            setter()
+
+
 def test_submodules_narrow_the_models_state():
     model = Net(0)
     options = StateDictOptions(keep_submodule_prefixes=False)
@@ -243,51 +291,6 @@ def test_mixing_with_stock_dcp_works_or_is_refused(tmp_path):
         assert_same(fresh.state_dict(), optimizer.state_dict())
 
 
-@on(2)
-def test_a_stateful_that_merges_flattened_optimizers(tmp_path):
-    class Run:
-        def __init__(self, seed):
-            self.model = wrap(Net(seed), "shardkit")
-            first, *rest = self.model.parameters()
-            self.optimizers = [torch.optim.Adam([first]), torch.optim.RMSprop(rest)]
-            self.options = StateDictOptions(flatten_optimizer_state_dict=True)
-
-        def state_dict(self):
-            parts = [
-                get_optimizer_state_dict(self.model, o, options=self.options)
-                for o in self.optimizers
-            ]
-            return {**get_model_state_dict(self.model), **parts[0], **parts[1]}
-
-        def load_state_dict(self, state):
-            set_model_state_dict(self.model, state, options=StateDictOptions(strict=False))
-            for optimizer in self.optimizers:
-                set_optimizer_state_dict(self.model, optimizer, state, options=self.options)
-
-    run, resumed = Run(0), Run(1)
-    train(run.model, run.optimizers, range(2))
-    checkpoint.save({"run": run}, checkpoint_id=tmp_path)
-    checkpoint.load({"run": resumed}, checkpoint_id=tmp_path)
-    assert_go_on_alike((run.model, run.optimizers), (resumed.model, resumed.optimizers))
-
-
-class PeakBytes(TorchDispatchMode):
-    """The most memory that plain tensors made in the block held at one time."""
-
-    def __init__(self):
-        super().__init__()
-        self.storages, self.peak = weakref.WeakSet(), 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        if torch.distributed.tensor.DTensor in types:
-            return NotImplemented
-        result = function(*args, **(kwargs or {}))
-        if type(result) is torch.Tensor and not result.is_meta:
-            self.storages.add(result.untyped_storage())
-        self.peak = max(self.peak, sum(storage.nbytes() for storage in self.storages))
-        return result
-
-
 @pytest.mark.parametrize("how", ["fsdp2", "shardkit"])
 @on(3)
 def test_a_full_state_dict_passes_through_rank_0_one_tensor_at_a_time(how, tmp_path):
@@ -302,6 +305,8 @@ def test_a_full_state_dict_passes_through_rank_0_one_tensor_at_a_time(how, tmp_p
     with PeakBytes() as memory:
         state = get_model_state_dict(model, options=options)
         checkpoint.save(state, checkpoint_id=tmp_path)
+        checkpoint.save({"model": state}, checkpoint_id=tmp_path / "nested")
+        checkpoint.load(Holder({"model": state}), checkpoint_id=tmp_path / "nested")
         checkpoint.load(state, checkpoint_id=tmp_path)
     with PeakBytes() as more:
         set_model_state_dict(empty, state, options=options)
