@@ -1,4 +1,5 @@
 import functools
+import multiprocessing
 import os
 import random
 import resource
@@ -112,6 +113,31 @@ def test_the_manager_keeps_resumes_and_stops_together(background, tmp_path):
     damage(2)
     with pytest.raises(shardkit.Error, match=r"no step .* is intact"):
         manager.resume(state)
+
+
+class WorkersPid(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(os.getpid, None)
+
+
+@on(1)
+def test_a_loaders_workers_outlive_the_launchers_sigterm(tmp_path):
+    manager = Manager(tmp_path, catch_sigterm=True)
+    loader = torch.utils.data.DataLoader(
+        WorkersPid(),
+        num_workers=1,
+        multiprocessing_context="fork",
+        worker_init_fn=Manager.worker_init_fn,
+    )
+    batches = iter(loader)
+    pid = next(batches).item()
+    subprocess.run(["sh", "-c", f"kill -TERM {pid} {os.getpid()}"], check=True)
+    assert [next(batches).item() for _ in range(5)] == [pid] * 5
+    assert manager.save_if_terminated({"x": 1}, 1)
+    (worker,) = (child for child in multiprocessing.active_children() if child.pid == pid)
+    worker.terminate()
+    worker.join(60)
+    assert worker.exitcode == 0
 
 
 def test_a_step_whose_background_save_failed_is_saved_again_on_sigterm(tmp_path):

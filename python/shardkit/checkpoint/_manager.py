@@ -1,5 +1,7 @@
 """A run's numbered checkpoints."""
 
+import multiprocessing
+import operator
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -23,7 +25,7 @@ class Manager:
         metric: A name among the metrics given to `save`.
         background: `save` returns once the state has been copied, as `async_save` does.
         catch_sigterm: While the manager lives, SIGTERM does not end the process, and
-            `save_if_terminated` reports it.
+            `save_if_terminated` reports it. Give data loaders `Manager.worker_init_fn`.
     """
 
     def __init__(
@@ -79,6 +81,7 @@ class Manager:
         """Saves a step, and then deletes the earlier ones that are no longer kept."""
         with self._turn:
             with _session.together(self._mesh, "save"):
+                step = operator.index(step)
                 numbers = {name: float(value) for name, value in (metrics or {}).items()}
             described = _session.describe(state, self._mesh, "save", self._allow_pickle)
             self._native.save(described, step, numbers)
@@ -94,6 +97,15 @@ class Manager:
                 self.save(state, step)
             self.wait()
             return True
+
+    @staticmethod
+    def worker_init_fn(worker_id: int) -> None:
+        """For a `DataLoader`. Launchers send SIGTERM to its workers too, and their death would stop
+        the rank before it has saved. With this, only the rank itself can terminate them."""
+        rank = multiprocessing.parent_process()
+        if rank is None or rank.pid is None:
+            raise _C.Error("worker_init_fn is for a data loader's workers; pass it to DataLoader")
+        _C.heed_sigterm_only_from(rank.pid)
 
     def wait(self) -> None:
         """Waits for a background save, and raises if it failed."""

@@ -18,6 +18,7 @@ namespace {
 // NOLINTBEGIN(cppcoreguidelines-avoid-non-const-global-variables)
 std::atomic<bool> sigterm_arrived = false;
 std::atomic<pid_t> sigterm_catcher = 0;
+std::atomic<pid_t> heeded_sender = 0;
 // NOLINTEND(cppcoreguidelines-avoid-non-const-global-variables)
 
 void note_sigterm(int /*signal*/) {
@@ -26,6 +27,11 @@ void note_sigterm(int /*signal*/) {
   // A forked child, such as a loader's worker, must still end when it is told to.
   std::signal(SIGTERM, SIG_DFL);
   std::raise(SIGTERM);
+}
+
+void exit_if_heeded(int /*signal*/, siginfo_t* info, void* /*context*/) {
+  // With success, as PyTorch's workers do: its loader reports any other end as a failure.
+  if (info->si_pid == heeded_sender) _exit(0);
 }
 
 /// Catches SIGTERM until the last holder lets go.
@@ -57,6 +63,14 @@ void check_manager_options(const std::string& root, const ManagerOptions& option
 }
 
 }  // namespace
+
+void heed_sigterm_only_from(pid_t owner) {
+  heeded_sender = owner;
+  struct sigaction action{};
+  action.sa_sigaction = exit_if_heeded;
+  action.sa_flags = SA_SIGINFO | SA_RESTART;
+  sigaction(SIGTERM, &action, nullptr);
+}
 
 Manager::Manager(const std::string& root, Mesh mesh, ManagerOptions options)
     : root_(root),

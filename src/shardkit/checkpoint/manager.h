@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sys/types.h>
+
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -70,5 +72,9 @@ class Manager {
   std::shared_ptr<SaveJob> last_job_;
   std::shared_ptr<void> sigterm_handler_;
 };
+
+/// For a process that serves a rank, such as a data loader's worker. Launchers send SIGTERM to it
+/// as well, and the rank needs it to finish its step. From now on, only `owner`'s SIGTERM ends it.
+void heed_sigterm_only_from(pid_t owner);
 
 }  // namespace shardkit::checkpoint

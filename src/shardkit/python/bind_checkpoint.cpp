@@ -158,6 +158,7 @@ QuietManager make_manager(const std::string& root, const Mesh& mesh, int keep_la
 
 void bind_manager(py::module_& module) {
   using Newest = std::optional<std::pair<int64_t, std::unique_ptr<store::Source>>>;
+  module.def("heed_sigterm_only_from", &checkpoint::heed_sigterm_only_from);
   py::class_<QuietManager>(module, "Manager")
       .def(py::init(&make_manager))
       .def("take_warnings", [](QuietManager& self) { return std::exchange(*self.warnings, {}); })
