@@ -116,7 +116,7 @@ def hide_from_compiler(function: _F) -> _F:
 IncompatibleKeys = _IncompatibleKeys
 LOADER = "_load_from_state_dict"
 FSDP1_WRAPPED = "_fsdp_wrapped_module"
-WRAPPED_NAMES = (FSDP1_WRAPPED, "_checkpoint_wrapped_module", "_orig_mod")
+WRAPPED_NAMES = ("_checkpoint_wrapped_module", "_orig_mod")
 
 
 def dtensor_like(pattern: DTensor, local: torch.Tensor) -> DTensor:

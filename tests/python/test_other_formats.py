@@ -9,10 +9,12 @@ import torch.distributed.checkpoint as dcp
 from ranks import on_ranks, pool
 from safetensors.torch import save_file
 from saved_states import Net, assert_same, mesh_of, train, wrap
+from torch import nn
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import shardkit
 from shardkit.checkpoint import PerRank, StorageReader, convert, load, read, save
+from shardkit.checkpoint.state_dict import get_state_dict
 from shardkit.fsdp import fully_shard
 
 on = functools.partial(on_ranks, transports=("auto",))
@@ -41,6 +43,16 @@ def test_pytorchs_checkpoints_load_on_any_number_of_ranks():
         state = blank(expected)
         load(state, checkpoint_id=folder)
         assert_same(state, expected)
+
+
+@on(3)
+def test_fsdp1s_checkpoint_fills_a_fresh_optimizer():
+    folder = SAMPLES / "fsdp1-2.14"
+    model = wrap(nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 3)), "shardkit")
+    optimizer = torch.optim.AdamW(model.parameters())
+    load({"model": model, "optimizer": optimizer}, checkpoint_id=folder / "checkpoint")
+    expected = torch.load(folder / "expected.pt")
+    assert_same(list(get_state_dict(model, optimizer)), [expected["model"], expected["optimizer"]])
 
 
 @on(3)

@@ -227,6 +227,16 @@ def test_a_state_dict_that_rank_0_alone_holds_must_be_broadcast():
             setter()
 
 
+@on(2)
+def test_pytorchs_fsdp1_is_refused():
+    for original in (False, True):
+        model = torch.distributed.fsdp.FullyShardedDataParallel(
+            nn.Linear(5, 7), device_id=torch.device("cpu"), use_orig_params=original
+        )
+        with pytest.raises(shardkit.Error, match="parameters are flat"):
+            get_model_state_dict(nn.Sequential(model))
+
+
 def test_submodules_narrow_the_models_state():
     model = Net(0)
     options = StateDictOptions(keep_submodule_prefixes=False)

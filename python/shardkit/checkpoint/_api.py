@@ -24,7 +24,7 @@ def _path_of(checkpoint_id: PathLike | None, storage: Any, known: tuple[type, ..
     path = checkpoint_id if checkpoint_id is not None else getattr(storage, "path", None)
     if path is None:
         raise _C.Error("there is no path; pass checkpoint_id")
-    if "://" in os.fspath(path):
+    if "://" in os.fsdecode(path):
         raise _C.Error(f'"{path}" is a URL; shardkit needs a path in a file system')
     if not getattr(storage, "overwrite", True) and os.path.isdir(path) and os.listdir(path):
         raise _C.Error(f'"{path}" is not empty, and the writer has overwrite=False')

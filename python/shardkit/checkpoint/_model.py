@@ -26,6 +26,11 @@ def unwrap(module: nn.Module) -> nn.Module:
             inner = children["module"]
         elif private.FSDP1_WRAPPED in vars(module):
             inner = vars(module)[private.FSDP1_WRAPPED]
+        elif private.FSDP1_WRAPPED in children:
+            raise _C.Error(
+                "the model is wrapped in PyTorch's FullyShardedDataParallel, whose parameters are "
+                "flat; use shardkit.fsdp's, or fully_shard"
+            )
         elif children:
             inner = next((children[n] for n in private.WRAPPED_NAMES if n in children), None)
         else:
@@ -47,11 +52,6 @@ def plain_modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn
 def plain_parameters(model: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
     for prefix, module in plain_modules(model):
         for name, parameter in private.parameters_of(module).items():
-            if name == "_flat_param":
-                raise _C.Error(
-                    "the model is wrapped in PyTorch's FullyShardedDataParallel, whose parameters "
-                    "are flat; use shardkit.fsdp's, or fully_shard"
-                )
             if parameter is not None:
                 yield prefix + name, parameter
 
@@ -251,6 +251,7 @@ def _give_memory(live: Mapping[str, Any], given: dict[str, Any]) -> None:
             materialise(target, real.device)
 
 
+@torch.no_grad()
 def load_state(
     model: nn.Module, state: Mapping[str, Any], *, strict: bool, may_lack: set[str]
 ) -> private.IncompatibleKeys:

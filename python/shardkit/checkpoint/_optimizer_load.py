@@ -112,15 +112,12 @@ class Assignment:
             options = options or saved
             if strict and not _same_options(saved, options):
                 self.problems.append(f'"{name}" was saved with other options than its group\'s')
-            for key, value in self.states.get(name, {}).items() if elementwise else ():
-                if (
-                    isinstance(value, torch.Tensor)
-                    and value.dim()
-                    and value.shape != parameter.shape
-                ):
-                    self.problems.append(
-                        f'"{name}" is {list(parameter.shape)} but its {key} is {list(value.shape)}'
-                    )
+            shape = parameter.shape
+            self.problems += [
+                f'"{name}" is {list(shape)} but its {key} is {list(value.shape)}'
+                for key, value in (self.states.get(name, {}).items() if elementwise else ())
+                if isinstance(value, torch.Tensor) and value.shape not in (shape, ())
+            ]
         if (
             options
             and elementwise
@@ -157,9 +154,10 @@ class Assignment:
             warnings.warn(
                 f"the state dict has no optimizer state for {len(lacking)} parameter(s), such as "
                 f'"{lacking[0]}". If the checkpoint has: {advice}',
-                stacklevel=5,
+                stacklevel=7,
             )
 
+    @torch.no_grad()
     def placed(self, position: int) -> tuple[list[dict[str, Any]], dict[Any, Any]]:
         """The new `param_groups` and `state` of one of the optimizers."""
         optimizer = self.optimizers[position]

@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import gc
 import os
 import sys
 import threading
@@ -19,6 +18,7 @@ from shardkit import _C
 from shardkit import _torch_private as private
 from shardkit._mesh import mesh_of_group, solo_mesh
 from shardkit.checkpoint import _hints, _shards
+from shardkit.checkpoint._collector import collector_paused
 from shardkit.checkpoint._describe import Description
 from shardkit.checkpoint._restore import Restoration
 from shardkit.checkpoint._values import Mark
@@ -51,18 +51,6 @@ def together(mesh: _C.Mesh, operation: str) -> Iterator[None]:
         _C.agree(mesh, operation, reason.encode(errors="backslashreplace"))
         raise
     _C.agree(mesh, operation, None)
-
-
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """A walk makes many objects and no cycles, and a full collection scans the whole model."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 def warn_of(operation: str, lines: Iterable[str], stacklevel: int = 4) -> None:

@@ -90,6 +90,8 @@ class Layouts:
 
 
 def same_placement(a: DTensor, b: DTensor) -> bool:
+    if private.spec_of(a) is private.spec_of(b):
+        return True
     same_mesh = a.device_mesh is b.device_mesh or a.device_mesh == b.device_mesh
     return same_mesh and a.placements == b.placements
 
@@ -103,9 +105,8 @@ def keep_one_term(tensor: DTensor) -> None:
             private.local_of(tensor).detach().fill_(identity)
 
 
-@torch.no_grad()
 def copy_into(target: torch.Tensor, source: torch.Tensor) -> None:
-    """Copies a tensor of the same whole shape. It communicates only between unlike DTensors."""
+    """Copies a tensor of equal whole shape, under `no_grad`. Only unlike DTensors communicate."""
     if isinstance(source, DTensor) and not (
         isinstance(target, DTensor) and same_placement(source, target)
     ):

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from shardkit import _torch_private as private
 from shardkit.checkpoint import _full, _hints, _model, _optimizer
+from shardkit.checkpoint._collector import collector_paused
 from shardkit.checkpoint._optimizer_load import Assignment, assign
 
 __all__ = [
@@ -69,6 +70,7 @@ def _ignored_keys(model: nn.Module, options: StateDictOptions) -> set[str]:
     return {name for name, p in _model.plain_parameters(model) if not p.requires_grad}
 
 
+@collector_paused()
 def get_model_state_dict(
     model: nn.Module,
     *,
@@ -99,6 +101,7 @@ def get_model_state_dict(
     return {key: state[long] for key, long in short.items()}
 
 
+@collector_paused()
 def get_optimizer_state_dict(
     model: nn.Module,
     optimizers: Optimizer | Iterable[Optimizer],
@@ -122,6 +125,7 @@ def get_optimizer_state_dict(
     return _optimizer.with_hints(state, optimizers, names, flat=flat, full=options.full_state_dict)
 
 
+@collector_paused()
 def get_state_dict(
     model: nn.Module,
     optimizers: Optimizer | Iterable[Optimizer],
@@ -136,6 +140,7 @@ def get_state_dict(
     )
 
 
+@collector_paused()
 def set_model_state_dict(
     model: nn.Module,
     model_state_dict: Mapping[str, Any],
@@ -175,6 +180,7 @@ def _assign(
     return assign(model, optimizers, state, strict=options.strict, broadcast=_broadcasts(options))
 
 
+@collector_paused()
 def set_optimizer_state_dict(
     model: nn.Module,
     optimizers: Optimizer | Iterable[Optimizer],
@@ -189,6 +195,7 @@ def set_optimizer_state_dict(
     _assign(model, _listed(optimizers), optim_state_dict, options or StateDictOptions()).apply()
 
 
+@collector_paused()
 def set_state_dict(
     model: nn.Module,
     optimizers: Optimizer | Iterable[Optimizer],
