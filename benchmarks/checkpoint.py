@@ -1,7 +1,8 @@
 """Times checkpoints and state dicts on two ranks, beside PyTorch's and the floors of the machine.
 
 The contenders take turns in one process group. A time is the slowest rank's, and the median of the
-rounds after a warm-up.
+rounds after a warm-up. DCP-tuned has cached plans and four writer threads, and for a stall a cached
+stager. The floor of a save writes and then syncs; a writer that overlaps the two can pass it.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import statistics
 import tempfile
 import time
 import warnings
+from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
@@ -46,8 +48,10 @@ def say(line: str) -> None:
 
 def race(contenders: dict[str, Contender], rounds: int) -> dict[str, float]:
     times: dict[str, list[float]] = {name: [] for name in contenders}
+    order = deque(contenders.items())
     for _ in range(rounds + 1):
-        for name, contender in contenders.items():
+        order.rotate()  # What one leaves in the page cache and the disk's queue affects the next.
+        for name, contender in order:
             dist.barrier()
             start = time.perf_counter()
             afterwards = contender()
@@ -149,8 +153,8 @@ def time_storage(name: str, operation: str, root: Path, options: argparse.Namesp
             storage.remove(contender)
     line = ", ".join(f"{contender} {ms:.0f} ms" for contender, ms in times.items())
     line += f"; {times['shardkit'] / times['floor']:.2f}x the floor"
-    if "DCP" in times:
-        line += f", {times['DCP'] / times['shardkit']:.1f}x DCP's speed"
+    for peer in names[2:]:
+        line += f", {times[peer] / times['shardkit']:.1f}x {peer}'s speed"
     target = (
         f"at most {FLOOR_TARGETS[operation]}x the floor" if name == "large" else "10x DCP's speed"
     )
