@@ -198,6 +198,25 @@ def test_missing_and_unexpected_keys_are_raised_or_reported():
         set_optimizer_state_dict(model, torch.optim.SGD(model.first.parameters()), saved)
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_modules_that_keep_their_state_in_unusual_ways(tmp_path):
+    def make(seed):
+        torch.manual_seed(seed)
+        return nn.Sequential(
+            nn.utils.parametrizations.weight_norm(nn.Linear(5, 4)),
+            nn.utils.spectral_norm(nn.Linear(4, 4)),
+            torch.jit.script(nn.Linear(4, 4)),
+            nn.LSTM(4, 3),
+        )
+
+    model, loaded, given = map(make, range(3))
+    checkpoint.save(model, checkpoint_id=tmp_path)
+    checkpoint.load(loaded, checkpoint_id=tmp_path)
+    set_model_state_dict(given, checkpoint.read(tmp_path))
+    for other in (loaded, given):
+        assert_same(other.state_dict(), model.state_dict())
+
+
 def test_a_models_own_load_state_dict_is_called():
     class Renamed(nn.Linear):
         def load_state_dict(self, state, strict=True):

@@ -40,13 +40,16 @@ def unwrap(module: nn.Module) -> nn.Module:
         module = inner
 
 
-def plain_modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+def plain_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """Each module with the prefix of its keys; a shared one under each of its names."""
-    module = unwrap(module)
-    yield prefix, module
-    for name, child in private.children_of(module).items():
-        if child is not None:
-            yield from plain_modules(child, f"{prefix}{name}.")
+    pending = [("", model)]
+    while pending:
+        prefix, module = pending.pop()
+        module = unwrap(module)
+        yield prefix, module
+        for name, child in reversed(private.children_of(module).items()):
+            if child is not None:
+                pending.append((f"{prefix}{name}.", child))
 
 
 def plain_parameters(model: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
@@ -125,8 +128,9 @@ def mark_members(model: nn.Module, state: dict[str, Any]) -> None:
         for name in private.saved_buffers_of(module):
             if isinstance(tensor := state.get(prefix + name), torch.Tensor):
                 _hints.buffers.add(tensor)
-        for name in private.parameters_of(module):
-            if type(tensor := state.get(prefix + name)) is torch.Tensor:
+        for name, parameter in private.parameters_of(module).items():
+            tensor = state.get(prefix + name)
+            if parameter is not None and type(tensor) is torch.Tensor:
                 _hints.parameters.add(tensor)
 
 

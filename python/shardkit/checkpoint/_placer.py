@@ -28,7 +28,9 @@ class Placer:
         if isinstance(value, dict):
             now = present if isinstance(present, dict) else {}
             placed = copy.copy(value)
-            placed.update({k: self.place(v, now.get(k), parameter, k) for k, v in value.items()})
+            for name, item in value.items():
+                if item is not now.get(name):
+                    placed[name] = self.place(item, now.get(name), parameter, name)
             return placed
         if type(value) in (list, tuple):
             return type(value)(self.place(item, None, parameter, key) for item in value)
