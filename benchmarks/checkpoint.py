@@ -8,12 +8,12 @@ stager. The floor of a save writes and then syncs; a writer that overlaps the tw
 import argparse
 import gc
 import os
+import random
 import shutil
 import statistics
 import tempfile
 import time
 import warnings
-from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
@@ -48,9 +48,9 @@ def say(line: str) -> None:
 
 def race(contenders: dict[str, Contender], rounds: int) -> dict[str, float]:
     times: dict[str, list[float]] = {name: [] for name in contenders}
-    order = deque(contenders.items())
+    order, draw = list(contenders.items()), random.Random(0)
     for _ in range(rounds + 1):
-        order.rotate()  # What one leaves in the page cache and the disk's queue affects the next.
+        draw.shuffle(order)  # What one leaves in memory and in the disk's queue slows the next.
         for name, contender in order:
             dist.barrier()
             start = time.perf_counter()
@@ -161,7 +161,7 @@ def time_storage(name: str, operation: str, root: Path, options: argparse.Namesp
     say(f"{name} {operation}: {line} (target: {target})")
 
 
-def time_state_dicts(parameters: int, options: argparse.Namespace) -> float:
+def round_trips(parameters: int) -> dict[str, Contender]:
     """`get_state_dict` and then `set_state_dict`, for a sharded model and its AdamW state."""
     blocks = [nn.Sequential(*(nn.Linear(8, 8) for _ in range(25))) for _ in range(parameters // 50)]
     model = nn.Sequential(*blocks)
@@ -171,19 +171,29 @@ def time_state_dicts(parameters: int, options: argparse.Namespace) -> float:
     model(torch.ones(8)).sum().backward()
     optimizer.step()
     optimizer.zero_grad()
-    gc.collect()
 
     def round_trip(module) -> None:
         weights, state = module.get_state_dict(model, optimizer)
         module.set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=state)
 
-    contenders = {"shardkit": our_dicts, "PyTorch": torch_dicts}
-    times = race({n: lambda m=m: round_trip(m) for n, m in contenders.items()}, options.rounds)
-    say(
-        f"state dicts of {parameters} parameters: shardkit {times['shardkit']:.0f} ms, PyTorch "
-        f"{times['PyTorch']:.0f} ms; {times['PyTorch'] / times['shardkit']:.1f}x its speed"
-    )
-    return times["shardkit"]
+    return {
+        f"shardkit {parameters}": lambda: round_trip(our_dicts),
+        f"PyTorch {parameters}": lambda: round_trip(torch_dicts),
+    }
+
+
+def time_state_dicts(options: argparse.Namespace) -> None:
+    contenders = round_trips(500) | round_trips(5000)
+    gc.collect()
+    times = race(contenders, options.rounds)
+    for count in (500, 5000):
+        ours, theirs = times[f"shardkit {count}"], times[f"PyTorch {count}"]
+        say(
+            f"state dicts of {count} parameters: shardkit {ours:.0f} ms, PyTorch {theirs:.0f} ms; "
+            f"{theirs / ours:.1f}x its speed"
+        )
+    growth = times["shardkit 5000"] / times["shardkit 500"]
+    say(f"ten times as many cost {growth:.1f}x (targets: 5x its speed at 5000, and about 10x)")
 
 
 def run_rank(rank: int, root: Path, options: argparse.Namespace) -> None:
@@ -194,8 +204,7 @@ def run_rank(rank: int, root: Path, options: argparse.Namespace) -> None:
     dist.init_process_group("gloo", store=store, rank=rank, world_size=RANKS)
     for name in options.parts:
         if name == "dicts":
-            few, many = (time_state_dicts(count, options) for count in (500, 5000))
-            say(f"ten times as many cost {many / few:.1f}x (targets: 5x its speed, about 10x)")
+            time_state_dicts(options)
         else:
             for operation in options.operations:
                 time_storage(name, operation, root, options)
@@ -208,7 +217,7 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--operations", nargs="+", choices=OPERATIONS, default=OPERATIONS)
     parser.add_argument("--peers", nargs="*", choices=peers, default=peers)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--folder", help="where to write, on the disk to be measured")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=options.folder) as root:
