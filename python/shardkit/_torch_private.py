@@ -175,7 +175,7 @@ def recomputed_in_backward() -> Iterator[None]:
 IncompatibleKeys = _IncompatibleKeys
 LOADER = "_load_from_state_dict"
 FSDP1_WRAPPED = "_fsdp_wrapped_module"
-WRAPPED_NAMES = (FSDP1_WRAPPED, "_checkpoint_wrapped_module", "_orig_mod")
+WRAPPED_NAMES = ("_checkpoint_wrapped_module", "_orig_mod")
 
 
 def dtensor_like(pattern: DTensor, local: torch.Tensor) -> DTensor:

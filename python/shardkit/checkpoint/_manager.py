@@ -1,5 +1,7 @@
 """A run's numbered checkpoints."""
 
+import multiprocessing
+import operator
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -23,7 +25,7 @@ class Manager:
         metric: A name among the metrics given to `save`.
         background: `save` returns once the state has been copied, as `async_save` does.
         catch_sigterm: While the manager lives, SIGTERM does not end the process, and
-            `save_if_terminated` reports it.
+            `save_if_terminated` reports it. Give data loaders `Manager.worker_init_fn`.
     """
 
     def __init__(
@@ -42,16 +44,18 @@ class Manager:
     ) -> None:
         self._mesh = _session.mesh_for(process_group, no_dist)
         self._allow_pickle = allow_pickle
-        self._native = _C.Manager(
-            os.fsencode(root),
-            self._mesh,
-            keep_last,
-            keep_best,
-            metric or "",
-            higher_is_better,
-            background,
-            catch_sigterm,
-        )
+        self._turn = _session.turn(self._mesh)
+        with self._turn:
+            self._native = _C.Manager(
+                os.fsencode(root),
+                self._mesh,
+                keep_last,
+                keep_best,
+                metric or "",
+                higher_is_better,
+                background,
+                catch_sigterm,
+            )
         self._pass_on_warnings()
 
     def _pass_on_warnings(self) -> None:
@@ -62,43 +66,60 @@ class Manager:
 
         Returns the step, or None if none was ever committed. If all are damaged, it raises.
         """
-        newest = self._native.open_newest()
-        self._pass_on_warnings()
-        if newest is None:
-            return None
-        step, source = newest
-        _session.fill(state, source, self._mesh, self._allow_pickle)
-        return step
+        with self._turn:
+            newest = self._native.open_newest()
+            self._pass_on_warnings()
+            if newest is None:
+                return None
+            step, source = newest
+            _session.fill(state, source, self._mesh, self._allow_pickle)
+            return step
 
     def save(
         self, state: Any, step: int, metrics: Mapping[str, SupportsFloat] | None = None
     ) -> None:
         """Saves a step, and then deletes the earlier ones that are no longer kept."""
-        numbers = {name: float(value) for name, value in (metrics or {}).items()}
-        described = _session.describe(state, self._mesh, "save", self._allow_pickle)
-        self._native.save(described, step, numbers)
-        self._pass_on_warnings()
+        with self._turn:
+            with _session.together(self._mesh, "save"):
+                step = operator.index(step)
+                numbers = {name: float(value) for name, value in (metrics or {}).items()}
+            described = _session.describe(state, self._mesh, "save", self._allow_pickle)
+            self._native.save(described, step, numbers)
+            self._pass_on_warnings()
 
     def save_if_terminated(self, state: Any, step: int) -> bool:
         """Call it after every step. If SIGTERM has reached any rank, all save this step, wait
         until it is durable and return True; the caller should then exit."""
-        if not self._native.terminated(step):
-            return False
-        if not self._native.has_saved(step):
-            self.save(state, step)
-        self.wait()
-        return True
+        with self._turn:
+            if not self._native.terminated(step):
+                return False
+            if not self._native.has_saved(step):
+                self.save(state, step)
+            self.wait()
+            return True
+
+    @staticmethod
+    def worker_init_fn(worker_id: int) -> None:
+        """For a `DataLoader`. Launchers send SIGTERM to its workers too, and their death would stop
+        the rank before it has saved. With this, only the rank itself can terminate them."""
+        rank = multiprocessing.parent_process()
+        if rank is None or rank.pid is None:
+            raise _C.Error("worker_init_fn is for a data loader's workers; pass it to DataLoader")
+        _C.heed_sigterm_only_from(rank.pid)
 
     def wait(self) -> None:
         """Waits for a background save, and raises if it failed."""
-        self._native.wait()
+        with self._turn:
+            self._native.wait()
 
     def steps(self) -> list[int]:
         """The committed steps, oldest first."""
         return self._native.steps()
 
     def best_step(self) -> int | None:
+        """The committed step with the best `metric`, if any has it."""
         return self._native.best_step()
 
     def path(self, step: int) -> Path:
+        """A step's folder, whether or not it exists."""
         return Path(os.fsdecode(self._native.path(step)))

@@ -112,15 +112,12 @@ class Assignment:
             options = options or saved
             if strict and not _same_options(saved, options):
                 self.problems.append(f'"{name}" was saved with other options than its group\'s')
-            for key, value in self.states.get(name, {}).items() if elementwise else ():
-                if (
-                    isinstance(value, torch.Tensor)
-                    and value.dim()
-                    and value.shape != parameter.shape
-                ):
-                    self.problems.append(
-                        f'"{name}" is {list(parameter.shape)} but its {key} is {list(value.shape)}'
-                    )
+            shape = parameter.shape
+            self.problems += [
+                f'"{name}" is {list(shape)} but its {key} is {list(value.shape)}'
+                for key, value in (self.states.get(name, {}).items() if elementwise else ())
+                if isinstance(value, torch.Tensor) and value.shape not in (shape, ())
+            ]
         if (
             options
             and elementwise
@@ -157,9 +154,10 @@ class Assignment:
             warnings.warn(
                 f"the state dict has no optimizer state for {len(lacking)} parameter(s), such as "
                 f'"{lacking[0]}". If the checkpoint has: {advice}',
-                stacklevel=5,
+                stacklevel=7,
             )
 
+    @torch.no_grad()
     def placed(self, position: int) -> tuple[list[dict[str, Any]], dict[Any, Any]]:
         """The new `param_groups` and `state` of one of the optimizers."""
         optimizer = self.optimizers[position]
@@ -215,7 +213,8 @@ def _receive(state: Mapping[str, Any], optimizers: Sequence[Optimizer], names: N
         parameter = parameters.get(name)
         if parameter is None or not follows_parameter(path[-1], meta, parameter):
             return None
-        target = _shards.empty_like(parameter, meta.dtype, parameter.device)
+        device = _shards.home_of(parameter, _full.wire_device())
+        target = _shards.empty_like(parameter, meta.dtype, device)
         _hints.unowned.add(target)
         return target
 
@@ -236,5 +235,5 @@ def assign(
     broadcast: bool,
 ) -> Assignment:
     names = Names({"": model}, optimizers).require_all(optimizers, "set_state_dict")
-    received = _receive(state, optimizers, names) if broadcast else state
+    received = _receive(state, optimizers, names) if broadcast else _full.held_here(state)
     return Assignment(optimizers, names, received, strict)

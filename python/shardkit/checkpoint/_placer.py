@@ -28,7 +28,9 @@ class Placer:
         if isinstance(value, dict):
             now = present if isinstance(present, dict) else {}
             placed = copy.copy(value)
-            placed.update({k: self.place(v, now.get(k), parameter, k) for k, v in value.items()})
+            for name, item in value.items():
+                if item is not now.get(name):
+                    placed[name] = self.place(item, now.get(name), parameter, name)
             return placed
         if type(value) in (list, tuple):
             return type(value)(self.place(item, None, parameter, key) for item in value)
@@ -39,7 +41,7 @@ class Placer:
     ) -> torch.Tensor:
         follows = follows_parameter(key, value, parameter)
         dtype = parameter.dtype if follows and self.elementwise else value.dtype
-        device = parameter.device
+        device = _shards.home_of(parameter, value.device)
         if key == "step" and not follows:
             dtype, device = (
                 (torch.float32, device) if self.steps_on_device else (dtype, value.device)

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from shardkit import _torch_private as private
 from shardkit.checkpoint import _full, _hints, _model, _optimizer
+from shardkit.checkpoint._collector import collector_paused
 from shardkit.checkpoint._optimizer_load import Assignment, assign
 
 __all__ = [
@@ -69,6 +70,7 @@ def _ignored_keys(model: nn.Module, options: StateDictOptions) -> set[str]:
     return {name for name, p in _model.plain_parameters(model) if not p.requires_grad}
 
 
+@collector_paused()
 def get_model_state_dict(
     model: nn.Module,
     *,
@@ -90,7 +92,7 @@ def get_model_state_dict(
     state = _full.gather(state, full=options.full_state_dict, to_cpu=options.cpu_offload, keep=keep)
     if not keep:
         return _hints.OnRankZero()
-    _model.mark_buffers(model, state)
+    _model.mark_members(model, state)
     if options.keep_submodule_prefixes or not prefixes:
         return state
     short = {key[max(len(p) for p in prefixes if key.startswith(p)) :]: key for key in state}
@@ -99,6 +101,7 @@ def get_model_state_dict(
     return {key: state[long] for key, long in short.items()}
 
 
+@collector_paused()
 def get_optimizer_state_dict(
     model: nn.Module,
     optimizers: Optimizer | Iterable[Optimizer],
@@ -122,6 +125,7 @@ def get_optimizer_state_dict(
     return _optimizer.with_hints(state, optimizers, names, flat=flat, full=options.full_state_dict)
 
 
+@collector_paused()
 def get_state_dict(
     model: nn.Module,
     optimizers: Optimizer | Iterable[Optimizer],
@@ -136,6 +140,7 @@ def get_state_dict(
     )
 
 
+@collector_paused()
 def set_model_state_dict(
     model: nn.Module,
     model_state_dict: Mapping[str, Any],
@@ -161,6 +166,7 @@ def set_model_state_dict(
             return target
 
         model_state_dict = _full.broadcast(model_state_dict, target_for)
+    _full.held_here(model_state_dict)
     may_lack = _ignored_keys(model, options)
     return _model.load_state(model, model_state_dict, strict=options.strict, may_lack=may_lack)
 
@@ -174,6 +180,7 @@ def _assign(
     return assign(model, optimizers, state, strict=options.strict, broadcast=_broadcasts(options))
 
 
+@collector_paused()
 def set_optimizer_state_dict(
     model: nn.Module,
     optimizers: Optimizer | Iterable[Optimizer],
@@ -188,6 +195,7 @@ def set_optimizer_state_dict(
     _assign(model, _listed(optimizers), optim_state_dict, options or StateDictOptions()).apply()
 
 
+@collector_paused()
 def set_state_dict(
     model: nn.Module,
     optimizers: Optimizer | Iterable[Optimizer],
@@ -205,7 +213,8 @@ def set_state_dict(
     checked = None
     if optimizers and not broadcast:
         checked = _assign(model, optimizers, optim_state_dict, options)
-    if _full.rank_zero_says(bool(model_state_dict)) if broadcast else model_state_dict:
+    has_model = bool(model_state_dict if broadcast else _full.held_here(model_state_dict))
+    if _full.rank_zero_says(has_model) if broadcast else has_model:
         keys = set_model_state_dict(model, model_state_dict, options=options)
     if optimizers:
         (checked or _assign(model, optimizers, optim_state_dict, options)).apply()

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sys/types.h>
+
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -58,8 +60,8 @@ class Manager {
   store::NewestStep open_newest();
   void save_task(SaveTask task, int64_t step, const Metrics& metrics);
   bool terminated(int64_t step);
-  /// Saving that step again would lose its metrics.
-  [[nodiscard]] bool has_saved(int64_t step) const { return last_saved_ == step; }
+  /// Whether the latest save was of this step and succeeded. Another would lose its metrics.
+  [[nodiscard]] bool has_saved(int64_t step) const;
 
  private:
   std::string root_;
@@ -67,7 +69,12 @@ class Manager {
   ManagerOptions options_;
   store::StepFolders folders_;
   std::optional<int64_t> last_saved_;
+  std::shared_ptr<SaveJob> last_job_;
   std::shared_ptr<void> sigterm_handler_;
 };
+
+/// For a process that serves a rank, such as a data loader's worker. Launchers send SIGTERM to it
+/// as well, and the rank needs it to finish its step. From now on, only `owner`'s SIGTERM ends it.
+void heed_sigterm_only_from(pid_t owner);
 
 }  // namespace shardkit::checkpoint

@@ -158,6 +158,7 @@ QuietManager make_manager(const std::string& root, const Mesh& mesh, int keep_la
 
 void bind_manager(py::module_& module) {
   using Newest = std::optional<std::pair<int64_t, std::unique_ptr<store::Source>>>;
+  module.def("heed_sigterm_only_from", &checkpoint::heed_sigterm_only_from);
   py::class_<QuietManager>(module, "Manager")
       .def(py::init(&make_manager))
       .def("take_warnings", [](QuietManager& self) { return std::exchange(*self.warnings, {}); })
@@ -179,8 +180,10 @@ void bind_manager(py::module_& module) {
           "terminated",
           [](QuietManager& self, int64_t step) { return self.manager.terminated(step); },
           ReleaseGil())
-      .def("has_saved",
-           [](QuietManager& self, int64_t step) { return self.manager.has_saved(step); })
+      .def(
+          "has_saved",
+          [](QuietManager& self, int64_t step) { return self.manager.has_saved(step); },
+          ReleaseGil())
       .def(
           "wait", [](QuietManager& self) { self.manager.wait(); }, ReleaseGil())
       .def(
