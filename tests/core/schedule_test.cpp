@@ -27,7 +27,7 @@ struct Recorder final : Performer {
 };
 
 Recorder run_pass(Script& script, Channel& channel, const std::vector<Op>& needs,
- int64_t bucket_bytes = 0) {
+                  int64_t bucket_bytes = 0) {
   Recorder recorder;
   Pass pass(script, {"test", Direction::kBackward, 1, bucket_bytes}, channel, recorder);
   for (const Op op : needs) pass.need(op);

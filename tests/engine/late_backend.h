@@ -69,7 +69,8 @@ class LateBackend final : public c10d::Backend {
 
     [[nodiscard]] bool is_intact() const {
       const auto alive = storage.lock();
-      return alive && alive->data() == base && view.view(at::kByte).equal(as_issued.view(at::kByte));
+      return alive && alive->data() == base &&
+             view.view(at::kByte).equal(as_issued.view(at::kByte));
     }
 
     c10::weak_intrusive_ptr<c10::StorageImpl> storage;

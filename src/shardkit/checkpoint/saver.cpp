@@ -138,11 +138,10 @@ std::vector<std::string> Saver::save(const SaveTask& task) {
   settle("save");
   Staging staging;
   store::Snapshot snapshot;
-  mesh_.channel->together("save",
-                          [&] {
- snapshot = staging.take(task.collect(), /*copy_all=*/false);
- staging.wait_for_devices();
- });
+  mesh_.channel->together("save", [&] {
+    snapshot = staging.take(task.collect(), /*copy_all=*/false);
+    staging.wait_for_devices();
+  });
   return write_snapshot(task, snapshot, *mesh_.channel, reused_->plans);
 }
 

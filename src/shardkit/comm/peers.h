@@ -21,7 +21,8 @@ struct Peers {
 
   /// The same ranks, or some that include this one, with keys of their own.
   [[nodiscard]] Peers under(const std::string& name) const;
-  [[nodiscard]] Peers evenly_spaced(const std::string& name, int first, int count, int stride) const;
+  [[nodiscard]] Peers evenly_spaced(const std::string& name, int first, int count,
+                                    int stride) const;
 
   /// "rank 2", for members of this set.
   [[nodiscard]] std::string name(std::vector<int> members) const;

@@ -134,7 +134,8 @@ void Reducer::take_sums(Bucket& bucket) {
   for (const Entry& entry : bucket.entries) {
     Addends& sum = sums.emplace_back(Addends{{}, by_set[entry.set].scale * entry.scale});
     for (const at::Tensor& term : by_set[entry.set].terms) {
-      sum.terms.push_back(tensor::reinterpret(term, bucket.dtype, {entry.numel}, {1}, entry.offset));
+      sum.terms.push_back(
+          tensor::reinterpret(term, bucket.dtype, {entry.numel}, {1}, entry.offset));
     }
   }
   bucket.scattered = nullptr;

@@ -15,8 +15,9 @@ namespace {
 namespace autograd = torch::autograd;
 
 [[noreturn]] void refuse_compiled_autograd() {
-  fail("compiled autograd is not supported through sharded modules, whose backward gathers and "
-       "frees weights as it goes; turn it off, and torch.compile will still compile backward");
+  fail(
+      "compiled autograd is not supported through sharded modules, whose backward gathers and "
+      "frees weights as it goes; turn it off, and torch.compile will still compile backward");
 }
 
 /// Whether the running backward needs the leaf whose node this is.

@@ -92,7 +92,8 @@ void Group::adopt() {
 }
 
 void Group::allocate() {
-  comm::BankSpec spec{.home = home(), .pin_memory = options_.pin_memory, .keep_across = options_.keep_across};
+  comm::BankSpec spec{
+      .home = home(), .pin_memory = options_.pin_memory, .keep_across = options_.keep_across};
   whole_bytes_ = foreign_bytes_ = 0;
   for (Param& param : params_) {
     const at::ScalarType dtype = param.face->leaf().scalar_type();

@@ -137,7 +137,8 @@ ShardedModuleBase::ShardedModuleBase(std::shared_ptr<Module> inner, const Mesh& 
     owners().set(face->leaf(), {unit_, face});
   }
   for (const at::Tensor& buffer : inner_->buffers()) {
-    if (buffer.defined() && buffer.device() != mesh.device()) buffer.set_data(buffer.to(mesh.device()));
+    if (buffer.defined() && buffer.device() != mesh.device())
+      buffer.set_data(buffer.to(mesh.device()));
   }
   Module::operator=(*inner_);
 }

@@ -109,13 +109,12 @@ Traffic::Traffic(Opening opening, Channel& channel, comm::Transport& transport,
   if (!all.stale.empty()) adopt(opening, all.stale);
   purpose_ = all.purpose;
   const bool backward = purpose_ == comm::GatherFor::kBackward;
-  pass_.emplace(
-      all.script == 0 ? schedule::Script() : *script_,
-      schedule::Pass::Options{
-          "the course of " + opening.operation,
-          backward ? schedule::Direction::kBackward : schedule::Direction::kForward, all.prefetch,
- comm::kBucketBytes},
-      channel_, static_cast<Performer&>(*this));
+  pass_.emplace(all.script == 0 ? schedule::Script() : *script_,
+                schedule::Pass::Options{
+                    "the course of " + opening.operation,
+                    backward ? schedule::Direction::kBackward : schedule::Direction::kForward,
+                    all.prefetch, comm::kBucketBytes},
+                channel_, static_cast<Performer&>(*this));
 }
 
 void Traffic::adopt(const Opening& opening, const std::string& stale) {

@@ -16,7 +16,8 @@ using ParamArgument = std::tuple<std::string, layout::Shape, int64_t, py::object
 UnitPtr make_unit(const Mesh& mesh, std::string type_name, const std::vector<ParamArgument>& params,
                   std::vector<std::pair<std::string, UnitPtr>> children,
                   std::optional<at::ScalarType> param_dtype,
-                  std::optional<at::ScalarType> reduce_dtype, bool offload, bool pin_memory, int keep_across) {
+                  std::optional<at::ScalarType> reduce_dtype, bool offload, bool pin_memory,
+                  int keep_across) {
   fsdp::UnitInit init{std::move(type_name),
                       {},
                       {},
@@ -52,13 +53,14 @@ void bind_fsdp(py::module_& module) {
       .def_readonly("reduce_seconds", &UnitSummary::reduce_seconds)
       .def_readonly("shard_bytes", &UnitSummary::shard_bytes)
       .def_readonly("whole_bytes", &UnitSummary::whole_bytes);
-  module.def("summary_table", [](const std::vector<UnitSummary>& units) { return to_string(units); });
+  module.def("summary_table",
+             [](const std::vector<UnitSummary>& units) { return to_string(units); });
 
   // The GIL is released before the engine is entered, since the engine may take it under its lock.
   py::class_<Unit, UnitPtr> unit(module, "Unit");
   unit.def(py::init(&make_unit), py::arg("mesh"), py::arg("type_name"), py::arg("params"),
-           py::arg("children"), py::arg("param_dtype"), py::arg("reduce_dtype"), py::arg("offload"), py::arg("pin_memory"),
-           py::arg("keep_across"))
+           py::arg("children"), py::arg("param_dtype"), py::arg("reduce_dtype"), py::arg("offload"),
+           py::arg("pin_memory"), py::arg("keep_across"))
       .def_static("check_same_everywhere", &Unit::check_same_everywhere, ReleaseGil())
       .def_property_readonly("name", &Unit::name)
       .def_readwrite("reshard_after_forward", &Unit::reshard_after_forward)

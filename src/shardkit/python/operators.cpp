@@ -112,7 +112,8 @@ void close_pass(const at::Tensor& ticket, at::TensorList /*after*/) {
 
 std::vector<at::Tensor> gather_unit(const at::Tensor& handle,
                                     const std::optional<at::Tensor>& /*after*/,
-                                    std::string_view /*shapes*/, const std::vector<std::string>& dtypes,
+                                    std::string_view /*shapes*/,
+                                    const std::vector<std::string>& dtypes,
                                     const c10::List<bool>& trainable, at::Device /*device*/,
                                     bool with_gradients) {
   const auto [unit, junction] = Handle::find(handle);

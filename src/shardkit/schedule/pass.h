@@ -54,7 +54,8 @@ enum class Direction : uint8_t { kForward, kBackward };
 /// Orders the collectives of one forward or backward, so that they pair up whatever each rank does.
 ///
 ///  1. Every rank walks the whole script. It takes part in the ops that it did not want, with zeros
-///     for gradients. Nothing is agreed on the way, and buckets of gathers start ahead of their turn.
+///     for gradients. Nothing is agreed on the way, and buckets of gathers start ahead of their
+///     turn.
 ///  2. Past the script's end, ranks propose what they want next, all run one of the proposals, and
 ///     they go on until nobody wants anything.
 ///  3. What ran becomes the next script.
