@@ -1,5 +1,5 @@
 # Every target does its own set-up. The work is in scripts/.
-.PHONY: build demo test bench lint format sanitize fuzz clean help
+.PHONY: build demo test bench test-gpu bench-gpu offline lint format sanitize fuzz clean help
 .NOTPARALLEL:
 
 PY := .venv/bin/python
@@ -17,12 +17,23 @@ demo: build ## Train on 2 ranks, save, resume on 3 and sample; TEXT=file picks t
 	@examples/demo.sh "$$TEXT"
 
 test: build ## Run the C++ and Python tests
+	@scripts/setup.sh network
 	@scripts/build.sh release tests
 	ctest --preset release
 	$(PY) -m pytest tests
 
 bench: build ## Measure against PyTorch
 	$(PY) benchmarks/run.py
+
+test-gpu: ## Run the GPU tests with the torch of PYTHON; installs nothing
+	@scripts/gpu.sh test
+
+bench-gpu: ## Time the host's share of a step on one GPU, beside FSDP2; installs nothing
+	@scripts/gpu.sh bench
+
+offline: ## Copy the C++ libraries into .offline, for those two on a machine with no network
+	@scripts/setup.sh system
+	@scripts/offline.sh
 
 lint: ## Check formatting, layering, types and likely bugs
 	@scripts/setup.sh system python linters
@@ -41,7 +52,7 @@ fuzz: ## Run each parser's fuzzer for SECONDS=60; FUZZERS="pickle zip" picks som
 	@scripts/fuzz.sh "$(SECONDS)" $(FUZZERS)
 
 clean: ## Remove what was built, and keep .venv
-	rm -rf build python/shardkit/*.so .venv/bin/shardkit
+	rm -rf build python/shardkit/*.so python/shardkit/_built_for.txt .venv/bin/shardkit
 
 help: ## List these targets
-	@sed -n 's/^\([a-z]*\):.*## /\1\t/p' Makefile | expand -t 10
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 11

@@ -61,7 +61,7 @@ class Gpt(nn.Module):
         shard(self)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        x = self.bytes(tokens) + self.positions(torch.arange(tokens.size(1)))
+        x = self.bytes(tokens) + self.positions(torch.arange(tokens.size(1), device=tokens.device))
         return self.head(self.norm(self.blocks(x)))
 
 

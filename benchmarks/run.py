@@ -5,9 +5,12 @@ different losses are one. docs/performance.md describes the method.
 """
 
 import argparse
+import os
 import subprocess
 import sys
+from pathlib import Path
 
+import chart
 import launch
 import training
 from workloads import WORKLOADS
@@ -15,6 +18,8 @@ from workloads import WORKLOADS
 # Each part, and the CMake targets that it needs.
 PARTS = {
     "step": ["bench_step"],
+    "compiled": [],
+    "delay": [],
     "memory": [],
     "shards": ["bench_memory"],
     "depth": ["bench_step", "bench_memory"],
@@ -31,23 +36,27 @@ def parse_options() -> argparse.Namespace:
         nargs="+",
         choices=PARTS,
         default=list(PARTS),
-        help="step: time; memory: peak against FSDP2; shards: memory on 1 to 4 ranks; depth: "
+        help="step: time; compiled: time and memory under torch.compile; delay: time over a slow "
+        "link; memory: peak against FSDP2; shards: memory on 1 to 4 ranks; depth: "
         "growth with the layers; checkpoint: save, load; planning: many ranks (default: all)",
     )
     parser.add_argument(
         "--workloads",
         nargs="+",
         choices=WORKLOADS,
-        help="default: all for step and memory, wide for shards, and deep for depth",
+        help="default: all, but wide for shards, and deep for depth",
     )
     parser.add_argument(
         "--languages", nargs="+", choices=LANGUAGES, default=LANGUAGES, help="of step"
     )
     parser.add_argument("--rounds", type=int, default=5, help="timed steps (default: %(default)s)")
+    parser.add_argument("--chart", type=Path, help="an SVG file to draw the step times in")
     parser.add_argument("--no-build", action="store_true", help="use the programs as they are")
     options = parser.parse_args()
     if options.rounds < 1:
         parser.error(f"--rounds must be at least 1, not {options.rounds}")
+    if options.chart and "python" not in options.languages:
+        parser.error("--chart needs the language python")
     return options
 
 
@@ -57,8 +66,22 @@ def run_part(part: str, options: argparse.Namespace) -> None:
 
     match part:
         case "step":
+            seconds = {
+                workload.name: training.step_time(workload, options.languages, options.rounds)
+                for workload in chosen(*WORKLOADS)
+            }
+            if options.chart:
+                chart.draw_step_times(options.chart, seconds)
+        case "compiled":
             for workload in chosen(*WORKLOADS):
-                training.step_time(workload, options.languages, options.rounds)
+                training.compiled_step_time(workload, options.rounds)
+            for workload in chosen("wide"):
+                training.compiled_memory(workload)
+        case "delay" if os.geteuid() != 0:
+            print("not run: making network namespaces takes root")
+        case "delay":
+            for workload in chosen(*WORKLOADS):
+                training.step_time_with_delay(workload, options.rounds)
         case "memory":
             for workload in chosen(*WORKLOADS):
                 training.memory_against_fsdp2(workload)

@@ -2,13 +2,17 @@
 both are JSON. run.py starts it.
 """
 
+import ctypes
+import gc
 import json
 import os
+import re
 import sys
 import time
 import warnings
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -23,7 +27,9 @@ Step = Callable[[Tensor], Tensor]
 
 def make_model(job: dict, shard: Callable) -> Gpt:
     torch.manual_seed(0)
-    return Gpt(job["layers"], job["width"], job["heads"], job["tokens"], shard, job["breaks"])
+    shape = job["layers"], job["width"], job["heads"], job["tokens"]
+    with torch.device(job.get("device", "cpu")):
+        return Gpt(*shape, shard, job.get("breaks", False))
 
 
 def compile_as(mode: str, model: Gpt) -> None:
@@ -52,7 +58,8 @@ def make_floor(job: dict, mode: str) -> Step:
     model = make_model(job, lambda module: None)
     compile_as(mode, model)
     parameters = list(model.parameters())
-    flat = torch.randn(sum(p.numel() for p in parameters) // dist.get_world_size())
+    share = sum(p.numel() for p in parameters) // dist.get_world_size()
+    flat = torch.randn(share, device=parameters[0].device)
     flat.grad = torch.randn_like(flat)
 
     def zero_grad() -> None:
@@ -68,7 +75,7 @@ def make_shardkit(transport: str, job: dict, mode: str) -> Step:
     from shardkit.optim import AdamW
 
     os.environ["SHARDKIT_TRANSPORT"] = transport
-    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    mesh = init_device_mesh(job.get("device", "cpu"), (dist.get_world_size(),))
     model = make_model(job, partial(fully_shard, mesh=mesh))
     compile_as(mode, model)
     optimizer = AdamW(model.parameters(), lr=LEARNING_RATE)
@@ -79,7 +86,7 @@ def make_fsdp2(job: dict, mode: str) -> Step:
     from torch.distributed.fsdp import fully_shard
 
     warnings.filterwarnings("ignore", ".*returned a view tensor")  # The logits are never edited.
-    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    mesh = init_device_mesh(job.get("device", "cpu"), (dist.get_world_size(),))
     model = make_model(job, partial(fully_shard, mesh=mesh))
     compile_as(mode, model)
     optimizer = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, fused=True)
@@ -100,6 +107,15 @@ def over_ranks(value: float, operation: dist.ReduceOp.RedOpType) -> float:
     return tensor.item()
 
 
+def peak_of(work: Callable[[], object]) -> float:
+    """The most bytes resident during it. What a compiler has freed is first given back."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    work()
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
 def time_steps(job: dict) -> dict:
     steps = {}
     for name in job["contenders"]:
@@ -118,6 +134,9 @@ def time_steps(job: dict) -> dict:
             result[name]["seconds"].append(over_ranks(taken, dist.ReduceOp.MAX))
             share = loss.item() / dist.get_world_size()
             result[name]["losses"].append(over_ranks(share, dist.ReduceOp.SUM))
+    if job.get("peak"):
+        for name, step in steps.items():
+            result[name]["peak"] = over_ranks(peak_of(partial(step, windows)), dist.ReduceOp.MAX)
     return result
 
 

@@ -5,6 +5,7 @@ from dataclasses import asdict, replace
 from statistics import median
 
 from launch import CPP_MEMORY, CPP_STEP, PYTHON_STEP, peak_memory, run_ranks
+from slow_link import run_across_link
 from workloads import Workload
 
 MIB = 2**20
@@ -48,7 +49,7 @@ def time_in_turn(workload: Workload, language: str, rounds: int) -> dict[str, di
     return results
 
 
-def step_time(workload: Workload, languages: list[str], rounds: int) -> None:
+def step_time(workload: Workload, languages: list[str], rounds: int) -> dict[str, float]:
     print(f"\n{workload}\n  2 ranks, median of {rounds} steps")
     results = {
         f"{language} {name}": result
@@ -74,6 +75,41 @@ def step_time(workload: Workload, languages: list[str], rounds: int) -> None:
             shown = "-" if math.isnan(speed_up) else f"{speed_up:.2f}"
             print(f"  {name:14}{1e3 * seconds[name]:7.0f}{over_floor:9.2f}{shown:>10}  {target}")
     check_losses(results)
+    return seconds
+
+
+def _print_beside_fsdp2(results: dict[str, dict], fsdp2: str, floor: str) -> None:
+    seconds = {name: median(r["seconds"][WARM_UP_ROUNDS:]) for name, r in results.items()}
+    print(f"  {'':14}{'ms':>7}{'x floor':>9}{'speed-up':>10}")
+    for name, taken in seconds.items():
+        ratios = f"{taken / seconds[floor]:9.2f}{seconds[fsdp2] / taken:10.2f}"
+        print(f"  {name:14}{1e3 * taken:7.0f}{ratios}")
+    check_losses(results)
+
+
+def compiled_step_time(workload: Workload, rounds: int) -> None:
+    print(f"\n{workload}\n  compiled by inductor, block by block or whole; median of {rounds}")
+    names = ["floor blocks", "shm blocks", "shm whole", "c10d blocks", "c10d whole", "fsdp2 blocks"]
+    job = {**asdict(workload), "rounds": WARM_UP_ROUNDS + rounds, "contenders": names}
+    _print_beside_fsdp2(run_ranks(PYTHON_STEP, 2, job), "fsdp2 blocks", "floor blocks")
+
+
+def compiled_memory(workload: Workload) -> None:
+    print(f"\n{workload}\n  peak resident MiB of a step over Gloo, on the fuller of 2 ranks")
+    peaks = {}
+    for name in ("c10d", "c10d whole", "c10d breaks"):
+        job = {**asdict(workload), "rounds": MEMORY_ROUNDS, "contenders": [name], "peak": True}
+        peaks[name] = run_ranks(PYTHON_STEP, 2, job)[name]["peak"]
+        ratio = peaks[name] / peaks["c10d"]
+        target = "" if name == "c10d" else verdict("at most 1.10x eager", ratio <= 1.1)
+        print(f"  {name:14}{peaks[name] / MIB:7.0f}{ratio:9.2f}  {target}")
+
+
+def step_time_with_delay(workload: Workload, rounds: int) -> None:
+    print(f"\n{workload}\n  2 hosts, 1 ms added each way; median of {rounds} steps")
+    names = ["floor", "c10d", "fsdp2"]
+    job = {**asdict(workload), "rounds": WARM_UP_ROUNDS + rounds, "contenders": names}
+    _print_beside_fsdp2(run_across_link(PYTHON_STEP, job, 0.001), "fsdp2", "floor")
 
 
 def memory_against_fsdp2(workload: Workload) -> None:

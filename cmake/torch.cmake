@@ -1,6 +1,6 @@
 # Imports LibTorch from the interpreter's torch package as the target shardkit_torch.
 # TorchConfig.cmake is not used, since a CUDA wheel's demands a CUDA toolkit.
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter OPTIONAL_COMPONENTS Development.Module)
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter)
 
 execute_process(
   COMMAND ${Python_EXECUTABLE} -c "
@@ -9,10 +9,12 @@ root = pathlib.Path(importlib.util.find_spec('torch').origin).parent
 print(root, sys.prefix, runpy.run_path(str(root / 'version.py'))['__version__'], sep=';', end='')"
   OUTPUT_VARIABLE answer RESULT_VARIABLE failed ERROR_QUIET)
 if(failed)
-  message(FATAL_ERROR "${Python_EXECUTABLE} has no torch. Run `make build`, or pass "
+  message(FATAL_ERROR "${Python_EXECUTABLE} has no torch. Run `make build`, give pip "
+    "--no-build-isolation, or pass "
     "-DPython_EXECUTABLE=... with one that has, or -DSHARDKIT_TORCH=OFF for the tool alone.")
 endif()
 list(POP_FRONT answer torch_root python_prefix SHARDKIT_TORCH_VERSION)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${torch_root}/version.py)
 
 # A wheel keeps everything in the package; conda moves most of it to the prefix.
 find_path(TORCH_INCLUDE_DIR ATen/ATen.h

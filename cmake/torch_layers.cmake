@@ -30,10 +30,12 @@ foreach(layer tensor comm fsdp optim state checkpoint)
   target_link_libraries(shardkit INTERFACE shardkit_${layer})
 endforeach()
 
-if(Python_Development.Module_FOUND)
+if(SHARDKIT_PYTHON)
+  find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
   add_subdirectory(src/shardkit/python)
 endif()
 
 if(SHARDKIT_TESTS)
   add_subdirectory(tests/engine)
+  add_subdirectory(tests/gpu)
 endif()

@@ -2,6 +2,7 @@
 # Installs whatever is missing of the named groups, and nothing else.
 #   system   build tools and C++ libraries       python   .venv with torch and the test packages
 #   clang    clang with libFuzzer                linters  the linters, in .venv
+#   network  iproute2, for the tests with two hosts, which only root can run
 # PYTHON names the interpreter that .venv is made from.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -58,6 +59,7 @@ missing_packages() {
     missing_libraries
   fi
   if wants python || wants linters; then missing_python_parts; fi
+  if wants network && ((EUID == 0)); then has ip || echo iproute2; fi
   if wants clang; then
     has clang++ || echo clang
     if ! echo 'extern "C" int LLVMFuzzerTestOneInput() { return 0; }' |

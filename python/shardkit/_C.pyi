@@ -7,7 +7,7 @@ import torch
 from ._torch_private import Store
 from .fsdp._face import Face
 
-torch_version: str
+__version__: str
 
 class Error(RuntimeError): ...
 class PeerError(Error): ...

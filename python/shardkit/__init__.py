@@ -3,21 +3,10 @@
 Replace ``torch.distributed`` by ``shardkit`` in the imports of ``fsdp`` and ``checkpoint``.
 """
 
-import torch
+from . import _check_build
 
-_REBUILD = "run `make build` with the torch that you use"
+_check_build.check_build()
 
-try:
-    from ._C import Error, PeerError
-    from ._C import torch_version as _built_for
-except ImportError as error:
-    raise ImportError(
-        f"shardkit's extension is not built for torch {torch.__version__}; {_REBUILD}"
-    ) from error
+from ._C import Error, PeerError, __version__  # noqa: E402
 
-if _built_for != str(torch.__version__):
-    raise ImportError(
-        f"shardkit was built for torch {_built_for}, not {torch.__version__}; {_REBUILD}"
-    )
-
-__all__ = ["Error", "PeerError"]
+__all__ = ["Error", "PeerError", "__version__"]

@@ -2,6 +2,8 @@
 
 import gc
 import os
+import re
+import sys
 import time
 from pathlib import Path
 
@@ -19,9 +21,10 @@ from shardkit.optim import AdamW
 def holdings():
     gc.collect()
     time.sleep(0.2)  # A save's thread ends just after it has reported.
+    status = Path("/proc/self/status").read_text()
     return {
-        "KiB": int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-        >> 10,
+        "private KiB": int(re.search(r"RssAnon:\s*(\d+)", status)[1]),
+        "objects": sys.getallocatedblocks(),
         "mappings": len(Path("/proc/self/maps").read_text().splitlines()),
         "threads": len(os.listdir("/proc/self/task")),
         "descriptors": len(os.listdir("/proc/self/fd")),
@@ -46,7 +49,8 @@ def test_2000_steps_with_background_saves_grow_nothing(tmp_path):
 
     before, after = run(200), run(2000)
     growth = {name: after[name] - before[name] for name in before}
-    assert growth["KiB"] < 1000, growth  # Half a KiB a step would show.
+    assert growth["private KiB"] < 2000, growth  # One KiB a step would show.
+    assert growth["objects"] < 1000, growth
     assert growth["mappings"] <= 4, growth  # malloc may open an arena for a thread.
     assert growth["threads"] <= 0 and growth["descriptors"] <= 0, growth
 

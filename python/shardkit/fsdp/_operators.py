@@ -65,7 +65,7 @@ def _enter(
         with _torch_private.recomputed_in_backward() if reshard else nullcontext():
             return ops.gather(handle, ticket, shapes, dtypes, trainable, device, with_gradients)
 
-    wholes = _Gather.apply(handle, trainable, gather) if dtypes else ()  # type: ignore[no-untyped-call]
+    wholes = _Gather.apply(handle, trainable, gather) if dtypes else ()
     return [ticket if outermost and ticket is not None else _blank_ticket(handle), *wholes]
 
 
@@ -83,18 +83,15 @@ torch.fx.node.has_side_effect(ops.leave.default)
 torch.fx.node.has_side_effect(ops.close_pass.default)
 
 
-@torch.library.register_fake("shardkit::open_pass")
 def _blank_ticket(handle: Tensor, with_gradients: bool = False) -> Tensor:
     return handle.new_empty(1, dtype=torch.uint8)
 
 
-@torch.library.register_fake("shardkit::close_pass")
-def _(ticket: Tensor, after: Sequence[Tensor]) -> None:
+def _fake_close_pass(ticket: Tensor, after: Sequence[Tensor]) -> None:
     pass
 
 
-@torch.library.register_fake("shardkit::gather")
-def _(
+def _fake_gather(
     handle: Tensor,
     after: Tensor | None,
     shapes: str,
@@ -109,6 +106,11 @@ def _(
     ]
 
 
-@torch.library.register_fake("shardkit::reduce")
-def _(handle: Tensor, gradients: Sequence[Tensor | None]) -> Tensor:
+def _fake_reduce(handle: Tensor, gradients: Sequence[Tensor | None]) -> Tensor:
     return torch.empty_like(handle)
+
+
+torch.library.register_fake("shardkit::open_pass", _blank_ticket)
+torch.library.register_fake("shardkit::close_pass", _fake_close_pass)
+torch.library.register_fake("shardkit::gather", _fake_gather)
+torch.library.register_fake("shardkit::reduce", _fake_reduce)

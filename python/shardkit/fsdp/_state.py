@@ -156,7 +156,7 @@ class Guard:
     """A forward pre-hook that lets a module inside a unit be called on its own."""
 
     def __init__(self, state: UnitState | None) -> None:
-        self._state = state and weakref.ref(state)
+        self._state = None if state is None else weakref.ref(state)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Guard, (None,)  # A copy of the module is no part of this unit.

@@ -11,6 +11,7 @@
 #include "shardkit/checkpoint/read.h"
 #include "shardkit/checkpoint/saver.h"
 #include "shardkit/comm/mesh_state.h"
+#include "shardkit/store/steps.h"
 
 namespace shardkit::checkpoint {
 namespace {
@@ -76,13 +77,14 @@ Manager::Manager(const std::string& root, Mesh mesh, ManagerOptions options)
     : root_(root),
       mesh_(std::move(mesh)),
       options_(std::move(options)),
-      folders_(std::filesystem::absolute(root.empty() ? "." : root).string()) {
+      folders_(std::make_shared<store::StepFolders>(
+          std::filesystem::absolute(root.empty() ? "." : root).string())) {
   Saver::of(mesh_).settle("Manager");
   std::string trouble;
   mesh_.state()->channel->together("Manager", [&] {
     check_manager_options(root, options_);
     try {
-      if (mesh_.rank() == 0) folders_.clear_interrupted();
+      if (mesh_.rank() == 0) folders_->clear_interrupted();
     } catch (const Error& error) {
       trouble = error.what();  // A folder that is read-only can still be resumed from.
     }
@@ -94,7 +96,7 @@ Manager::Manager(const std::string& root, Mesh mesh, ManagerOptions options)
 store::NewestStep Manager::open_newest() {
   Saver::of(mesh_).settle("resume");
   Channel& channel = *mesh_.state()->channel;
-  store::NewestStep newest = folders_.newest_intact(channel);
+  store::NewestStep newest = folders_->newest_intact(channel);
   std::string reasons;
   for (const auto& [step, reason] : newest.passed_over) {
     reasons += concat("\n  step ", step, ": ", reason);
@@ -124,7 +126,7 @@ void Manager::save_task(SaveTask task, int64_t step, const Metrics& metrics) {
   task.after_commit = [folders = folders_, step,
                        retention = store::Retention{options_.keep_last, options_.keep_best,
                                                     options_.metric, options_.higher_is_better}] {
-    folders.prune(retention, step);
+    folders->prune(retention, step);
   };
   if (options_.keep_best > 0 && !metrics.empty() && !metrics.contains(options_.metric)) {
     warn({.warn = options_.warn}, mesh_,
@@ -174,14 +176,18 @@ void Manager::wait() {
 }
 
 std::vector<int64_t> Manager::steps() const {
-  std::vector<int64_t> steps = folders_.committed();
+  std::vector<int64_t> steps = folders_->committed();
   std::ranges::reverse(steps);
   return steps;
 }
 
+std::string Manager::path(int64_t step) const {
+  return folders_->path(step);
+}
+
 std::optional<int64_t> Manager::best_step() const {
   if (options_.metric.empty()) fail("best_step: the manager was made without a metric");
-  return folders_.best(options_.metric, options_.higher_is_better);
+  return folders_->best(options_.metric, options_.higher_is_better);
 }
 
 }  // namespace shardkit::checkpoint

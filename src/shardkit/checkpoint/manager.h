@@ -10,7 +10,11 @@
 #include <vector>
 
 #include "shardkit/checkpoint/checkpoint.h"
-#include "shardkit/store/steps.h"
+
+namespace shardkit::store {
+class StepFolders;
+struct NewestStep;
+}  // namespace shardkit::store
 
 namespace shardkit::checkpoint {
 
@@ -54,20 +58,21 @@ class Manager {
   /// The committed steps, oldest first.
   [[nodiscard]] std::vector<int64_t> steps() const;
   [[nodiscard]] std::optional<int64_t> best_step() const;
-  [[nodiscard]] std::string path(int64_t step) const { return folders_.path(step); }
+  [[nodiscard]] std::string path(int64_t step) const;
 
-  // The parts of the calls above, for a front that describes its state itself.
+ private:
+  friend struct ManagerParts;
+
   store::NewestStep open_newest();
   void save_task(SaveTask task, int64_t step, const Metrics& metrics);
   bool terminated(int64_t step);
   /// Whether the latest save was of this step and succeeded. Another would lose its metrics.
   [[nodiscard]] bool has_saved(int64_t step) const;
 
- private:
   std::string root_;
   Mesh mesh_;
   ManagerOptions options_;
-  store::StepFolders folders_;
+  std::shared_ptr<const store::StepFolders> folders_;
   std::optional<int64_t> last_saved_;
   std::shared_ptr<SaveJob> last_job_;
   std::shared_ptr<void> sigterm_handler_;

@@ -10,6 +10,7 @@
 #include "shardkit/base/wire.h"
 #include "shardkit/comm/mesh_state.h"
 #include "shardkit/comm/placement.h"
+#include "shardkit/optim/local_clip.h"
 
 namespace shardkit::optim {
 namespace {

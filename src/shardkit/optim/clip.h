@@ -4,8 +4,6 @@
 
 #include <vector>
 
-#include "shardkit/base/channel.h"
-
 namespace shardkit::optim {
 
 struct ClipOptions {
@@ -18,15 +16,5 @@ struct ClipOptions {
 /// of the shards' mesh must call it.
 at::Tensor clip_grad_norm_(const std::vector<at::Tensor>& parameters, double max_norm,
                            const ClipOptions& options = {});
-
-/// A gradient as a plain tensor, and whether this rank is the one to count these elements.
-struct LocalGradient {
-  at::Tensor values;
-  bool counted = true;
-};
-
-/// The same for a front that knows how its gradients lie.
-at::Tensor clip_local_gradients(const std::vector<LocalGradient>& gradients, double max_norm,
-                                const ClipOptions& options, Channel& channel);
 
 }  // namespace shardkit::optim

@@ -1,5 +1,5 @@
 #include "shardkit/checkpoint/checkpoint.h"
-#include "shardkit/checkpoint/manager.h"
+#include "shardkit/checkpoint/manager_parts.h"
 #include "shardkit/checkpoint/read.h"
 #include "shardkit/checkpoint/saver.h"
 #include "shardkit/comm/mesh_state.h"
@@ -165,7 +165,7 @@ void bind_manager(py::module_& module) {
       .def(
           "open_newest",
           [](QuietManager& self) -> Newest {
-            store::NewestStep newest = self.manager.open_newest();
+            store::NewestStep newest = (self.manager.*checkpoint::ManagerParts::open_newest)();
             return newest.step ? Newest({*newest.step, std::move(newest.source)}) : std::nullopt;
           },
           ReleaseGil())
@@ -173,16 +173,20 @@ void bind_manager(py::module_& module) {
           "save",
           [](QuietManager& self, const StateDict& dict, int64_t step,
              const checkpoint::Manager::Metrics& metrics) {
-            self.manager.save_task(task_of(dict, ""), step, metrics);
+            (self.manager.*checkpoint::ManagerParts::save_task)(task_of(dict, ""), step, metrics);
           },
           ReleaseGil())
       .def(
           "terminated",
-          [](QuietManager& self, int64_t step) { return self.manager.terminated(step); },
+          [](QuietManager& self, int64_t step) {
+            return (self.manager.*checkpoint::ManagerParts::terminated)(step);
+          },
           ReleaseGil())
       .def(
           "has_saved",
-          [](QuietManager& self, int64_t step) { return self.manager.has_saved(step); },
+          [](QuietManager& self, int64_t step) {
+            return (self.manager.*checkpoint::ManagerParts::has_saved)(step);
+          },
           ReleaseGil())
       .def(
           "wait", [](QuietManager& self) { self.manager.wait(); }, ReleaseGil())

@@ -6,8 +6,8 @@
 #include <unordered_set>
 
 #include "shardkit/comm/mesh_state.h"
-#include "shardkit/optim/clip.h"
 #include "shardkit/optim/fused.h"
+#include "shardkit/optim/local_clip.h"
 #include "shardkit/python/binding.h"
 
 namespace shardkit::python {

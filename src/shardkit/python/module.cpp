@@ -27,7 +27,7 @@ at::Tensor local_tensor(py::handle tensor) {
 
 PYBIND11_MODULE(_C, module) {
   using namespace shardkit::python;
-  module.attr("torch_version") = SHARDKIT_TORCH_VERSION;
+  module.attr("__version__") = SHARDKIT_VERSION;
   const auto& error =
       py::register_local_exception<shardkit::Error>(module, "Error", PyExc_RuntimeError);
   py::register_local_exception<shardkit::PeerError>(module, "PeerError", error);

@@ -4,6 +4,7 @@
 
 #include <unordered_set>
 
+#include "shardkit/base/channel.h"
 #include "shardkit/base/wire.h"
 #include "shardkit/comm/placement.h"
 #include "shardkit/format/tree.h"

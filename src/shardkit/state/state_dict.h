@@ -7,9 +7,13 @@
 #include <string_view>
 #include <vector>
 
-#include "shardkit/base/channel.h"
+#include "shardkit/base/error.h"
 #include "shardkit/format/value.h"
 #include "shardkit/layout/box.h"
+
+namespace shardkit {
+class Channel;
+}
 
 namespace shardkit::state {
 

@@ -9,6 +9,7 @@
 #include "shardkit/format/elements.h"
 #include "shardkit/format/pickle_value.h"
 #include "shardkit/format/tree.h"
+#include "shardkit/store/entries.h"
 #include "shardkit/store/foreign/chunked_source.h"
 #include "shardkit/store/foreign/readers.h"
 #include "shardkit/store/foreign/writers.h"

@@ -7,9 +7,13 @@
 #include <vector>
 
 #include "shardkit/base/dtype.h"
-#include "shardkit/io/file_system.h"
-#include "shardkit/store/entries.h"
-#include "shardkit/store/source.h"
+#include "shardkit/store/progress.h"
+#include "shardkit/store/selection.h"
+
+namespace shardkit::io {
+class FileSystem;
+FileSystem& posix_file_system();  // NOLINT(readability-redundant-declaration)
+}  // namespace shardkit::io
 
 namespace shardkit::store {
 

@@ -14,6 +14,7 @@
 #include "shardkit/format/value.h"
 #include "shardkit/io/file_system.h"
 #include "shardkit/layout/box.h"
+#include "shardkit/store/progress.h"
 
 namespace shardkit::store {
 
@@ -31,9 +32,6 @@ struct ReadRequest {
   /// Room for the box, row-major, in the stored dtype. `check` does not use it.
   std::byte* target = nullptr;
 };
-
-/// Told the bytes done so far and in all. It may throw to stop the work.
-using Progress = std::function<void(int64_t done, int64_t total)>;
 
 struct VerifyOptions {
   /// Callers that pass 0 to `parts - 1` verify everything between them.

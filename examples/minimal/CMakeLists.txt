@@ -1,0 +1,5 @@
+cmake_minimum_required(VERSION 3.22)
+project(minimal LANGUAGES CXX)
+find_package(shardkit REQUIRED)
+add_executable(train train.cpp)
+target_link_libraries(train PRIVATE shardkit::shardkit)

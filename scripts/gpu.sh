@@ -1,0 +1,31 @@
+#!/usr/bin/env bash
+# Usage: gpu.sh test|bench. Builds against the torch of PYTHON as it stands, and installs nothing.
+# With no network, bring the libraries that `make offline` has put in .offline.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+python=$(command -v "${PYTHON:-$([[ -x .venv/bin/python ]] && echo .venv/bin/python || echo python3)}")
+python=$(realpath --no-symlinks "$python")
+"$python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())' || {
+  echo "gpu: the torch of $python sees no GPU; name another interpreter with PYTHON=..." >&2
+  exit 1
+}
+
+readonly build=build/gpu
+cuda=OFF
+if command -v nvcc >/dev/null; then cuda=ON; fi
+cmake -S . -B $build -DPython_EXECUTABLE="$python" -DCMAKE_PREFIX_PATH="$PWD/.offline/usr" \
+  -DSHARDKIT_PYTHON=IN_PLACE -DSHARDKIT_TESTS=ON -DSHARDKIT_CUDA=$cuda --log-level=WARNING
+targets=(shardkit_cli shardkit_python)
+if [[ $1 == test && $cuda == ON ]]; then targets+=(gpu_tests); fi
+cmake --build $build --parallel "$(scripts/jobs.sh)" --target "${targets[@]}"
+export PYTHONPATH=$PWD/python
+
+if [[ $1 == bench ]]; then exec "$python" benchmarks/host_overhead.py; fi
+for ranks in 1 2; do $build/bin/shardkit run -n $ranks "$python" tests/gpu/on_device.py cuda; done
+if [[ $cuda == OFF ]]; then
+  echo "gpu: the C++ front was not tested, since there is no CUDA toolkit (nvcc)"
+else
+  ranks=$("$python" -c 'import torch; print(min(torch.cuda.device_count(), 4))')
+  $build/bin/shardkit run -n "$ranks" $build/tests/gpu/gpu_tests
+fi

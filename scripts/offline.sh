@@ -1,0 +1,11 @@
+#!/usr/bin/env bash
+# Copies the C++ libraries that setup.sh installs into .offline, for a machine with no network.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+mkdir -p .offline
+dpkg --listfiles libcli11-dev libgmock-dev libgtest-dev libdeflate-dev libdeflate0 \
+  nlohmann-json3-dev libxxhash-dev |
+  grep -E '^/usr/(include|lib|share/cmake)/' |
+  tar --create --no-recursion --files-from=- 2>/dev/null | tar --extract --directory=.offline
+du -sh .offline
