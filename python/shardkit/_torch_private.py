@@ -109,20 +109,25 @@ def classes_kept_in_full_precision(mixed_precision: Any) -> tuple[type[nn.Module
 # Compiling. Importing Dynamo takes a second, so only code that it is tracing does so.
 
 
-def traced_only_inline(function: _F) -> _F:
-    """Dynamo may trace into the function from a caller, but never begins a graph at it."""
+def _skip_frames(function: _F, callees_too: bool) -> _F:
     from torch._C._dynamo import eval_frame
 
+    action = eval_frame._FrameAction
     skip = eval_frame._FrameExecStrategy(
-        eval_frame._FrameAction.SKIP, eval_frame._FrameAction.DEFAULT
+        action.SKIP, action.SKIP if callees_too else action.DEFAULT
     )
     eval_frame.set_code_exec_strategy(function.__code__, skip)
     return function
 
 
+def traced_only_inline(function: _F) -> _F:
+    """Dynamo may trace into the function from a caller, but never begins a graph at it."""
+    return _skip_frames(function, callees_too=False)
+
+
 def hide_from_compiler(function: _F) -> _F:
-    """Dynamo breaks its graph at the function, and goes on inside what that calls."""
-    traced_only_inline(function)
+    """Dynamo breaks its graph at the function, and compiles nothing that it calls."""
+    _skip_frames(function, callees_too=True)
     function._torchdynamo_disable = True  # type: ignore[attr-defined]
     function._torchdynamo_disable_msg = "shardkit gathers parameters here"  # type: ignore[attr-defined]
     return function

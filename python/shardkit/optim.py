@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from . import _C, _mesh, _torch_private
+from ._torch_private import hide_from_compiler
 
 __all__ = ["SGD", "Adam", "AdamW", "clip_grad_norm_"]
 
@@ -33,6 +34,12 @@ class _Fused(torch.optim.Optimizer):
     def _step_group(self, group: dict[str, Any]) -> None:
         raise NotImplementedError
 
+    @hide_from_compiler
+    def _step_groups(self) -> None:
+        with torch.no_grad():
+            for group in self.param_groups:
+                self._step_group(group)
+
     def _step(self, closure: Callable[[], Any] | None) -> Any:
         loss = None
         if closure is not None:
@@ -44,11 +51,10 @@ class _Fused(torch.optim.Optimizer):
                     raise NotImplementedError(
                         f"shardkit.optim does not support {option}=True; torch.optim does"
                     )
-        with torch.no_grad():
-            for group in self.param_groups:
-                self._step_group(group)
+        self._step_groups()
         return loss
 
+    @hide_from_compiler
     def zero_grad(self, set_to_none: bool = True) -> None:
         if not set_to_none:
             return super().zero_grad(set_to_none)
@@ -148,6 +154,7 @@ def _plan_norm(specs: list[_torch_private.Spec | None]) -> tuple[_C.Mesh | None,
 
 
 @torch.no_grad()
+@hide_from_compiler
 def clip_grad_norm_(
     parameters: torch.Tensor | Iterable[torch.Tensor],
     max_norm: float,

@@ -89,7 +89,7 @@ class Recorder:
             names = []
             for node in graph.graph.nodes:
                 name = node.target.name() if hasattr(node.target, "name") else ""
-                if name.startswith("shardkit::"):
+                if name.startswith("shardkit::") and name != "shardkit::stamp":
                     names.append(name.removeprefix("shardkit::"))
                 elif name.endswith("mm") and names[-1:] != ["compute"]:
                     names.append("compute")

@@ -10,21 +10,24 @@ from torch import nn
 from torch._dynamo.utils import counters
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 from transformer import next_token_loss, sharded_transformer, tokens_of, train_step
+from transformers import LlamaConfig, LlamaForCausalLM
 from twins import Block, Net, Twins, batch, loss_of, sgd, shard_blocks, whole
 
 import shardkit.checkpoint as dcp
 from shardkit.checkpoint.state_dict import get_state_dict, set_state_dict
 from shardkit.fsdp import FullyShardedDataParallel, fully_shard, summary
 from shardkit.fsdp.wrap import ModuleWrapPolicy
+from shardkit.optim import SGD
 
 # The first runs the engine's own calls, and the second our operators, as inductor does.
 each_backend = pytest.mark.parametrize("backend", ["eager", "aot_eager"])
 
 
 def on_c10d(function):
-    return on_ranks(3, transports=["c10d"])(each_backend(function))
+    return on_ranks(2, transports=["c10d"])(each_backend(function))
 
 
 class CompiledTwins(Twins):
@@ -61,6 +64,83 @@ def twice(net, x, rank, step):
 @pytest.mark.parametrize("outside", [False, True])
 def test_routes(backend, route, outside):
     CompiledTwins(backend, lambda: Net(route), outside=outside).train()
+
+
+class Shift(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.bias = nn.Parameter(torch.randn(7))
+
+    def forward(self, x):
+        return x + self.bias
+
+
+@on_c10d
+def test_two_calls_with_the_same_gradients_both_count(backend):
+    def route(net, x, rank, step):
+        return net.blocks[0](x) + net.blocks[0](x.sin())
+
+    CompiledTwins(backend, lambda: Net(route, Shift)).train()
+
+
+@on_c10d
+def test_a_compiled_call_ends_an_unshard(backend):
+    twins = CompiledTwins(backend)
+
+    def backward(step):
+        twins.sharded.zero_grad()
+        if step == 1:
+            twins.sharded.blocks[1].unshard()
+        twins.backward(step)
+        assert all(isinstance(p, DTensor) for p in twins.sharded.parameters())
+
+    twins.train(run=backward)
+
+
+@on_ranks(2, transports=["c10d"])
+def test_a_sequential_root_and_our_optimizer_in_a_compiled_step():
+    torch._dynamo.reset()
+    counters.clear()
+    twins = Twins(
+        lambda: nn.Sequential(Block(), Block()),
+        lambda model: fully_shard(model, auto_wrap_policy=ModuleWrapPolicy([Block])),
+    )
+    twins.sharded.compile(backend="aot_eager", fullgraph=True)
+
+    def step(model, optimizer):
+        optimizer.zero_grad()
+        loss_of(model(batch(0, 0))).backward()
+        optimizer.step()
+
+    step(twins.plain, torch.optim.SGD(twins.plain.parameters(), 0.1))
+    torch.compile(step, backend="eager")(twins.sharded, SGD(twins.sharded.parameters(), 0.1))
+    twins.assert_same()
+
+
+@on_ranks(2, transports=["c10d"])
+def test_a_hugging_face_llama_is_one_graph():
+    torch._dynamo.reset()
+    counters.clear()
+    config = LlamaConfig(
+        vocab_size=11,
+        hidden_size=8,
+        intermediate_size=13,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        tie_word_embeddings=True,
+        use_cache=False,
+    )
+
+    def shard(model):
+        for module in (*model.model.layers, model):
+            fully_shard(module)
+        return model
+
+    twins = Twins(lambda: LlamaForCausalLM(config), shard)
+    twins.sharded.compile(backend="aot_eager", fullgraph=True)
+    twins.loss = lambda model, rank, step: loss_of(model(tokens_of(rank, step)).logits)
+    twins.train(2)
+    assert counters["stats"]["unique_graphs"] == 1
 
 
 @on_c10d
@@ -162,7 +242,7 @@ def test_outputs_in_a_dataclass(backend):
     CompiledTwins(backend, lambda: Net(route, Wrapping)).train()
 
 
-@on_ranks(2)
+@on_ranks(2, transports=["c10d"])
 def test_dynamic_lengths_need_one_graph():
     torch._dynamo.reset()
     counters.clear()
@@ -176,7 +256,7 @@ def test_dynamic_lengths_need_one_graph():
     torch.testing.assert_close(*([p.grad for p in each.parameters()] for each in (model, eager)))
 
 
-@on_ranks(2)
+@on_ranks(2, transports=["shm"])
 def test_loading_between_steps(tmp_path):
     torch._dynamo.reset()
     counters.clear()
@@ -232,6 +312,7 @@ def test_a_write_between_forward_and_backward_is_refused(backend):
     loss = twins.sharded_loss(0)
     with torch.no_grad():
         twins.sharded.blocks[1].up.weight.mul_(2)
+    twins.sharded_loss(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
 

@@ -503,3 +503,29 @@ def test_models_that_differ():
     with pytest.raises(RuntimeError, match=r'rank 0 has "weight" float32 \[3, 2\] where rank 2'):
         fully_shard(model)
     assert type(model.weight) is nn.Parameter
+
+
+@on_ranks(2)
+def test_a_write_to_a_shard_inside_forward_is_refused():
+    def route(net, x, rank, step):
+        if step == 9:
+            with torch.no_grad():
+                net.blocks[1].up.weight.mul_(1)
+        return net.blocks[1](x)
+
+    twins = Twins(lambda: Net(route))
+    twins.train(1)
+    with pytest.raises(RuntimeError, match='"up.weight" of unit "blocks.1" was written to inside'):
+        twins.sharded_loss(9)
+    twins.train(2)
+
+
+@on_ranks(2)
+def test_a_weight_given_other_memory_in_forward_still_trains():
+    class Repacking(Block):
+        def forward(self, x):
+            self.up.weight.data = self.up.weight.data.clone()
+            return super().forward(x)
+
+    with pytest.warns(UserWarning, match='wrote to "up.weight"'):
+        Twins(lambda: Net(block=Repacking)).train()

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import _C, _torch_private
-from .._torch_private import Spec
+from .._torch_private import Spec, hide_from_compiler
 
 if TYPE_CHECKING:
     from ._state import UnitState
@@ -93,9 +93,11 @@ class Face:
         self.places.append((weakref.ref(module), name))
         setattr(module, name, self.leaf)  # Some modules, such as RNNs, watch for this.
 
+    @hide_from_compiler
     def like_leaf(self, local: torch.Tensor) -> DTensor:
         return _torch_private.make_dtensor(local, self.leaf._spec)  # type: ignore[attr-defined]
 
+    @hide_from_compiler
     def make_whole(self, blank: torch.Tensor) -> nn.Parameter:
         if self.inner is not None:
             spec = _torch_private.make_spec(
@@ -105,6 +107,7 @@ class Face:
         self.whole = _parameter(blank, like=self.leaf)
         return self.whole
 
+    @hide_from_compiler
     def plain_gradient(self, gradient: DTensor) -> torch.Tensor:
         assert self.inner is not None
         placements = tuple(
@@ -115,6 +118,7 @@ class Face:
             gradient = gradient.redistribute(placements=placements)
         return _torch_private.local_of(gradient)
 
+    @hide_from_compiler
     def follow_replacement(self, expected: torch.Tensor) -> None:
         """Takes as the leaf what the user has put in its place. A tie is kept."""
         replacement = None

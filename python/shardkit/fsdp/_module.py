@@ -211,9 +211,20 @@ def _through_unit(method: Callable[..., Any]) -> Callable[..., Any]:
     return functools.update_wrapper(call, method)
 
 
+def _compilable(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo begins no graph in torch's own code, such as the forward of a Sequential."""
+    if not getattr(forward, "__module__", "").startswith("torch.nn."):
+        return forward
+
+    def call_forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return forward(self, *args, **kwargs)
+
+    return functools.update_wrapper(call_forward, forward)
+
+
 @functools.cache
 def _fsdp_class(plain: type[nn.Module]) -> type[nn.Module]:
-    members = {"_plain_class": plain, "forward": _through_unit(plain.forward)}
+    members = {"_plain_class": plain, "forward": _through_unit(_compilable(plain.forward))}
     # Libraries look a model's file up by its class.
     return type(
         f"FSDP{plain.__name__}", (FSDPModule, plain), members | {"__module__": plain.__module__}
@@ -230,14 +241,16 @@ class _RegisteredMethod:
     def __init__(self, module: nn.Module, function: Callable[..., Any]) -> None:
         self._module = weakref.ref(module)
         self._function = function
+        self._call = _through_unit(function)
         self.__doc__ = function.__doc__
 
     @property
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(functools.partial(self._function, None))
 
+    @traced_only_inline
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return _through_unit(self._function)(self._module(), *args, **kwargs)
+        return self._call(self._module(), *args, **kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_RegisteredMethod":
         return _RegisteredMethod(memo[id(self._module())], self._function)

@@ -31,8 +31,9 @@ class _Gather(torch.autograd.Function):
     """The gradient of a gather is a reduction. It yields the handle's, so it is never dropped."""
 
     @staticmethod
-    def forward(ctx: Any, handle: Tensor, trainable: list[bool], gather: Any) -> Any:
+    def forward(ctx: Any, handle: Tensor, call: int, trainable: list[bool], gather: Any) -> Any:
         wholes = gather()
+        ctx.call = call
         ctx.save_for_backward(handle)
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*(w for w, t in zip(wholes, trainable, strict=True) if not t))
@@ -40,7 +41,7 @@ class _Gather(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> Any:
-        return ops.reduce(ctx.saved_tensors[0], list(gradients)), None, None
+        return ops.reduce(ctx.saved_tensors[0], ctx.call, list(gradients)), None, None, None
 
 
 def _enter(
@@ -57,15 +58,19 @@ def _enter(
     if type(handle) is Tensor:
         return _C.enter_eagerly(handle)
     with_gradients = torch.is_grad_enabled()
-    if outermost:
-        with torch.no_grad():
-            ticket = ops.open_pass(handle, with_gradients)
+    call = vars(handle)["calls"] = (
+        vars(handle).get("calls", 0) + 1
+    )  # Each trace has its own handle.
+    with torch.no_grad():
+        if outermost:
+            ticket = ops.open_pass(handle, call, with_gradients)
+        stamp = ops.stamp(handle, call, ticket)
 
     def gather() -> Any:
         with _torch_private.recomputed_in_backward() if reshard else nullcontext():
-            return ops.gather(handle, ticket, shapes, dtypes, trainable, device, with_gradients)
+            return ops.gather(handle, stamp, shapes, dtypes, trainable, device, with_gradients)
 
-    wholes = _Gather.apply(handle, trainable, gather) if dtypes else ()
+    wholes = _Gather.apply(handle, call, trainable, gather) if dtypes else ()
     return [ticket if outermost and ticket is not None else _blank_ticket(handle), *wholes]
 
 
@@ -83,7 +88,7 @@ torch.fx.node.has_side_effect(ops.leave.default)
 torch.fx.node.has_side_effect(ops.close_pass.default)
 
 
-def _blank_ticket(handle: Tensor, with_gradients: bool = False) -> Tensor:
+def _blank_ticket(handle: Tensor, call: int = 0, with_gradients: bool = False) -> Tensor:
     return handle.new_empty(1, dtype=torch.uint8)
 
 
@@ -91,9 +96,13 @@ def _fake_close_pass(ticket: Tensor, after: Sequence[Tensor]) -> None:
     pass
 
 
+def _fake_stamp(handle: Tensor, call: int, after: Tensor | None) -> Tensor:
+    return handle.new_empty(1, dtype=torch.int64)
+
+
 def _fake_gather(
     handle: Tensor,
-    after: Tensor | None,
+    stamp: Tensor,
     shapes: str,
     dtypes: list[str],
     trainable: list[bool],
@@ -106,11 +115,12 @@ def _fake_gather(
     ]
 
 
-def _fake_reduce(handle: Tensor, gradients: Sequence[Tensor | None]) -> Tensor:
+def _fake_reduce(handle: Tensor, call: int, gradients: Sequence[Tensor | None]) -> Tensor:
     return torch.empty_like(handle)
 
 
 torch.library.register_fake("shardkit::open_pass", _blank_ticket)
 torch.library.register_fake("shardkit::close_pass", _fake_close_pass)
+torch.library.register_fake("shardkit::stamp", _fake_stamp)
 torch.library.register_fake("shardkit::gather", _fake_gather)
 torch.library.register_fake("shardkit::reduce", _fake_reduce)

@@ -69,7 +69,7 @@ class UnitState:
         self.lenders: list[UnitState] = []
         self.unset_buffers = UnsetBuffers()
         self.running: list[int] = []  #: The ids of the modules that are being called.
-        self._members = members
+        self.members = members
         self._called: set[int] = set()
         for face in faces:
             face.owner = weakref.ref(self)
@@ -141,12 +141,12 @@ class UnitState:
 
     @hide_from_compiler
     def _expects_another_member(self, module: nn.Module) -> bool:
-        if self._members == 1:
+        if self.members == 1:
             return False
         if id(module) in self._called:
             self._called.clear()
         self._called.add(id(module))
-        if len(self._called) < self._members:
+        if len(self._called) < self.members:
             return True
         self._called.clear()
         return False

@@ -32,6 +32,8 @@ def run_traced(state: "UnitState", function: Callable[..., Any], args: Any, kwar
     faces = [face for owner in owners for face in owner.faces]
     if any(face.inner is not None for face in faces):
         _torch_private.break_graph("shardkit does not trace units under tensor parallelism")
+    if state.members > 1 and state.options.precision.output_dtype is not None:
+        _torch_private.break_graph("shardkit does not trace a list of modules with an output_dtype")
     _torch_private.while_tracing(_refuse_earlier_use_of_shards)
     outermost = not state.nested
     ticket, *wholes = ops.enter(

@@ -78,7 +78,19 @@ void Engine::close_forward() {
   phase_ = Phase::kIdle;
   const std::unique_ptr<Traffic> traffic = std::move(traffic_);
   if (!traffic->is_derailed()) traffic->close({});
-  if (const auto root = root_.lock()) root->spend_memory_budget(pass_number_);
+}
+
+void Engine::review_forward(Unit& root) {
+  root.spend_memory_budget(pass_number_);
+  for (const auto& group : root.groups_in_tree()) {
+    group->update_faces();
+    // A gather may have started before the write, and over shared memory a peer may read after it.
+    if (const std::string* name = group->edited_leaf()) {
+      fail("forward: the shard of ", quote(*name), " of unit ", quote(group->name()),
+           " was written to inside the forward of unit ", quote(root.name()),
+           ", while other ranks may be reading it; write to it before or after that call");
+    }
+  }
 }
 
 /// For a unit that is called inside another without being part of it.
@@ -203,7 +215,9 @@ void Engine::leave(const std::shared_ptr<Call>& call, const Outputs& outputs) {
     if (keep || std::ranges::any_of(outputs.tensors, is_weight)) continue;
     phase_ == Phase::kBackward ? lingering_.push_back(group) : group->release();
   }
-  if (phase_ == Phase::kForward && forward_stack_.empty()) close_forward();
+  if (phase_ != Phase::kForward || !forward_stack_.empty()) return;
+  close_forward();
+  review_forward(*running.unit);
 }
 
 void Engine::give_up(const std::shared_ptr<Call>& call) noexcept {

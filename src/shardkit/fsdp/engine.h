@@ -83,6 +83,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void open(Traffic::Opening opening);
   void open_forward(Unit& root, comm::GatherFor purpose);
   void close_forward();
+  void review_forward(Unit& root);
   void admit(Group& group);
   std::shared_ptr<Call> begin_call(Unit& unit, bool with_gradients);
   void pin(Running& running, bool with_gradients);

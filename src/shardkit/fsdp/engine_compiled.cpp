@@ -35,8 +35,10 @@ std::vector<at::Tensor> Engine::gather_copies(Unit& unit, bool with_gradients) {
     if (phase_ == Phase::kForward) unit.last_root = root_;
     for (const auto& group : unit.groups()) {
       if (phase_ == Phase::kForward) admit(*group);
-      group->check_unchanged_since_forward(phase_ == Phase::kBackward);
       for (at::Tensor& whole : traffic_->gather_copies(*group)) wholes.push_back(std::move(whole));
+      if (!group->is_held()) continue;
+      group->hold(false);
+      group->release();
     }
   } catch (...) {
     unwind(call);

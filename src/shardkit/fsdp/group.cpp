@@ -50,6 +50,8 @@ bool Group::inspect(std::string& signature) {
     const at::Tensor leaf = param.face->leaf();
     const at::Tensor local = param.face->local_of(leaf);
     param.reduced |= leaf.requires_grad();
+    param.edits = leaf.unsafeGetTensorImpl()->version_counter();
+    param.inspected_edits = static_cast<uint32_t>(tensor::version_of(leaf));
     signature += {static_cast<char>(param.reduced), static_cast<char>(local.scalar_type())};
     if (!param.shard.defined() || !local.is_alias_of(param.shard) || !local.is_contiguous() ||
         local.sizes() != param.shard.sizes() || local.dtype() != param.shard.dtype()) {
@@ -58,6 +60,13 @@ bool Group::inspect(std::string& signature) {
     }
   }
   return stale;
+}
+
+const std::string* Group::edited_leaf() const {
+  const auto edited = std::ranges::find_if(params_, [](const Param& param) {
+    return param.edits.enabled() && param.edits.current_version() != param.inspected_edits;
+  });
+  return edited == params_.end() ? nullptr : &edited->name;
 }
 
 void Group::check_shard(const Param& param, const at::Tensor& local) const {
@@ -165,17 +174,6 @@ std::vector<at::Tensor> Group::copies(comm::Gather* gather) const {
   return wholes;
 }
 
-void Group::check_unchanged_since_forward(bool in_backward) {
-  int64_t versions = 0;
-  for (const Param& param : params_) versions += tensor::version_of(param.face->leaf());
-  if (!in_backward) {
-    versions_in_forward_ = versions;
-  } else if (versions != versions_in_forward_) {
-    fail("backward: a parameter of unit ", quote(name_), " has been modified by an inplace ",
-         "operation since forward; run forward again");
-  }
-}
-
 UnitSummary Group::summary(bool reset) {
   UnitSummary summary = reset ? std::exchange(costs, {}) : costs;
   summary.name = name_;
@@ -241,11 +239,11 @@ void Group::unpin() {
   // From here only graphs hold the leaves' autograd nodes, as they would in a plain model.
   for (Param& param : params_) param.collector = {};
   update_faces();
-  warn_of_writes();
+  undo_writes();
 }
 
 void Group::hold(bool held) {
-  held_ = held;
+  was_held_ |= std::exchange(held_, held);
   for (Param& param : params_) {
     param.got_gradient = false;
     if (held) follow_version(param, param.face->leaf());
@@ -263,13 +261,18 @@ void Group::follow_version(Param& param, const at::Tensor& leaf) {
 
 void Group::update_faces() {
   const bool wholes = pins_ > 0 || held_;
-  if (std::exchange(showing_wholes_, wholes) == wholes) return;
+  if (std::exchange(showing_wholes_, wholes) == wholes && !was_held_) return;
   for (const Param& param : params_) param.face->show(wholes);
 }
 
-void Group::warn_of_writes() {
+void Group::undo_writes() {
   for (const Param& param : params_) {
-    if (warned_ || tensor::version_of(param.whole) == param.whole_version) continue;
+    // `weight.data = ...` gives it other memory, as cuDNN's RNNs do. No gather would reach it
+    // again.
+    const bool moved = !param.whole.key_set().has(c10::DispatchKey::Python) &&
+                       !param.whole.is_alias_of(param.blank);
+    if (moved) param.whole.set_data(param.blank);
+    if (warned_ || (!moved && tensor::version_of(param.whole) == param.whole_version)) continue;
     warned_ = true;
     TORCH_WARN("shardkit: unit ", quote(name_), " wrote to ", quote(param.name),
                " while it ran. The write went to a gathered copy and is not kept; edit the "

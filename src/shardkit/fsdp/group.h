@@ -72,6 +72,8 @@ class Group {
   /// Has the next `inspect` ask for adoption, which makes replicas and scalars agree.
   void distrust() { trusted_ = false; }
 
+  /// The name of a leaf that has been edited in place since `inspect`, or null.
+  [[nodiscard]] const std::string* edited_leaf() const;
   void append_leaves(std::vector<at::Tensor>& leaves) const;
 
   // Wholes.
@@ -86,8 +88,6 @@ class Group {
   void fill(comm::Gather& gather);
   /// Wholes that the group does not keep: the gather's, or with none, clones of its own.
   [[nodiscard]] std::vector<at::Tensor> copies(comm::Gather* gather) const;
-  /// Autograd cannot know that a copy gathered for backward must equal the one for forward.
-  void check_unchanged_since_forward(bool in_backward);
   /// Frees the wholes, unless they are pinned or held.
   void release();
   /// Frees wholes that an optimizer may have outdated since they were gathered.
@@ -100,6 +100,7 @@ class Group {
   /// The same as a pin, for the user, and it does not nest.
   void hold(bool held);
   [[nodiscard]] bool is_held() const { return held_; }
+  void update_faces();
 
   // Gradients.
 
@@ -146,6 +147,9 @@ class Group {
     bool got_gradient = false;  ///< In the last backward.
     int64_t leaf_version = 0;
     int64_t whole_version = 0;
+    /// The leaf's count of edits, and what it was at `inspect`.
+    c10::VariableVersion edits{c10::VariableVersion::DISABLED};
+    uint32_t inspected_edits = 0;
   };
 
   [[nodiscard]] at::Device home() const;
@@ -155,8 +159,7 @@ class Group {
   void agree_on_scalars();
   void drop_wholes();
   static void follow_version(Param& param, const at::Tensor& leaf);
-  void update_faces();
-  void warn_of_writes();
+  void undo_writes();
 
   uint32_t id_;
   size_t first_mark_;
@@ -167,12 +170,13 @@ class Group {
   std::unique_ptr<comm::Bank> bank_;
   int64_t whole_bytes_ = 0;
   int64_t foreign_bytes_ = 0;  ///< The part of them that other ranks hold.
-  int64_t versions_in_forward_ = 0;
   bool trusted_ = false;
   bool gathered_ = false;
   bool kept_after_backward_ = false;
   int pins_ = 0;
   bool held_ = false;
+  /// A compiled graph that ends a hold afterwards puts back the wholes that it found.
+  bool was_held_ = false;
   bool showing_wholes_ = false;
   bool warned_ = false;
   bool reduced_across_ = false;  ///< In this backward.

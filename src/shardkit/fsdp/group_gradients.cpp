@@ -90,6 +90,8 @@ bool Group::commit(const std::vector<bool>& marks, std::vector<at::Tensor>& comp
   }
   reduced_across_ = false;
   if (concerned) kept_after_backward_ = gathered_;
+  update_faces();
+  was_held_ = false;
   return concerned;
 }
 

@@ -100,7 +100,7 @@ class Ticket {
   std::shared_ptr<fsdp::Call> call_;
 };
 
-at::Tensor open_pass(const at::Tensor& handle, bool with_gradients) {
+at::Tensor open_pass(const at::Tensor& handle, int64_t /*call*/, bool with_gradients) {
   const auto unit = Handle::find(handle).unit;
   return Ticket::issue(unit, unit->engine().enter_compiled(*unit, with_gradients));
 }
@@ -110,8 +110,19 @@ void close_pass(const at::Tensor& ticket, at::TensorList /*after*/) {
   Ticket::leave(ticket, {});
 }
 
-std::vector<at::Tensor> gather_unit(const at::Tensor& handle,
-                                    const std::optional<at::Tensor>& /*after*/,
+int64_t count_edits(const std::vector<at::Tensor>& leaves) {
+  int64_t edits = 0;
+  for (const at::Tensor& leaf : leaves) edits += tensor::version_of(leaf);
+  return edits;
+}
+
+/// Forward saves it for backward's gather, which must find the same weights.
+at::Tensor stamp_unit(const at::Tensor& handle, int64_t /*call*/,
+                      const std::optional<at::Tensor>& /*after*/) {
+  return at::full({1}, count_edits(Handle::find(handle).unit->leaves()), at::kLong);
+}
+
+std::vector<at::Tensor> gather_unit(const at::Tensor& handle, const at::Tensor& stamp,
                                     std::string_view /*shapes*/,
                                     const std::vector<std::string>& dtypes,
                                     const c10::List<bool>& trainable, at::Device /*device*/,
@@ -120,6 +131,10 @@ std::vector<at::Tensor> gather_unit(const at::Tensor& handle,
   std::vector<at::Tensor> wholes = unit->engine().gather_copies(*unit, with_gradients);
   const bool in_forward = !fsdp::autograd_is_running();
   const std::vector<at::Tensor> leaves = unit->leaves();
+  if (!in_forward && count_edits(leaves) != *stamp.const_data_ptr<int64_t>()) {
+    fail("backward: a parameter of unit ", quote(unit->name()), " has been modified by an inplace ",
+         "operation since forward; run forward again");
+  }
   // The compiler's guards looked at the parameters before the engine adopted any that are new.
   bool same = wholes.size() == dtypes.size();
   for (size_t i = 0; same && i < wholes.size(); ++i) {
@@ -134,7 +149,7 @@ std::vector<at::Tensor> gather_unit(const at::Tensor& handle,
   return wholes;
 }
 
-at::Tensor reduce_unit(const at::Tensor& handle,
+at::Tensor reduce_unit(const at::Tensor& handle, int64_t /*call*/,
                        const c10::List<std::optional<at::Tensor>>& gradients) {
   const auto unit = Handle::find(handle).unit;
   const std::vector<at::Tensor> leaves = unit->leaves();
@@ -151,17 +166,24 @@ at::Tensor reduce_unit(const at::Tensor& handle,
 
 TORCH_LIBRARY(shardkit, library) {
   library.set_python_module("shardkit.fsdp._operators");
-  library.def("open_pass(Tensor handle, bool with_gradients) -> Tensor");
-  library.def("close_pass(Tensor ticket, Tensor[] after) -> ()");
-  library.def(
-      "gather(Tensor handle, Tensor? after, str shapes, str[] dtypes, bool[] trainable, "
-      "Device device, bool with_gradients) -> Tensor[]");
-  library.def("reduce(Tensor handle, Tensor?[] gradients) -> Tensor");
+  // `call` numbers a unit's calls in one graph. The compiler merges operators with equal arguments,
+  // and two reductions of the same gradients are not one.
+  for (const char* schema : {
+           "open_pass(Tensor handle, int call, bool with_gradients) -> Tensor",
+           "close_pass(Tensor ticket, Tensor[] after) -> ()",
+           "stamp(Tensor handle, int call, Tensor? after) -> Tensor",
+           ("gather(Tensor handle, Tensor stamp, str shapes, str[] dtypes, bool[] trainable, "
+            "Device device, bool with_gradients) -> Tensor[]"),
+           "reduce(Tensor handle, int call, Tensor?[] gradients) -> Tensor",
+       }) {
+    library.def(schema, {at::Tag::cudagraph_unsafe});
+  }
 }
 
 TORCH_LIBRARY_IMPL(shardkit, CompositeExplicitAutograd, library) {
   library.impl("open_pass", open_pass);
   library.impl("close_pass", close_pass);
+  library.impl("stamp", stamp_unit);
   library.impl("gather", gather_unit);
   library.impl("reduce", reduce_unit);
 }

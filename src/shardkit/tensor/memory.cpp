@@ -4,6 +4,7 @@
 #include <c10/core/InferenceMode.h>
 #include <c10/util/accumulate.h>
 
+#include <algorithm>
 #include <cstring>
 #include <utility>
 
@@ -63,14 +64,19 @@ bool is_plain_memory(const at::Tensor& tensor) {
 
 void copy_each(at::TensorList targets, at::TensorList sources) {
   if (targets.empty()) return;
-  if (!targets[0].is_cpu()) return at::_foreach_copy_(targets, sources, /*non_blocking=*/true);
+  const auto of_one_dtype = [](at::TensorList list) {
+    return std::ranges::all_of(list, [&](const auto& t) { return t.dtype() == list[0].dtype(); });
+  };
+  if (!targets[0].is_cpu() && of_one_dtype(targets) && of_one_dtype(sources)) {
+    return at::_foreach_copy_(targets, sources, /*non_blocking=*/true);
+  }
   for (size_t i = 0; i < targets.size(); ++i) {
     const at::Tensor& source = sources[i];
     if (targets[i].dtype() == source.dtype() && is_plain_memory(targets[i]) &&
         is_plain_memory(source) && source.nbytes() <= kLargestPlainCopy) {
       std::memcpy(targets[i].mutable_data_ptr(), source.const_data_ptr(), source.nbytes());
     } else {
-      targets[i].copy_(source);
+      targets[i].copy_(source, /*non_blocking=*/!targets[i].is_cpu());
     }
   }
 }

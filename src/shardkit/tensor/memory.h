@@ -33,8 +33,8 @@ at::Tensor reinterpret(const at::Tensor& tensor, at::ScalarType dtype, at::IntAr
 /// Whether the tensor's bytes are its elements, row-major, in host memory.
 bool is_plain_memory(const at::Tensor& tensor);
 
-/// Copies pairwise, and converts dtypes. An accelerator gets one kernel for all, and the host does
-/// not wait for it.
+/// Copies pairwise, and converts dtypes. An accelerator gets one kernel for a list of one dtype,
+/// and the host does not wait for it.
 void copy_each(at::TensorList targets, at::TensorList sources);
 
 /// Frees a tensor's memory but keeps its shape, so that views and autograd's saved references to
