@@ -1,4 +1,4 @@
-"""Refuses a torch other than the one that the extension was built for, before loading it crashes."""
+"""Refuses a torch that the extension was not built for, before loading it can crash."""
 
 import contextlib
 import json

@@ -8,6 +8,7 @@
 
 #include "memory_file_system.h"
 #include "shardkit/store/convert.h"
+#include "shardkit/store/entries.h"
 #include "shardkit/store/foreign/view_reader.h"
 #include "store_fixtures.h"
 

@@ -25,7 +25,7 @@ using ::testing::HasSubstr;
 using ::testing::ThrowsMessage;
 
 template <typename... Parts>
-auto throws_with(Parts... parts) {
+auto throws_with(const Parts&... parts) {
   return ThrowsMessage<Error>(AllOf(HasSubstr(""), HasSubstr(parts)...));
 }
 
@@ -75,7 +75,7 @@ void expect_same_weights(const Rows& a, const Rows& b) {
 using MakeOptimizer = std::function<std::unique_ptr<torch::optim::Optimizer>(Rows&, double lr)>;
 
 template <typename Optimizer, typename Options>
-MakeOptimizer maker(Options options) {
+MakeOptimizer maker(const Options& options) {
   return [options](Rows& model, double lr) {
     return std::make_unique<Optimizer>(model.parameters(), Options(options).lr(lr));
   };
@@ -187,7 +187,7 @@ TEST_F(Checkpoint, KeysAreThePlainModelsWhicheverUnitsAreSharded) {
     nn::ModuleList list;
     list->push_back(wrap(nn::Linear(5, 7)));
     list->push_back(nn::Linear(7, 1));
-    const auto root = std::make_shared<nn::Module>();
+    auto root = std::make_shared<nn::Module>();
     root->register_module("list", list);
     return root;
   };

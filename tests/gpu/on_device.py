@@ -1,7 +1,7 @@
 """on_device.py DEVICE: one rank of the accelerator tests. It needs nothing but torch.
 
-`make test-gpu` runs it with "cuda". Ranks that outnumber the GPUs share one, with Gloo's collectives
-in NCCL's place. The ordinary tests run it with "cpu".
+`make test-gpu` runs it with "cuda". Ranks that outnumber the GPUs share one, with Gloo's
+collectives in NCCL's place. The ordinary tests run it with "cpu".
 """
 
 import os

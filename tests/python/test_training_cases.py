@@ -515,7 +515,7 @@ def test_a_write_to_a_shard_inside_forward_is_refused():
 
     twins = Twins(lambda: Net(route))
     twins.train(1)
-    with pytest.raises(RuntimeError, match='"up.weight" of unit "blocks.1" was written to inside'):
+    with pytest.raises(RuntimeError, match=r'"up.weight" of unit "blocks.1" was written to inside'):
         twins.sharded_loss(9)
     twins.train(2)
 
@@ -527,5 +527,5 @@ def test_a_weight_given_other_memory_in_forward_still_trains():
             self.up.weight.data = self.up.weight.data.clone()
             return super().forward(x)
 
-    with pytest.warns(UserWarning, match='wrote to "up.weight"'):
+    with pytest.warns(UserWarning, match=r'wrote to "up.weight"'):
         Twins(lambda: Net(block=Repacking)).train()

@@ -85,6 +85,17 @@ void Channel::barrier(std::string_view operation) {
   combine(operation, {}, first_present);
 }
 
+bool Channel::any(std::string_view operation, bool mine) {
+  return !combine(operation, mine ? "1" : "", first_present).empty();
+}
+
+bool Channel::all_say(std::string_view operation, std::string_view mine) {
+  const auto if_equal = [](std::string_view lower, std::string_view higher) {
+    return std::string(lower == higher ? lower : std::string_view());
+  };
+  return !combine(operation, mine, if_equal).empty();
+}
+
 void Channel::together(std::string_view operation, const std::function<void()>& work) {
   std::string reason;
   try {

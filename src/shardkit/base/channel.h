@@ -41,6 +41,10 @@ class Channel {
   std::vector<std::string> all_gather(std::string_view operation, std::string_view mine);
   std::string broadcast(std::string_view operation, std::string_view bytes, int root = 0);
   void barrier(std::string_view operation);
+  /// Whether any rank passed true.
+  bool any(std::string_view operation, bool mine);
+  /// Whether all ranks passed the same text, and it is not empty.
+  bool all_say(std::string_view operation, std::string_view mine);
 
   /// Runs `work` here. If it threw on any rank, all throw "OPERATION: rank R: REASON" for the
   /// lowest such rank.

@@ -4,5 +4,6 @@ shardkit_layer(checkpoint
     manager.cpp
     read.cpp
     saver.cpp
+    sigterm.cpp
     staging.cpp
   USES shardkit_state)

@@ -1,60 +1,16 @@
 #include "shardkit/checkpoint/manager.h"
 
-#include <unistd.h>
-
 #include <algorithm>
-#include <atomic>
-#include <csignal>
 #include <filesystem>
-#include <mutex>
 
 #include "shardkit/checkpoint/read.h"
 #include "shardkit/checkpoint/saver.h"
+#include "shardkit/checkpoint/sigterm.h"
 #include "shardkit/comm/mesh_state.h"
 #include "shardkit/store/steps.h"
 
 namespace shardkit::checkpoint {
 namespace {
-
-// NOLINTBEGIN(cppcoreguidelines-avoid-non-const-global-variables)
-std::atomic<bool> sigterm_arrived = false;
-std::atomic<pid_t> sigterm_catcher = 0;
-std::atomic<pid_t> heeded_sender = 0;
-// NOLINTEND(cppcoreguidelines-avoid-non-const-global-variables)
-
-void note_sigterm(int /*signal*/) {
-  sigterm_arrived = true;
-  if (getpid() == sigterm_catcher) return;
-  // A forked child, such as a loader's worker, must still end when it is told to.
-  std::signal(SIGTERM, SIG_DFL);
-  std::raise(SIGTERM);
-}
-
-void exit_if_heeded(int /*signal*/, siginfo_t* info, void* /*context*/) {
-  // With success, as PyTorch's workers do: its loader reports any other end as a failure.
-  if (info->si_pid == heeded_sender) _exit(0);
-}
-
-/// Catches SIGTERM until the last holder lets go.
-std::shared_ptr<void> catch_sigterm() {
-  static std::mutex mutex;
-  static std::weak_ptr<void> installed;
-  const std::scoped_lock lock(mutex);
-  if (auto handler = installed.lock()) return handler;
-  struct sigaction action{};
-  action.sa_handler = note_sigterm;
-  action.sa_flags = SA_RESTART;
-  sigterm_arrived = false;
-  sigterm_catcher = getpid();
-  const std::shared_ptr<struct sigaction> previous(new struct sigaction(),
-                                                   [](struct sigaction* old) {
-                                                     sigaction(SIGTERM, old, nullptr);
-                                                     delete old;
-                                                   });
-  sigaction(SIGTERM, &action, previous.get());
-  installed = previous;
-  return previous;
-}
 
 void check_manager_options(const std::string& root, const ManagerOptions& options) {
   if (root.empty()) fail("the path of the run's folder is empty");
@@ -64,14 +20,6 @@ void check_manager_options(const std::string& root, const ManagerOptions& option
 }
 
 }  // namespace
-
-void heed_sigterm_only_from(pid_t owner) {
-  heeded_sender = owner;
-  struct sigaction action{};
-  action.sa_sigaction = exit_if_heeded;
-  action.sa_flags = SA_SIGINFO | SA_RESTART;
-  sigaction(SIGTERM, &action, nullptr);
-}
 
 Manager::Manager(const std::string& root, Mesh mesh, ManagerOptions options)
     : root_(root),
@@ -150,14 +98,8 @@ void Manager::save(const State& state, int64_t step, const Metrics& metrics) {
 
 bool Manager::terminated(int64_t step) {
   if (!sigterm_handler_) fail("save_if_terminated: the manager was made without catch_sigterm");
-  const auto either = [](std::string_view lower, std::string_view higher) {
-    return std::string(std::max(lower, higher));
-  };
-  return !mesh_.state()
-              ->channel
-              ->combine(concat("save_if_terminated at step ", step), sigterm_arrived ? "1" : "",
-                        either)
-              .empty();
+  return mesh_.state()->channel->any(concat("save_if_terminated at step ", step),
+                                     sigterm_has_arrived());
 }
 
 bool Manager::has_saved(int64_t step) const {

@@ -113,10 +113,6 @@ Saver::~Saver() {
   if (job_ && started_here(job_)) job_->outcome(/*interruptible=*/false);
 }
 
-size_t Saver::staging_bytes() const {
-  return reused_->staging.bytes();
-}
-
 void Saver::wait_for_job() {
   if (job_) job_->outcome(/*interruptible=*/true);
 }

@@ -60,8 +60,6 @@ class Saver {
   /// Waits for the background save, and throws on all ranks if it failed and one was not told.
   void settle(std::string_view operation);
 
-  [[nodiscard]] size_t staging_bytes() const;
-
  private:
   struct Reused;
 

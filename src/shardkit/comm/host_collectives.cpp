@@ -169,10 +169,7 @@ std::unique_ptr<ShardCollectives> connect_host_collectives(const Connection& con
   std::string obstacle;
   std::shared_ptr<ShmChannel> channel =
       ShmChannel::join(peers.evenly_spaced("host", position.rank - seat, seats, 1), obstacle);
-  const auto either = [](std::string_view a, std::string_view b) {
-    return std::string(a.empty() ? b : a);
-  };
-  if (!mesh_channel.combine("mesh", obstacle, either).empty()) return nullptr;
+  if (mesh_channel.any("mesh", !channel)) return nullptr;
 
   channel->answer_roll_calls(peers);
   const int hosts = position.shards / seats;

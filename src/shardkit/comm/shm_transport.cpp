@@ -178,10 +178,7 @@ class ShmBank final : public Bank {
 std::unique_ptr<Bank> ShmTransport::allocate(BankSpec spec, std::shared_ptr<tensor::Pool> pool) {
   // Ranks may drop a model at different times. If one has no ring left, none can use the old one.
   std::shared_ptr<ShmRing> ring = ring_.lock();
-  const auto either = [](std::string_view a, std::string_view b) {
-    return std::string(a.empty() ? b : a);
-  };
-  if (!channel->combine("fully_shard", ring ? "" : "lost", either).empty()) {
+  if (channel->any("fully_shard", !ring)) {
     ring_ = ring = std::make_shared<ShmRing>(channel);
   }
   return std::make_unique<ShmBank>(std::move(spec), shared_from_this(), std::move(ring),

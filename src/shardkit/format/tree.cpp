@@ -41,20 +41,6 @@ void visit_tensors(const Value& node, const std::string& path, const TensorVisit
   });
 }
 
-void renumber_below(Value& node, std::vector<size_t>& before) {
-  if (node.is(Value::Kind::kTensor)) {
-    before.push_back(node.tensor_index());
-    node = Value::tensor(before.size() - 1);
-  } else if (node.has_items()) {
-    for (Value& item : node.items()) renumber_below(item, before);
-  } else if (node.is(Value::Kind::kDict) || node.is(Value::Kind::kPerRank)) {
-    Dict& entries = node.is(Value::Kind::kDict) ? node.as_dict() : node.by_rank();
-    for (size_t i = 0; i < entries.size(); ++i) renumber_below(entries.value_at(i), before);
-  } else if (node.is(Value::Kind::kTagged)) {
-    renumber_below(node.inner(), before);
-  }
-}
-
 struct TreePlace {
   size_t tensor_count = 0;
   int depth = 0;
@@ -111,9 +97,25 @@ void for_each_tensor(const Value& tree, const TensorVisitor& visit) {
   visit_tensors(tree, "", visit);
 }
 
+void map_tensors(Value& tree, const std::function<size_t(size_t index)>& change) {
+  if (tree.is(Value::Kind::kTensor)) {
+    tree = Value::tensor(change(tree.tensor_index()));
+  } else if (tree.has_items()) {
+    for (Value& item : tree.items()) map_tensors(item, change);
+  } else if (tree.is(Value::Kind::kDict) || tree.is(Value::Kind::kPerRank)) {
+    Dict& entries = tree.is(Value::Kind::kDict) ? tree.as_dict() : tree.by_rank();
+    for (size_t i = 0; i < entries.size(); ++i) map_tensors(entries.value_at(i), change);
+  } else if (tree.is(Value::Kind::kTagged)) {
+    map_tensors(tree.inner(), change);
+  }
+}
+
 std::vector<size_t> renumber_tensors(Value& tree) {
   std::vector<size_t> before;
-  renumber_below(tree, before);
+  map_tensors(tree, [&](size_t index) {
+    before.push_back(index);
+    return before.size() - 1;
+  });
   return before;
 }
 

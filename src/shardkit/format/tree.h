@@ -18,6 +18,9 @@ std::string child_path(const std::string& path, const Value& key);
 void for_each_tensor(const Value& tree,
                      const std::function<void(const std::string& path, const Value& leaf)>& visit);
 
+/// Gives each tensor leaf, in order, the index that `change` makes of its own.
+void map_tensors(Value& tree, const std::function<size_t(size_t index)>& change);
+
 /// Numbers the tensor leaves 0, 1, 2... in order, and returns the index that each had before.
 std::vector<size_t> renumber_tensors(Value& tree);
 

@@ -8,12 +8,6 @@
 namespace shardkit::layout {
 namespace {
 
-Shape row_major_strides(const Shape& sizes) {
-  Shape strides(sizes.size(), 1);
-  for (size_t d = sizes.size(); d-- > 1;) strides[d - 1] = strides[d] * sizes[d];
-  return strides;
-}
-
 /// Steps `index` through the first `index.size()` of `sizes`; false once it has wrapped around.
 bool advance_index(Shape& index, const Shape& sizes) {
   for (size_t d = index.size(); d-- > 0;) {
@@ -85,6 +79,12 @@ int64_t numel(const Shape& shape) {
     product = checked_mul(product, std::max<int64_t>(size, 1));
   }
   return empty ? 0 : product;
+}
+
+Shape row_major_strides(const Shape& sizes) {
+  Shape strides(sizes.size(), 1);
+  for (size_t d = sizes.size(); d-- > 1;) strides[d - 1] = strides[d] * sizes[d];
+  return strides;
 }
 
 std::string to_string(const Shape& shape) {

@@ -31,6 +31,9 @@ struct Box {
 /// The product of the sizes. Throws if one is negative or the product overflows.
 int64_t numel(const Shape& shape);
 
+/// In elements. The sizes must have passed `numel`.
+Shape row_major_strides(const Shape& sizes);
+
 /// "[512, 64]".
 std::string to_string(const Shape& shape);
 /// "[0:256, 0:64]".

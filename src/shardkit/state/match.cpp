@@ -66,20 +66,6 @@ bool is_keyed_by_position(const Value& states) {
          states.as_dict().begin()->key.is(Kind::kInt);
 }
 
-/// Whether some value of `from` has no equal in `to`.
-bool narrows(at::ScalarType from, at::ScalarType to) {
-  if (from == to || from == at::kBool) return false;
-  const auto bytes = [](at::ScalarType type) {
-    return c10::elementSize(c10::toRealValueType(type));
-  };
-  if (c10::isComplexType(from) && !c10::isComplexType(to)) return true;
-  if (!c10::isIntegralType(to, /*includeBool=*/true))
-    return bytes(to) <= bytes(from) &&
-           !(c10::isComplexType(to) && c10::toRealValueType(to) == from);
-  if (!c10::isIntegralType(from, /*includeBool=*/true) || bytes(to) <= bytes(from)) return true;
-  return c10::isSignedType(from) && !c10::isSignedType(to);
-}
-
 /// Equal for the names of a tied weight, even where a shard is empty.
 using MemoryKey = std::tuple<const void*, int64_t, layout::Shape>;
 MemoryKey memory_key(const Leaf& leaf) {
@@ -360,7 +346,7 @@ class Matcher {
   void plan(Fill fill, const std::string& path) {
     const at::ScalarType from = tensor::to_scalar_type(source_.tensors()[fill.stored].dtype);
     const at::ScalarType to = tensors()[fill.leaf].local.scalar_type();
-    if (narrows(from, to)) {
+    if (tensor::narrows(from, to)) {
       std::string& names =
           narrowed_[concat(tensor::type_name(from), " to ", tensor::type_name(to))];
       names.append(names.empty() ? "" : ", ").append(quote(path));

@@ -24,19 +24,6 @@ at::Tensor view_of_region(const Leaf& leaf, const Part& part, const layout::Box&
   return view;
 }
 
-void move_tensors(Value& node, const StateDict& from, StateDict& to) {
-  if (node.is(Value::Kind::kTensor)) {
-    node = to.add(from.leaf(node));
-  } else if (node.has_items()) {
-    for (Value& item : node.items()) move_tensors(item, from, to);
-  } else if (node.is(Value::Kind::kTagged)) {
-    move_tensors(node.inner(), from, to);
-  } else if (node.is(Value::Kind::kDict) || node.is(Value::Kind::kPerRank)) {
-    Dict& entries = node.is(Value::Kind::kDict) ? node.as_dict() : node.by_rank();
-    for (size_t i = 0; i < entries.size(); ++i) move_tensors(entries.value_at(i), from, to);
-  }
-}
-
 std::string unite_lines(std::string_view lower, std::string_view higher) {
   std::unordered_set<std::string_view> seen;
   WireWriter out;
@@ -96,7 +83,8 @@ std::vector<std::string> StateDict::keys() const {
 }
 
 Value StateDict::adopt(Value node, const StateDict& other) {
-  move_tensors(node, other, *this);
+  format::map_tensors(node,
+                      [&](size_t index) { return add(other.tensors.at(index)).tensor_index(); });
   return node;
 }
 

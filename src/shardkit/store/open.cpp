@@ -8,14 +8,6 @@
 #include "shardkit/store/source.h"
 
 namespace shardkit::store {
-namespace {
-
-/// Empty if the two runs of ranks did not all open one checkpoint.
-std::string common_identity(std::string_view lower, std::string_view higher) {
-  return std::string(lower == higher ? lower : std::string_view());
-}
-
-}  // namespace
 
 std::unique_ptr<Source> open_with_unknown_classes(const std::string& path, io::FileSystem& files) {
   const std::optional<io::FileStatus> status = files.status(path);
@@ -46,7 +38,7 @@ std::unique_ptr<Source> open(const std::string& path, Channel& channel, io::File
       source = open(path, files);
       identity = to_hex(source->identity());
     });
-    if (!channel.combine("load", identity, common_identity).empty()) return source;
+    if (channel.all_say("load", identity)) return source;
   }
   fail("load: the ranks found different checkpoints; all must be given the same path, in a file ",
        "system that they share");

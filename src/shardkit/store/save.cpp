@@ -22,14 +22,6 @@ io::Bytes piece_bytes(std::span<const Leaf> leaves, PiecePlace place) {
   return {piece.data, static_cast<size_t>(piece.box.numel() * dtype_size(tensor.dtype))};
 }
 
-/// Whether all ranks passed the same text, and it is not empty.
-bool all_say(Channel& channel, const std::string& text) {
-  const auto if_equal = [](std::string_view lower, std::string_view higher) {
-    return std::string(lower == higher ? lower : std::string_view());
-  };
-  return !channel.combine(kSave, text, if_equal).empty();
-}
-
 /// The cached plan, if it still stands on every rank, or else a new one.
 std::shared_ptr<const SavePlan> agree_on_plan(const MergedTree& merged, Channel& channel,
                                               const std::shared_ptr<const SavePlan>& cached) {
@@ -38,7 +30,7 @@ std::shared_ptr<const SavePlan> agree_on_plan(const MergedTree& merged, Channel&
   const bool stands = cached && cached->rank == channel.rank() &&
                       cached->world_size == channel.size() && cached->own_holdings == own &&
                       std::ranges::equal(cached->tensors, names, {}, &format::StoredTensor::name);
-  if (all_say(channel, stands ? to_hex(cached->all_holdings_checksum) : "")) return cached;
+  if (channel.all_say(kSave, stands ? to_hex(cached->all_holdings_checksum) : "")) return cached;
 
   const std::string all =
       channel.combine(kSave, own, [&](std::string_view lower, std::string_view higher) {

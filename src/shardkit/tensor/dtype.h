@@ -16,4 +16,7 @@ at::ScalarType to_scalar_type(DType dtype);
 /// "float32".
 std::string type_name(at::ScalarType type);
 
+/// Whether some value of `from` has no equal in `to`.
+bool narrows(at::ScalarType from, at::ScalarType to);
+
 }  // namespace shardkit::tensor

@@ -18,20 +18,6 @@ View view_in_archive(const format::TorchArchive& archive, size_t index, size_t f
           .strides = tensor.strides};
 }
 
-void shift_tensor_leaves(format::Value& node, size_t by) {
-  using Kind = format::Value::Kind;
-  if (node.is(Kind::kTensor)) {
-    node = format::Value::tensor(node.tensor_index() + by);
-  } else if (node.has_items()) {
-    for (format::Value& item : node.items()) shift_tensor_leaves(item, by);
-  } else if (node.is(Kind::kDict)) {
-    format::Dict& entries = node.as_dict();
-    for (size_t i = 0; i < entries.size(); ++i) shift_tensor_leaves(entries.value_at(i), by);
-  } else if (node.is(Kind::kTagged)) {
-    shift_tensor_leaves(node.inner(), by);
-  }
-}
-
 std::vector<layout::Box> boxes_of_chunks(const std::vector<Chunk>& chunks) {
   std::vector<layout::Box> boxes;
   boxes.reserve(chunks.size());
@@ -144,7 +130,7 @@ format::Value Catalog::add_tensor(DType dtype, layout::Shape shape,
 
 format::Value Catalog::add_archive(size_t file, int64_t offset, int64_t length) {
   auto archive = format::TorchArchive::parse(files.reader(file, offset), length, budget);
-  shift_tensor_leaves(archive.tree, tensors.size());
+  format::map_tensors(archive.tree, [&](size_t index) { return tensors.size() + index; });
   for (size_t i = 0; i < archive.tensors.size(); ++i) {
     const format::TorchTensor& tensor = archive.tensors[i];
     add_tensor(tensor.dtype, tensor.shape,

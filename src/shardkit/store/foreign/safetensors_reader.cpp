@@ -73,7 +73,7 @@ class SafetensorsGatherer {
            "; name the one file to read");
     }
     storage.bytes = box.numel() * dtype_size(entry.dtype);
-    chunks.push_back({box, {.storage = storage, .strides = contiguous_strides(box.sizes)}});
+    chunks.push_back({box, {.storage = storage, .strides = layout::row_major_strides(box.sizes)}});
   }
 
   const format::WeightMap& index_;

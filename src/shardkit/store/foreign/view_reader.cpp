@@ -39,17 +39,11 @@ void gather_runs(const std::byte* from, std::byte* to, int64_t run, std::span<co
 
 }  // namespace
 
-layout::Shape contiguous_strides(const layout::Shape& sizes) {
-  layout::Shape strides(sizes.size(), 1);
-  for (size_t d = sizes.size(); d > 1; --d) strides[d - 2] = strides[d - 1] * sizes[d - 1];
-  return strides;
-}
-
 void ViewReader::read(const io::ReadableFile& file, const View& view, int64_t element_size,
                       const layout::Box& stored, const layout::Box& wanted, std::byte* target) {
   const std::optional<layout::Box> region = layout::intersect(stored, wanted);
   if (!region) return;
-  const layout::Shape to_strides = contiguous_strides(wanted.sizes);
+  const layout::Shape to_strides = layout::row_major_strides(wanted.sizes);
   Block block{
       .from = view.storage.offset + view.first * element_size, .to = target, .run = element_size};
   for (size_t d = region->sizes.size(); d-- > 0;) {

@@ -29,9 +29,6 @@ struct View {
   layout::Shape strides;
 };
 
-/// The strides of a contiguous box of these sizes, which must not be empty of elements.
-layout::Shape contiguous_strides(const layout::Shape& sizes);
-
 /// Reads views of any strides, in bounded memory. A CRC covers a whole storage, so the first read
 /// from one passes over all of it.
 class ViewReader {
