@@ -84,7 +84,7 @@ TEST(Foreign, ViewsOfAnyStridesMatchAnElementByElementCopy) {
     const layout::Box stored{{5, 0, 2}, {1 + below(9), 1 + below(9), 1 + below(9)}};
     store::foreign::View view{.storage = {.offset = 3, .bytes = std::ssize(bytes) - 3},
                               .first = below(50),
-                              .strides = store::foreign::contiguous_strides(stored.sizes)};
+                              .strides = layout::row_major_strides(stored.sizes)};
     layout::Box wanted = stored;
     for (size_t d = 0; d < 3; ++d) {
       if (below(2) == 0) view.strides[d] = below(below(2) == 0 ? 12 : 15'000);
