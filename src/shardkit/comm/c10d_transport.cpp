@@ -119,7 +119,8 @@ class C10dBank final : public Bank {
     const bool usable = values.device() == home_ && values.is_contiguous() &&
                         values.storage().nbytes() == values.nbytes() && !values.is_inference();
     at::Tensor& shard = shards_[param];
-    shard = usable ? values.detach()
+    // With a version counter of its own, so that the engine's writes do not count as the user's.
+    shard = usable ? values.variable_data()
                    : origin_.pool->empty(values.sizes(), values.scalar_type(), home_).copy_(values);
     if (pinned_) shard = shard.pin_memory();
     return shard;
