@@ -15,7 +15,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from transformer import Transformer, next_token_loss, sharded_transformer, tokens_of, train_step
 from twins import whole
 
-from shardkit.fsdp import summary
+from shardkit.fsdp import _traced, summary
 
 
 def start_afresh():
@@ -140,6 +140,22 @@ def test_a_break_inside_a_unit_adds_no_traffic():
     with pytest.raises(RuntimeError, match="is not gathered"):
         model.blocks[1]._shardkit_state.faces[0].whole.sum()
     loss.backward()
+
+
+@on_ranks(2, transports=["auto"])
+def test_another_revision_of_the_operators_gives_the_disk_cache_another_graph():
+    graphs = []
+
+    def backend(graph, _inputs):
+        graphs.append(graph.code)
+        return graph
+
+    for revision in ("older", _traced.REVISION, _traced.REVISION):
+        start_afresh()
+        _traced.REVISION = revision
+        model = compile_as("fullgraph", sharded_transformer(layers=1), backend=backend)
+        next_token_loss(model, tokens_of(0, 0)).backward()
+    assert graphs[0] != graphs[1] == graphs[2]
 
 
 def bytes_kept_for_backward(model):

@@ -5,9 +5,11 @@ operators of ``operators.cpp``. The ``eager`` backend runs them as they stand, a
 an uncompiled call does.
 """
 
+import hashlib
 import json
 from collections.abc import Sequence
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,10 +19,14 @@ from .. import _C, _torch_private
 
 ops = torch.ops.shardkit
 
+# The compiler's disk cache is keyed by Dynamo's graph, which does not show how `enter` is taken
+# apart. As its argument, this keeps another version's compiled code from being found.
+REVISION = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()[:16]
+
 _library = torch.library.Library("shardkit", "FRAGMENT")  # type: ignore[no-untyped-call]
 _library.define(  # type: ignore[no-untyped-call]
     "enter(Tensor handle, Tensor? ticket, str shapes, str[] dtypes, bool[] trainable, "
-    "Device device, bool outermost, bool reshard) -> Tensor[]"
+    "Device device, bool outermost, bool reshard, str revision) -> Tensor[]"
 )
 _library.define(  # type: ignore[no-untyped-call]
     "leave(Tensor ticket, Tensor[] outputs, bool may_hide_more, bool outermost) -> ()"
@@ -53,14 +59,14 @@ def _enter(
     device: torch.device,
     outermost: bool,
     reshard: bool,
+    revision: str,
 ) -> list[Tensor]:
     """Returns a ticket for ``leave``, and then the whole parameters."""
     if type(handle) is Tensor:
         return _C.enter_eagerly(handle)
     with_gradients = torch.is_grad_enabled()
-    call = vars(handle)["calls"] = (
-        vars(handle).get("calls", 0) + 1
-    )  # Each trace has its own handle.
+    # Each trace has its own handle.
+    call = vars(handle)["calls"] = vars(handle).get("calls", 0) + 1
     with torch.no_grad():
         if outermost:
             ticket = ops.open_pass(handle, call, with_gradients)

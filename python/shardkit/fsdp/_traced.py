@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from .. import _torch_private
 from ._face import Face, face_of
-from ._operators import ops
+from ._operators import REVISION, ops
 
 if TYPE_CHECKING:
     from ._state import UnitState
@@ -45,6 +45,7 @@ def run_traced(state: "UnitState", function: Callable[..., Any], args: Any, kwar
         state.device,
         outermost,
         state.reshards,
+        REVISION,
     )
 
     places = [
