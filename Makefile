@@ -13,7 +13,9 @@ build: ## Build the library, the Python package and .venv/bin/shardkit
 	@scripts/build.sh release
 	@scripts/link_into_venv.sh
 
-demo: build ## Train on 2 ranks, save, resume on 3 and sample; TEXT=file picks the text
+demo: ## Train on 2 ranks, save, resume on 3 and sample; TEXT=file picks the text
+	@scripts/setup.sh system libtorch
+	@scripts/build.sh release shardkit_cli train_gpt
 	@examples/demo.sh "$$TEXT"
 
 test: build ## Run the C++ and Python tests

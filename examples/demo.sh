@@ -1,12 +1,12 @@
 #!/usr/bin/env bash
 # Usage: demo.sh [TEXT]. Trains a small GPT on 2 ranks, saves it, and carries on with 3 ranks.
-# Without TEXT it learns from the project's own docs and sources. Run `make build` first.
+# Without TEXT it learns from the project's own docs and sources. `make demo` builds and runs it.
 set -euo pipefail
 export LC_NUMERIC=C
 
 root=$(cd "$(dirname "$0")/.." && pwd)
 readonly root
-readonly shardkit=${SHARDKIT_TOOL:-$root/.venv/bin/shardkit}
+readonly shardkit=${SHARDKIT_TOOL:-$root/build/release/bin/shardkit}
 readonly trainer=${SHARDKIT_TRAIN_GPT:-$root/build/release/bin/train_gpt}
 readonly steps=${SHARDKIT_DEMO_STEPS:-200}
 
@@ -16,7 +16,7 @@ die() {
   exit 1
 }
 
-[[ -x $shardkit && -x $trainer ]] || die "the programs are not built; run \`make build\`"
+[[ -x $shardkit && -x $trainer ]] || die "the programs are not built; run \`make demo\`"
 run=$(mktemp -d "${TMPDIR:-/tmp}/shardkit-demo.XXXXXX")
 readonly run
 trap 'rm -rf "$run"' EXIT

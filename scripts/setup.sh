@@ -1,8 +1,11 @@
 #!/usr/bin/env bash
 # Installs whatever is missing of the named groups, and nothing else.
-#   system   build tools and C++ libraries       python   .venv with torch and the test packages
-#   clang    clang with libFuzzer                linters  the linters, in .venv
-#   network  iproute2, for the tests with two hosts, which only root can run
+#   system    build tools and C++ libraries
+#   libtorch  .venv with as much of torch as a C++ program needs
+#   python    .venv with all of torch, and the test packages
+#   linters   the linters, in .venv
+#   clang     clang with libFuzzer
+#   network   iproute2, for the tests with two hosts, which only root can run
 # PYTHON names the interpreter that .venv is made from.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -58,7 +61,7 @@ missing_packages() {
     has ninja || echo ninja-build
     missing_libraries
   fi
-  if wants python || wants linters; then missing_python_parts; fi
+  if wants libtorch || wants python || wants linters; then missing_python_parts; fi
   if wants network && ((EUID == 0)); then has ip || echo iproute2; fi
   if wants clang; then
     has clang++ || echo clang
@@ -101,18 +104,24 @@ make_venv() {
   rm -f .venv/.creating
 }
 
+# Prints a list of requirements and those that it includes.
+expand_list() { (cd requirements && sed -n 's/^-r //p' "$1" | xargs cat "$1"); }
+
+# install_requirements NAME [PIP_OPTION...]
 install_requirements() {
   local list=requirements/$1.txt done=.venv/.installed-$1 begun=.venv/.installing-$1 repair=()
   make_venv
-  if cmp -s "$list" "$done"; then return; fi
+  if expand_list "$1.txt" | cmp -s - "$done"; then return; fi
   # pip would take a package that it was cut off in the middle of for an installed one.
   if [[ -e $begun ]]; then repair=(--ignore-installed); fi
   echo "setup: installing $list into .venv"
   touch "$begun"
-  .venv/bin/python -m pip install --disable-pip-version-check "${repair[@]}" -r "$list" |
+  # Compiling every module would take longer than the rest; Python compiles those that it imports.
+  .venv/bin/python -m pip install --disable-pip-version-check --no-compile "${repair[@]}" \
+    "${@:2}" -r "$list" |
     sed -u '/^Requirement already satisfied/d' ||
     die "pip could not install $list; mend what it says above and run this again"
-  cp "$list" "$done"
+  expand_list "$1.txt" >"$done"
   rm "$begun"
 }
 
@@ -121,5 +130,6 @@ if ((${#missing[@]} > 0)) && ! install_packages "${missing[@]}"; then
   die "these system packages are missing and could not be installed; as root, run:" \
     "apt-get install ${missing[*]}"
 fi
+if wants libtorch || wants python; then install_requirements libtorch --no-deps; fi
 if wants python; then install_requirements dev; fi
 if wants linters; then install_requirements lint; fi
