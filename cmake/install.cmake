@@ -27,15 +27,15 @@ install(TARGETS shardkit_shared EXPORT shardkit)
 # shardkit.h and what it includes. Other headers are internal.
 foreach(header
     shardkit.h
-    base/dtype.h base/error.h
-    checkpoint/checkpoint.h checkpoint/manager.h
+    base/error.h
+    checkpoint/checkpoint.h checkpoint/convert.h checkpoint/manager.h
     comm/mesh.h
-    format/tree.h format/value.h
+    format/value.h
     fsdp/fully_shard.h fsdp/options.h fsdp/sharded_module.h fsdp/summary.h fsdp/tensor_walk.h
     layout/box.h
     optim/clip.h optim/optimizers.h
-    state/dicts.h state/plain.h state/request.h state/state.h state/state_dict.h
-    store/convert.h store/progress.h store/selection.h)
+    state/dicts.h state/plain.h state/state.h state/state_dict.h
+    store/convert_result.h)
   get_filename_component(folder shardkit/${header} DIRECTORY)
   install(FILES src/shardkit/${header} DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/${folder})
 endforeach()

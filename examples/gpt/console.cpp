@@ -1,7 +1,10 @@
 #include "console.h"
 
+#include <c10/util/Exception.h>
+#include <c10/util/error.h>
 #include <unistd.h>
 
+#include <cerrno>
 #include <clocale>
 #include <cmath>
 #include <cstdio>
@@ -10,12 +13,8 @@
 #include <iomanip>
 #include <iostream>
 
-#include "shardkit/base/error.h"
-
 namespace gpt {
 namespace {
-
-using shardkit::concat;
 
 std::string printable(std::string_view bytes) {
   std::string text;
@@ -28,7 +27,7 @@ std::string printable(std::string_view bytes) {
       text += bytes.substr(0, length);
     } else {
       length = 1;
-      text += concat("\\x", std::hex, std::setfill('0'), std::setw(2), bytes[0] & 0xff);
+      text += c10::str("\\x", std::hex, std::setfill('0'), std::setw(2), bytes[0] & 0xff);
     }
     bytes.remove_prefix(length);
   }
@@ -42,7 +41,8 @@ Console::Console(int rank, const std::string& log_path)
   std::setlocale(LC_CTYPE, "");
   if (!speaks_ || log_path.empty()) return;
   log_.open(log_path, std::ios::app);
-  if (!log_) shardkit::fail_errno("cannot write the log " + shardkit::quote(log_path));
+  TORCH_CHECK(log_, "cannot write the log ", std::quoted(log_path), ": ",
+              c10::utils::str_error(errno));
   log_.precision(9);
 }
 
@@ -53,10 +53,10 @@ void Console::print(std::string_view line) {
 }
 
 void Console::print_losses(int64_t step, std::optional<double> training, double validation) {
-  const auto rounded = [](double loss) { return concat(std::fixed, std::setprecision(4), loss); };
-  print(concat("step ", std::setw(5), step, "   training loss ",
-               training ? rounded(*training) : "     -", "   validation loss ",
-               rounded(validation)));
+  const auto rounded = [](double loss) { return c10::str(std::fixed, std::setprecision(4), loss); };
+  print(c10::str("step ", std::setw(5), step, "   training loss ",
+                 training ? rounded(*training) : "     -", "   validation loss ",
+                 rounded(validation)));
   if (log_.is_open())
     log_ << step << ' ' << training.value_or(NAN) << ' ' << validation << '\n' << std::flush;
 }
@@ -70,15 +70,20 @@ void Console::show_progress(int64_t done, int64_t total, double loss) {
       std::chrono::duration<double>(now - started_).count() / static_cast<double>(done);
   std::string bar(kWidth * done / total, '#');
   bar.resize(kWidth, '.');
-  std::cerr << concat("\r[", bar, "] ", done, "/", total, "  loss ", std::fixed,
-                      std::setprecision(3), loss, "  ",
-                      std::lround(pace * static_cast<double>(total - done)), " s left\033[K");
+  std::cerr << c10::str("\r[", bar, "] ", done, "/", total, "  loss ", std::fixed,
+                        std::setprecision(3), loss, "  ",
+                        std::lround(pace * static_cast<double>(total - done)), " s left\033[K");
   bar_drawn_ = true;
 }
 
 void Console::erase_bar() {
   if (bar_drawn_) std::cerr << "\r\033[K";
   bar_drawn_ = false;
+}
+
+void print_error(std::string_view reason) {
+  std::setlocale(LC_CTYPE, "");
+  std::cerr << "train_gpt: " + printable(reason) + "\n";
 }
 
 }  // namespace gpt

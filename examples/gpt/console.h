@@ -37,4 +37,7 @@ class Console {
   Clock::time_point next_draw_ = started_;
 };
 
+/// On any rank, in one write so that the ranks' lines do not mix.
+void print_error(std::string_view reason);
+
 }  // namespace gpt

@@ -1,11 +1,13 @@
 #include "corpus.h"
 
+#include <c10/util/error.h>
+
 #include <array>
+#include <cerrno>
 #include <fstream>
+#include <iomanip>
 #include <random>
 #include <vector>
-
-#include "shardkit/base/error.h"
 
 namespace gpt {
 namespace {
@@ -18,7 +20,8 @@ std::string read_text(const std::string& path) {
   std::array<char, 65536> block{};
   while (file.read(block.data(), block.size()).gcount() > 0)
     text.append(block.data(), file.gcount());
-  if (!file.eof()) shardkit::fail_errno("cannot read the text " + shardkit::quote(path));
+  TORCH_CHECK(file.eof(), "cannot read the text ", std::quoted(path), ": ",
+              c10::utils::str_error(errno));
   return text;
 }
 
@@ -28,12 +31,10 @@ Corpus::Corpus(const std::string& path, int64_t context) {
   std::string text = read_text(path);
   const int64_t size = std::ssize(text);
   const int64_t window = context + 1;
-  if (size / kParts < window) {
-    shardkit::fail("the text ", shardkit::quote(path),
-                   size == 0 ? " is empty" : shardkit::concat(" has only ", size, " bytes"),
-                   ", but a context of ", context, " needs at least ", kParts * window,
-                   " bytes; give a longer text");
-  }
+  TORCH_CHECK(size / kParts >= window, "the text ", std::quoted(path),
+              size == 0 ? " is empty" : c10::str(" has only ", size, " bytes"),
+              ", but a context of ", context, " needs at least ", kParts * window,
+              " bytes; give a longer text");
   const auto bytes = torch::from_blob(text.data(), {size}, torch::kUInt8).clone();
   const int64_t split = size - (size / kParts);
   training_ = bytes.slice(0, 0, split).unfold(0, window, 1);

@@ -1,9 +1,9 @@
 #include "options.h"
 
+#include <c10/util/Exception.h>
+
 #include <CLI/CLI.hpp>
 #include <iostream>
-
-#include "shardkit/base/error.h"
 
 namespace gpt {
 
@@ -48,13 +48,11 @@ std::optional<Options> parse_options(int argc, char** argv) {
     std::cout << app.help();
     return std::nullopt;
   } catch (const CLI::ParseError& error) {
-    shardkit::fail(error.what(), "; see --help");
+    TORCH_CHECK(false, error.what(), "; see --help");
   }
-  if (recipe.model.width % recipe.model.heads != 0) {
-    shardkit::fail("--width ", recipe.model.width, " must be a multiple of --heads ",
-                   recipe.model.heads);
-  }
-  if (options.prompt.empty()) shardkit::fail("--prompt needs at least one byte");
+  TORCH_CHECK(recipe.model.width % recipe.model.heads == 0, "--width ", recipe.model.width,
+              " must be a multiple of --heads ", recipe.model.heads);
+  TORCH_CHECK(!options.prompt.empty(), "--prompt needs at least one byte");
   return options;
 }
 

@@ -3,20 +3,17 @@
 
 #include <algorithm>
 #include <cmath>
-#include <iostream>
 
 #include "console.h"
 #include "corpus.h"
 #include "model.h"
 #include "options.h"
-#include "shardkit/checkpoint/checkpoint.h"
 #include "shardkit/shardkit.h"
 
 namespace gpt {
 namespace {
 
 namespace checkpoint = shardkit::checkpoint;
-using shardkit::concat;
 using shardkit::Mesh;
 using Model = shardkit::Sharded<Gpt>;
 
@@ -75,10 +72,8 @@ void train(Options options, const Mesh& mesh) {
   const bool resuming = !options.resume.empty();
   // A load fills only what it is asked for, and the recipe is needed to build the rest.
   if (resuming) checkpoint::load({{"recipe", state_of(recipe)}}, options.resume, {.mesh = mesh});
-  if (recipe.batch < mesh.size()) {
-    shardkit::fail("a batch of ", recipe.batch, " cannot be shared by ", mesh.size(),
-                   " ranks; use fewer ranks");
-  }
+  TORCH_CHECK(recipe.batch >= mesh.size(), "a batch of ", recipe.batch, " cannot be shared by ",
+              mesh.size(), " ranks; use fewer ranks");
   const Corpus corpus(options.text, recipe.model.context);
   const torch::Tensor held_out = corpus.validation_batch(kValidationBatches * recipe.batch);
 
@@ -92,8 +87,8 @@ void train(Options options, const Mesh& mesh) {
   if (resuming) checkpoint::load(state, options.resume);
 
   Console console(mesh.rank(), options.log);
-  console.print(concat(resuming ? "resuming" : "training", " on ", mesh.size(),
-                       mesh.size() == 1 ? " rank" : " ranks", ", transport ", mesh.transport()));
+  console.print(c10::str(resuming ? "resuming" : "training", " on ", mesh.size(),
+                         mesh.size() == 1 ? " rank" : " ranks", ", transport ", mesh.transport()));
   console.print_losses(step, std::nullopt, validation_loss(model, held_out, mesh));
 
   const int64_t first = step;
@@ -120,7 +115,7 @@ void train(Options options, const Mesh& mesh) {
   }
   if (!options.save.empty()) {
     checkpoint::save(state, options.save);
-    console.print(concat("saved step ", step, " in ", options.save));
+    console.print(c10::str("saved step ", step, " in ", options.save));
   }
   if (options.sample > 0) console.print("sample:\n" + sample(model, options));
 }
@@ -129,16 +124,15 @@ void train(Options options, const Mesh& mesh) {
 }  // namespace gpt
 
 int main(int argc, char** argv) {
-  // Each message is one write, so that the ranks' lines do not mix.
   try {
     if (const auto options = gpt::parse_options(argc, argv)) {
       gpt::train(*options, shardkit::Mesh::from_environment());
     }
     return 0;
   } catch (const c10::Error& error) {
-    std::cerr << shardkit::concat("train_gpt: ", error.what_without_backtrace(), "\n");
+    gpt::print_error(error.what_without_backtrace());
   } catch (const std::exception& error) {
-    std::cerr << shardkit::concat("train_gpt: ", error.what(), "\n");
+    gpt::print_error(error.what());
   }
   return 1;
 }

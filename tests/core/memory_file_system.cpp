@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "shardkit/base/error.h"
+#include "shardkit/base/fail.h"
 
 namespace shardkit::test {
 

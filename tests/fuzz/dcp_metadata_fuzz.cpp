@@ -1,7 +1,7 @@
 // Any bytes decode to entries or an Error, and entries survive being written again.
 #include <cstdlib>
 
-#include "shardkit/base/error.h"
+#include "shardkit/base/fail.h"
 #include "shardkit/format/dcp_metadata.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {

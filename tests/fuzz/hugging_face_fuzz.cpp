@@ -1,7 +1,7 @@
 // A weight index, and DCP's sharding information: the input is tried as both.
 #include <cstdlib>
 
-#include "shardkit/base/error.h"
+#include "shardkit/base/fail.h"
 #include "shardkit/format/hugging_face.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {

@@ -3,7 +3,7 @@
 #include <cstdlib>
 
 #include "shardkit/base/checksum.h"
-#include "shardkit/base/error.h"
+#include "shardkit/base/fail.h"
 #include "shardkit/format/data_file.h"
 #include "shardkit/format/manifest.h"
 #include "shardkit/format/tree.h"

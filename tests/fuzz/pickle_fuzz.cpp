@@ -1,7 +1,7 @@
 // Any bytes decode to a value or an Error, and a value that decodes survives being written again.
 #include <cstdlib>
 
-#include "shardkit/base/error.h"
+#include "shardkit/base/fail.h"
 #include "shardkit/format/pickle_value.h"
 #include "shardkit/format/pickle_writer.h"
 #include "shardkit/format/tree.h"

@@ -1,7 +1,7 @@
 // Any file is refused with an Error, or its header survives being written and read again.
 #include <cstdlib>
 
-#include "shardkit/base/error.h"
+#include "shardkit/base/fail.h"
 #include "shardkit/format/safetensors.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {

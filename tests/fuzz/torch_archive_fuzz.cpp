@@ -1,7 +1,7 @@
 // The zip and the pickle of a torch.save file. Whatever is accepted lies inside the file.
 #include <cstdlib>
 
-#include "shardkit/base/error.h"
+#include "shardkit/base/fail.h"
 #include "shardkit/format/torch_archive.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {

@@ -91,12 +91,7 @@ class Manager:
         """Call it after every step. If SIGTERM has reached any rank, all save this step, wait
         until it is durable and return True; the caller should then exit."""
         with self._turn:
-            if not self._native.terminated(step):
-                return False
-            if not self._native.has_saved(step):
-                self.save(state, step)
-            self.wait()
-            return True
+            return self._native.save_if_terminated(step, lambda: self.save(state, step))
 
     @staticmethod
     def worker_init_fn(worker_id: int) -> None:

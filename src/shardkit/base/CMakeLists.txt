@@ -3,7 +3,7 @@ shardkit_layer(base
     channel.cpp
     checksum.cpp
     dtype.cpp
-    error.cpp
+    fail.cpp
     interrupt.cpp
   USES Threads::Threads)
 

@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "shardkit/base/error.h"
+#include "shardkit/base/fail.h"
 
 namespace shardkit {
 

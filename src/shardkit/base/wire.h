@@ -7,7 +7,7 @@
 #include <type_traits>
 #include <utility>
 
-#include "shardkit/base/error.h"
+#include "shardkit/base/fail.h"
 
 namespace shardkit {
 

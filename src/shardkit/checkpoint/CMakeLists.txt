@@ -1,8 +1,10 @@
 shardkit_layer(checkpoint
   SOURCES
     checkpoint.cpp
+    convert.cpp
     manager.cpp
     read.cpp
+    run.cpp
     saver.cpp
     sigterm.cpp
     staging.cpp

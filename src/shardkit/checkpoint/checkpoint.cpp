@@ -10,14 +10,14 @@ namespace shardkit::checkpoint {
 
 Mesh choose_mesh(const State& state, const Options& options) {
   if (options.mesh) return *options.mesh;
-  if (std::optional<Mesh> mesh = state.find_mesh()) return *std::move(mesh);
+  if (std::optional<Mesh> mesh = find_mesh(state)) return *std::move(mesh);
   return comm::default_mesh();
 }
 
 SaveTask task_for(const State& state, const Mesh& mesh, std::string path) {
   const auto collect = [&state, rank = mesh.rank()] {
-    state::Walk walk{.modules = state.modules(), .rank = rank};
-    format::Value tree = state.describe(walk, "").node;
+    state::Walk walk{.modules = state::Describer::of(state).modules, .rank = rank};
+    format::Value tree = describe(state, walk, "").node;
     walk.out.tree = std::move(tree);
     return std::move(walk.out);
   };

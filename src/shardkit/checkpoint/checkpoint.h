@@ -1,7 +1,6 @@
 #pragma once
 
 #include <functional>
-#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -9,7 +8,6 @@
 
 #include "shardkit/comm/mesh.h"
 #include "shardkit/state/state.h"
-#include "shardkit/store/convert.h"
 
 /// Every rank must make these calls, in the same order. A failure on one rank is thrown on all, as
 /// an Error. Each call first waits for the mesh's background save, and throws if that failed and
@@ -21,11 +19,6 @@ using state::PerRank;
 using state::State;
 using state::StateDict;
 using state::Stateful;
-
-/// One process calls this one.
-using store::convert;
-using store::ConvertOptions;
-using store::Format;
 
 struct Options {
   /// By default the mesh of the state's modules, or else the one from the environment.

@@ -11,14 +11,9 @@
 
 #include "shardkit/checkpoint/checkpoint.h"
 
-namespace shardkit::store {
-class StepFolders;
-struct NewestStep;
-}  // namespace shardkit::store
-
 namespace shardkit::checkpoint {
 
-struct SaveTask;
+class Run;
 
 struct ManagerOptions {
   int keep_last = 3;
@@ -34,7 +29,8 @@ struct ManagerOptions {
 };
 
 /// A run's numbered checkpoints, `root`/step-N. Every rank must make the calls that are not const,
-/// in the same order, and the constructor, which clears away what interrupted saves left.
+/// in the same order, and the constructor, which clears away what interrupted saves left. Copies
+/// are one manager.
 class Manager {
  public:
   using Metrics = std::map<std::string, double>;
@@ -61,21 +57,7 @@ class Manager {
   [[nodiscard]] std::string path(int64_t step) const;
 
  private:
-  friend struct ManagerParts;
-
-  store::NewestStep open_newest();
-  void save_task(SaveTask task, int64_t step, const Metrics& metrics);
-  bool terminated(int64_t step);
-  /// Whether the latest save was of this step and succeeded. Another would lose its metrics.
-  [[nodiscard]] bool has_saved(int64_t step) const;
-
-  std::string root_;
-  Mesh mesh_;
-  ManagerOptions options_;
-  std::shared_ptr<const store::StepFolders> folders_;
-  std::optional<int64_t> last_saved_;
-  std::shared_ptr<SaveJob> last_job_;
-  std::shared_ptr<void> sigterm_handler_;
+  std::shared_ptr<Run> run_;
 };
 
 /// For a process that serves a rank, such as a data loader's worker. Launchers send SIGTERM to it

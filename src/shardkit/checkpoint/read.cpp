@@ -50,7 +50,7 @@ void read_fills(const state::Match& match, store::Source& source, Channel& chann
           tensor::to_dtype(leaf.local.scalar_type()) == source.tensors()[fill.stored].dtype;
       for (const state::Part& part : leaf.parts) {
         if (part.box.empty()) continue;
-        at::Tensor view = leaf.view(part);
+        at::Tensor view = view_of(leaf, part);
         if (same_dtype && tensor::is_plain_memory(view)) {
           direct.push_back(
               {fill.stored, part.box, static_cast<std::byte*>(view.mutable_data_ptr())});
@@ -90,9 +90,10 @@ state::Match agree_on_match(const StateDict& wanted, const store::Source& source
 void load_from(const State& state, store::Source& source, const Mesh& mesh,
                const Options& options) {
   Channel& channel = *mesh.state()->channel;
-  state::Walk walk{.modules = state.modules(), .rank = mesh.rank(), .loading = true};
+  state::Walk walk{
+      .modules = state::Describer::of(state).modules, .rank = mesh.rank(), .loading = true};
   state::Described described;
-  channel.together("load", [&] { described = state.describe(walk, ""); });
+  channel.together("load", [&] { described = describe(state, walk, ""); });
   walk.out.tree = std::move(described.node);
 
   std::vector<std::function<void()>> changes;

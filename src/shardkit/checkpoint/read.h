@@ -5,6 +5,7 @@
 #include <string>
 
 #include "shardkit/checkpoint/checkpoint.h"
+#include "shardkit/state/describe.h"
 #include "shardkit/state/match.h"
 
 // The steps of a load. Every rank must take them.

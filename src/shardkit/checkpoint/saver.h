@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "shardkit/base/fail.h"
 #include "shardkit/checkpoint/checkpoint.h"
 
 namespace shardkit::checkpoint {

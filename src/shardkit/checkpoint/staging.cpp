@@ -37,7 +37,7 @@ store::Snapshot Staging::take(state::StateDict dict, bool copy_all) {
     out.pieces.reserve(leaf.parts.size());
     for (const state::Part& part : leaf.parts) {
       if (part.box.empty()) continue;
-      at::Tensor view = leaf.view(part);
+      at::Tensor view = view_of(leaf, part);
       store::Piece& piece = out.pieces.emplace_back(store::Piece{part.box});
       if (!copy_all && tensor::is_plain_memory(view)) {
         piece.data = static_cast<const std::byte*>(view.const_data_ptr());

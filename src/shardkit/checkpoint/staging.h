@@ -5,7 +5,7 @@
 #include <functional>
 #include <vector>
 
-#include "shardkit/state/state_dict.h"
+#include "shardkit/state/parts.h"
 #include "shardkit/store/snapshot.h"
 
 namespace shardkit::checkpoint {

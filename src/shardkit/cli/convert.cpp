@@ -1,6 +1,6 @@
 #include <csignal>
 
-#include "shardkit/base/error.h"
+#include "shardkit/base/fail.h"
 #include "shardkit/cli/commands.h"
 #include "shardkit/cli/output.h"
 #include "shardkit/cli/progress_bar.h"

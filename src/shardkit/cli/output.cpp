@@ -7,7 +7,7 @@
 #include <iomanip>
 #include <iostream>
 
-#include "shardkit/base/error.h"
+#include "shardkit/base/fail.h"
 #include "shardkit/format/json.h"
 
 namespace shardkit::cli {

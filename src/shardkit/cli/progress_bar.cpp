@@ -8,7 +8,7 @@
 #include <iomanip>
 #include <iostream>
 
-#include "shardkit/base/error.h"
+#include "shardkit/base/fail.h"
 #include "shardkit/cli/output.h"
 
 namespace shardkit::cli {

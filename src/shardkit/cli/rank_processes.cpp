@@ -10,7 +10,7 @@
 #include <cerrno>
 #include <set>
 
-#include "shardkit/base/error.h"
+#include "shardkit/base/fail.h"
 
 namespace shardkit::cli {
 namespace {

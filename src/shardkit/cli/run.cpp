@@ -15,7 +15,7 @@
 #include <fstream>
 #include <iostream>
 
-#include "shardkit/base/error.h"
+#include "shardkit/base/fail.h"
 #include "shardkit/cli/rank_processes.h"
 
 namespace shardkit::cli {

@@ -1,7 +1,7 @@
 // The only file that needs the CUDA toolkit's headers.
 #include <c10/cuda/CUDAFunctions.h>
 
-#include "shardkit/base/error.h"
+#include "shardkit/base/fail.h"
 #include "shardkit/comm/accelerator_backend.h"
 
 #define USE_C10D_NCCL

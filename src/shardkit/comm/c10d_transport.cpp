@@ -5,7 +5,7 @@
 #include <map>
 #include <utility>
 
-#include "shardkit/base/error.h"
+#include "shardkit/base/fail.h"
 #include "shardkit/comm/gather_bucket.h"
 #include "shardkit/comm/reducer.h"
 #include "shardkit/tensor/stream.h"

@@ -4,7 +4,7 @@
 #include <charconv>
 #include <cstdlib>
 
-#include "shardkit/base/error.h"
+#include "shardkit/base/fail.h"
 
 namespace shardkit::comm {
 namespace {

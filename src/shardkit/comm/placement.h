@@ -6,7 +6,7 @@
 #include <optional>
 
 #include "shardkit/comm/mesh.h"
-#include "shardkit/layout/box.h"
+#include "shardkit/layout/geometry.h"
 
 namespace shardkit::comm {
 

@@ -2,7 +2,7 @@
 
 #include <thread>
 
-#include "shardkit/base/error.h"
+#include "shardkit/base/fail.h"
 #include "shardkit/base/interrupt.h"
 
 namespace shardkit::comm {

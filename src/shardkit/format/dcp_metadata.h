@@ -9,7 +9,7 @@
 
 #include "shardkit/base/dtype.h"
 #include "shardkit/format/value.h"
-#include "shardkit/layout/box.h"
+#include "shardkit/layout/geometry.h"
 
 namespace shardkit::format {
 

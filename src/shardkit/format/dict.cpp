@@ -1,6 +1,6 @@
 #include <bit>
 
-#include "shardkit/base/error.h"
+#include "shardkit/base/fail.h"
 #include "shardkit/format/value.h"
 
 namespace shardkit::format {

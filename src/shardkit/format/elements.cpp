@@ -7,7 +7,7 @@
 #include <cstring>
 #include <limits>
 
-#include "shardkit/base/error.h"
+#include "shardkit/base/fail.h"
 
 namespace shardkit::format {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <string_view>
 
-#include "shardkit/base/error.h"
+#include "shardkit/base/fail.h"
 
 namespace shardkit::format {
 

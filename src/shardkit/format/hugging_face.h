@@ -7,7 +7,7 @@
 #include <string>
 #include <string_view>
 
-#include "shardkit/layout/box.h"
+#include "shardkit/layout/geometry.h"
 
 namespace shardkit::format {
 

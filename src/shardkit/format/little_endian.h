@@ -4,7 +4,7 @@
 #include <string>
 #include <string_view>
 
-#include "shardkit/base/error.h"
+#include "shardkit/base/fail.h"
 
 namespace shardkit::format {
 

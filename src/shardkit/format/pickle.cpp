@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "shardkit/base/error.h"
+#include "shardkit/base/fail.h"
 
 namespace shardkit::format {
 namespace {

@@ -8,7 +8,7 @@
 #include <variant>
 #include <vector>
 
-#include "shardkit/layout/box.h"
+#include "shardkit/layout/geometry.h"
 
 namespace shardkit::format {
 

@@ -3,7 +3,7 @@
 #include <bit>
 #include <utility>
 
-#include "shardkit/base/error.h"
+#include "shardkit/base/fail.h"
 #include "shardkit/format/little_endian.h"
 #include "shardkit/format/pickle.h"
 #include "shardkit/format/pickle_opcodes.h"

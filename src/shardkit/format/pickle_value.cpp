@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "shardkit/base/error.h"
+#include "shardkit/base/fail.h"
 #include "shardkit/format/pickle_bytes.h"
 #include "shardkit/format/tree.h"
 #include "shardkit/format/value_tags.h"

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "shardkit/base/dtype.h"
-#include "shardkit/layout/box.h"
+#include "shardkit/layout/geometry.h"
 
 namespace shardkit::format {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "shardkit/base/error.h"
+#include "shardkit/base/fail.h"
 #include "shardkit/format/pickle_value.h"
 
 namespace shardkit::format {

@@ -3,7 +3,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
-#include "shardkit/base/error.h"
+#include "shardkit/base/fail.h"
 #include "shardkit/format/json.h"
 
 namespace shardkit::format {

@@ -6,7 +6,7 @@
 #include <charconv>
 
 #include "shardkit/base/checksum.h"
-#include "shardkit/base/error.h"
+#include "shardkit/base/fail.h"
 
 namespace shardkit::format {
 namespace {

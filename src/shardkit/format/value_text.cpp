@@ -2,7 +2,7 @@
 #include <array>
 #include <charconv>
 
-#include "shardkit/base/error.h"
+#include "shardkit/base/fail.h"
 #include "shardkit/format/value.h"
 
 namespace shardkit::format {

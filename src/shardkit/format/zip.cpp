@@ -6,7 +6,7 @@
 #include <initializer_list>
 #include <utility>
 
-#include "shardkit/base/error.h"
+#include "shardkit/base/fail.h"
 #include "shardkit/format/little_endian.h"
 
 namespace shardkit::format {

@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "shardkit/base/error.h"
+#include "shardkit/base/fail.h"
 #include "shardkit/fsdp/face.h"
 
 namespace shardkit::fsdp {

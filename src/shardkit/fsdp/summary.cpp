@@ -4,7 +4,7 @@
 #include <iomanip>
 #include <sstream>
 
-#include "shardkit/base/error.h"
+#include "shardkit/base/fail.h"
 
 namespace shardkit {
 namespace {

@@ -1,6 +1,6 @@
 #include "shardkit/io/file_system.h"
 
-#include "shardkit/base/error.h"
+#include "shardkit/base/fail.h"
 
 namespace shardkit::io {
 namespace {

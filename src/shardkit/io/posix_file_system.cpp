@@ -12,7 +12,7 @@
 #include <system_error>
 #include <utility>
 
-#include "shardkit/base/error.h"
+#include "shardkit/base/fail.h"
 #include "shardkit/io/file_system.h"
 
 namespace shardkit::io {

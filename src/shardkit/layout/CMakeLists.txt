@@ -1,5 +1,5 @@
 shardkit_layer(layout
   SOURCES
-    box.cpp
+    geometry.cpp
     grid.cpp
   USES shardkit_base)

@@ -6,7 +6,7 @@
 #include <optional>
 #include <vector>
 
-#include "shardkit/layout/box.h"
+#include "shardkit/layout/geometry.h"
 
 namespace shardkit::layout {
 

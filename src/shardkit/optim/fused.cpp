@@ -7,7 +7,7 @@
 #include <map>
 #include <tuple>
 
-#include "shardkit/base/error.h"
+#include "shardkit/base/fail.h"
 
 namespace shardkit::optim {
 namespace {

@@ -5,7 +5,7 @@
 #include <unordered_map>
 #include <utility>
 
-#include "shardkit/base/error.h"
+#include "shardkit/base/fail.h"
 #include "shardkit/optim/fused.h"
 
 namespace shardkit::optim {

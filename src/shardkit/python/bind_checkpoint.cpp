@@ -1,11 +1,13 @@
 #include "shardkit/checkpoint/checkpoint.h"
-#include "shardkit/checkpoint/manager_parts.h"
+#include "shardkit/checkpoint/convert.h"
 #include "shardkit/checkpoint/read.h"
+#include "shardkit/checkpoint/run.h"
 #include "shardkit/checkpoint/saver.h"
 #include "shardkit/comm/mesh_state.h"
 #include "shardkit/format/tree.h"
 #include "shardkit/python/binding.h"
 #include "shardkit/python/values.h"
+#include "shardkit/store/convert.h"
 #include "shardkit/tensor/dtype.h"
 
 namespace shardkit::python {
@@ -141,7 +143,7 @@ void bind_loading(py::module_& module) {
 /// Keeps the warnings, which Python issues once it has the GIL again.
 struct QuietManager {
   std::shared_ptr<std::vector<std::string>> warnings;
-  checkpoint::Manager manager;
+  checkpoint::Run run;
 };
 
 QuietManager make_manager(const std::string& root, const Mesh& mesh, int keep_last, int keep_best,
@@ -165,7 +167,7 @@ void bind_manager(py::module_& module) {
       .def(
           "open_newest",
           [](QuietManager& self) -> Newest {
-            store::NewestStep newest = (self.manager.*checkpoint::ManagerParts::open_newest)();
+            store::NewestStep newest = self.run.open_newest();
             return newest.step ? Newest({*newest.step, std::move(newest.source)}) : std::nullopt;
           },
           ReleaseGil())
@@ -173,29 +175,25 @@ void bind_manager(py::module_& module) {
           "save",
           [](QuietManager& self, const StateDict& dict, int64_t step,
              const checkpoint::Manager::Metrics& metrics) {
-            (self.manager.*checkpoint::ManagerParts::save_task)(task_of(dict, ""), step, metrics);
+            self.run.save(task_of(dict, ""), step, metrics);
           },
           ReleaseGil())
       .def(
-          "terminated",
-          [](QuietManager& self, int64_t step) {
-            return (self.manager.*checkpoint::ManagerParts::terminated)(step);
+          "save_if_terminated",
+          [](QuietManager& self, int64_t step, const py::function& save_step) {
+            return self.run.save_if_terminated(step, [&] {
+              const py::gil_scoped_acquire held;
+              save_step();
+            });
           },
           ReleaseGil())
       .def(
-          "has_saved",
-          [](QuietManager& self, int64_t step) {
-            return (self.manager.*checkpoint::ManagerParts::has_saved)(step);
-          },
-          ReleaseGil())
+          "wait", [](QuietManager& self) { self.run.wait(); }, ReleaseGil())
       .def(
-          "wait", [](QuietManager& self) { self.manager.wait(); }, ReleaseGil())
+          "steps", [](QuietManager& self) { return self.run.steps(); }, ReleaseGil())
       .def(
-          "steps", [](QuietManager& self) { return self.manager.steps(); }, ReleaseGil())
-      .def(
-          "best_step", [](QuietManager& self) { return self.manager.best_step(); }, ReleaseGil())
-      .def("path",
-           [](QuietManager& self, int64_t step) { return py::bytes(self.manager.path(step)); });
+          "best_step", [](QuietManager& self) { return self.run.best_step(); }, ReleaseGil())
+      .def("path", [](QuietManager& self, int64_t step) { return py::bytes(self.run.path(step)); });
 }
 
 auto convert_checkpoint(const std::string& source, const std::string& destination,
@@ -203,13 +201,14 @@ auto convert_checkpoint(const std::string& source, const std::string& destinatio
                         std::vector<std::string> exclude, std::string strip_prefix,
                         std::optional<at::ScalarType> dtype,
                         std::optional<int64_t> max_file_bytes) {
-  store::ConvertOptions options{
-      .selection = {std::move(include), std::move(exclude), std::move(strip_prefix)},
-      .max_file_bytes = max_file_bytes};
-  if (format) options.format = store::format_from_name(*format);
-  if (dtype) options.dtype = tensor::to_dtype(*dtype);
-  if (dtype && !options.dtype) fail("convert: a checkpoint cannot hold the dtype ", *dtype);
-  const store::ConvertResult result = store::convert(source, destination, options);
+  const checkpoint::ConvertResult result = checkpoint::convert(
+      source, destination,
+      {.format = format ? std::optional(store::format_from_name(*format)) : std::nullopt,
+       .include = std::move(include),
+       .exclude = std::move(exclude),
+       .strip_prefix = std::move(strip_prefix),
+       .dtype = dtype,
+       .max_file_bytes = max_file_bytes});
   return std::tuple(std::string(store::format_name(result.format)), result.tensors, result.bytes,
                     result.left_out, result.overflowed);
 }

@@ -1,6 +1,6 @@
 #include "shardkit/python/python_face.h"
 
-#include "shardkit/base/error.h"
+#include "shardkit/base/fail.h"
 
 namespace shardkit::python {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <pybind11/complex.h>
 
-#include "shardkit/base/error.h"
+#include "shardkit/base/fail.h"
 
 namespace shardkit::python {
 namespace {

@@ -13,12 +13,12 @@ namespace {
 
 Mesh mesh_for(const torch::nn::Module& model, const StateDictOptions& options) {
   if (options.mesh) return *options.mesh;
-  if (std::optional<Mesh> mesh = State(model).find_mesh()) return *std::move(mesh);
+  if (std::optional<Mesh> mesh = find_mesh(model)) return *std::move(mesh);
   return comm::default_mesh();
 }
 
 Walk walk_of(const torch::nn::Module& model, const StateDictOptions& options, bool loading) {
-  const std::optional<Mesh> mesh = options.mesh ? options.mesh : State(model).find_mesh();
+  const std::optional<Mesh> mesh = options.mesh ? options.mesh : find_mesh(model);
   return {.modules = {{"", &model}}, .rank = mesh ? mesh->rank() : 0, .loading = loading};
 }
 
@@ -125,7 +125,7 @@ class Setter {
       Leaf& leaf = dict.tensors[tensor.tensor_index()];
       const at::ScalarType dtype = leaf.local.scalar_type();
       const Leaf own = parameter != nullptr && parameter->shape == leaf.shape
-                           ? parameter->with(at::empty_like(parameter->local, dtype))
+                           ? cut_as(*parameter, at::empty_like(parameter->local, dtype))
                            : Leaf::whole(at::empty(leaf.shape, dtype));
       scatter_whole(leaf.local, own, channel());
       leaf = own;
@@ -151,7 +151,7 @@ class Setter {
   void plan_extra(const ModelEntry& entry, const Value& node, StateDict& dict) {
     if (mesh_) scatter_below(node, dict, nullptr);
     Walk walk = walk_of(model_, options_, /*loading=*/true);
-    const Described described = State(*entry.extra).describe(walk, entry.name);
+    const Described described = describe(*entry.extra, walk, entry.name);
     copy_in_place(described.node, node, walk.out, dict, entry.name);
     restore(described, node, dict);
   }
@@ -193,7 +193,7 @@ Value describe_kept(const torch::nn::Module& model, const StateDictOptions& opti
   Dict kept;
   for (const ModelEntry& entry : model_entries(model)) {
     if (entry.extra != nullptr) {
-      kept.set(entry.name, State(*entry.extra).describe(walk, entry.name).node);
+      kept.set(entry.name, describe(*entry.extra, walk, entry.name).node);
     } else if (!is_ignored(entry, options)) {
       Leaf leaf = Leaf::of(entry.tensor, entry.role);
       leaf.local = leaf.local.detach();

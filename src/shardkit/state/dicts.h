@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "shardkit/comm/mesh.h"
 #include "shardkit/state/state.h"
 
 /// State dicts with the plain model's keys, as in PyTorch's

@@ -3,7 +3,8 @@
 // Whole tensors from shards and back, over a channel. They pass in slabs of a few MiB, so a rank
 // that keeps nothing needs next to no memory. Every rank must make these calls.
 
-#include "shardkit/state/state_dict.h"
+#include "shardkit/base/channel.h"
+#include "shardkit/state/parts.h"
 
 namespace shardkit::state {
 

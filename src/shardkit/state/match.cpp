@@ -363,7 +363,7 @@ class Matcher {
     const at::Tensor& pattern = tensors()[like].local;
     const at::Device device = pattern.is_meta() ? at::Device(at::kCPU) : pattern.device();
     const Value node = match_.loaded.add(
-        tensors()[like].with(at::empty_like(pattern, at::dtype(dtype).device(device))));
+        cut_as(tensors()[like], at::empty_like(pattern, at::dtype(dtype).device(device))));
     plan({stored, node.tensor_index(), true, like}, path);
     return node;
   }

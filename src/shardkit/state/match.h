@@ -4,7 +4,8 @@
 #include <optional>
 #include <vector>
 
-#include "shardkit/state/state_dict.h"
+#include "shardkit/state/findings.h"
+#include "shardkit/state/parts.h"
 #include "shardkit/store/source.h"
 
 namespace shardkit::state {

@@ -49,7 +49,7 @@ Described describe_model(const torch::nn::Module& model, Walk& walk, const std::
       nodes.set(entry.name,
                 describe_in_place(Leaf::of(entry.tensor, entry.role), walk, below).node);
     } else {
-      extras.emplace_back(entry.name, State(*entry.extra).describe(walk, below));
+      extras.emplace_back(entry.name, describe(*entry.extra, walk, below));
       nodes.set(entry.name, std::move(extras.back().second.node));
     }
   }

@@ -88,7 +88,7 @@ Value describe_states(const std::vector<NamedGroup>& groups, Walk& walk) {
         const ParameterState state = group.kind->write_state(*found->second);
         if (state.step) fields.set("step", walk.out.add(Leaf::whole(step_tensor(*state.step))));
         for (const auto& [key, value] : state.tensors)
-          fields.set(key, walk.out.add(parameter.with(value)));
+          fields.set(key, walk.out.add(cut_as(parameter, value)));
       }
       if (walk.loading) {
         states.set(name, request::of_parameter(walk.out.add(parameter), true, std::move(fields)));
@@ -206,7 +206,7 @@ class OptimizerRestore {
         leaf.local.device() == model.device()) {
       return leaf.local;
     }
-    const Leaf copy = pattern.with(at::empty_like(model));
+    const Leaf copy = cut_as(pattern, at::empty_like(model));
     copy_parts(copy, leaf);
     return copy.local;
   }

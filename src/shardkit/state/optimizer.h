@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "shardkit/state/state.h"
+#include "shardkit/state/describe.h"
 
 namespace shardkit::state {
 

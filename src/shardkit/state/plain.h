@@ -1,8 +1,11 @@
 #pragma once
 
-// C++ values as nodes of a state tree, and back.
+// C++ values as nodes of a state tree, and back. It serves the templates of State, and is not part
+// of the interface.
 
 #include <concepts>
+#include <functional>
+#include <limits>
 #include <optional>
 #include <ranges>
 #include <string>
@@ -10,7 +13,6 @@
 #include <type_traits>
 #include <utility>
 
-#include "shardkit/format/tree.h"
 #include "shardkit/state/state_dict.h"
 
 namespace shardkit::state::plain {
@@ -35,6 +37,8 @@ Value from_unsigned(uint64_t number);
 /// Nothing if `node` is not an integer from 0 to 2^64 - 1.
 std::optional<uint64_t> to_unsigned(const Value& node);
 [[noreturn]] void refuse(const Value& node, const std::string& path, std::string_view expected);
+void refuse_tensors(const Value& node, const std::string& path);
+std::string path_below(const std::string& path, const Value& key);
 
 template <Plain T>
 Value encode(const T& value, StateDict& out) {
@@ -76,7 +80,9 @@ T decode_integer(const Value& node, const std::string& path) {
   } else if (const auto number = to_unsigned(node); number && *number <= Limits::max()) {
     return static_cast<T>(*number);
   }
-  refuse(node, path, concat("an integer from ", +Limits::min(), " to ", +Limits::max()));
+  refuse(
+      node, path,
+      "an integer from " + std::to_string(Limits::min()) + " to " + std::to_string(Limits::max()));
 }
 
 /// Throws, naming `path`, if a T cannot hold the node.
@@ -88,7 +94,7 @@ T decode(const Value& node, const StateDict& in, const std::string& path) {
   };
   T result{};
   if constexpr (std::same_as<T, Value>) {
-    format::for_each_tensor(node, [&](const auto&...) { expect(false, "a value with no tensor"); });
+    refuse_tensors(node, path);
     result = node;
   } else if constexpr (std::same_as<T, bool>) {
     expect(node.is(kBool), "a bool");
@@ -109,16 +115,16 @@ T decode(const Value& node, const StateDict& in, const std::string& path) {
   } else if constexpr (Mapping<T>) {
     expect(node.is(kDict), "a mapping");
     for (const auto& [key, item] : node.as_dict()) {
-      const std::string below = format::child_path(path, key);
+      const std::string below = path_below(path, key);
       result.emplace(decode<typename T::key_type>(key, in, below),
                      decode<typename T::mapped_type>(item, in, below));
     }
   } else if constexpr (Tuple<T>) {
     expect(node.has_items() && node.items().size() == std::tuple_size_v<T>,
-           concat("a tuple of ", std::tuple_size_v<T>));
+           "a tuple of " + std::to_string(std::tuple_size_v<T>));
     int64_t at = 0;
     const auto next = [&]<typename Item>(Item& item) {
-      item = decode<Item>(node.items()[at], in, format::child_path(path, at));
+      item = decode<Item>(node.items()[at], in, path_below(path, at));
       ++at;
     };
     std::apply([&](auto&... items) { (next(items), ...); }, result);
@@ -126,11 +132,34 @@ T decode(const Value& node, const StateDict& in, const std::string& path) {
     expect(node.has_items(), "a list");
     int64_t at = 0;
     for (const Value& item : node.items()) {
-      result.insert(result.end(),
-                    decode<typename T::value_type>(item, in, format::child_path(path, at++)));
+      result.insert(result.end(), decode<typename T::value_type>(item, in, path_below(path, at++)));
     }
   }
   return result;
+}
+
+/// A value of any Plain type.
+struct Access {
+  std::function<Value(StateDict& out)> encode;
+  /// Checks a loaded node, and returns what assigns it. A constant or a temporary has none.
+  std::function<std::function<void()>(const Value& node, const StateDict& in,
+                                      const std::string& path)>
+      decode;
+};
+
+/// Refers to a variable, and copies anything else.
+template <typename T>
+Access access(T&& value) {
+  if constexpr (std::is_lvalue_reference_v<T> && !std::is_const_v<std::remove_reference_t<T>>) {
+    return {[&value](StateDict& out) { return encode(value, out); },
+            [&value](const Value& node, const StateDict& in, const std::string& path) {
+              return [&value, loaded = decode<std::remove_reference_t<T>>(node, in, path)] {
+                value = loaded;
+              };
+            }};
+  } else {
+    return {[copy = std::forward<T>(value)](StateDict& out) { return encode(copy, out); }, nullptr};
+  }
 }
 
 }  // namespace shardkit::state::plain

@@ -2,16 +2,36 @@
 
 #include <ATen/ATen.h>
 
-#include <charconv>
 #include <mutex>
 
-#include "shardkit/base/checksum.h"
 #include "shardkit/comm/placement.h"
+#include "shardkit/state/describe.h"
 #include "shardkit/state/model.h"
 #include "shardkit/state/optimizer.h"
 
 namespace shardkit::state {
 namespace {
+
+std::shared_ptr<const Describer> described_by(decltype(Describer::describe) function,
+                                              Modules modules = {}) {
+  return std::make_shared<Describer>(Describer{std::move(function), std::move(modules)});
+}
+
+void refuse_load(const Walk& walk, const std::string& path) {
+  if (walk.loading) fail(quote(path), " is a constant or a temporary; pass the variable to fill");
+}
+
+Described describe_plain(const plain::Access& access, Walk& walk, const std::string& path) {
+  if (!access.decode) refuse_load(walk, path);
+  Value node = access.encode(walk.out);
+  if (!walk.loading) return {std::move(node)};
+  // None, unlike an empty mapping, must be in the checkpoint.
+  if (node.is(Value::Kind::kDict) && node.as_dict().empty()) node = Value();
+  return {request::as_saved(std::move(node)),
+          [decode = access.decode, path](const Value& loaded, Restore& restore) {
+            restore.changes.push_back(decode(loaded, restore.loaded, path));
+          }};
+}
 
 Described describe_entries(const std::vector<Entry>& entries, Walk& walk, const std::string& path) {
   Dict nodes;
@@ -19,7 +39,7 @@ Described describe_entries(const std::vector<Entry>& entries, Walk& walk, const 
   for (const auto& [key, state] : entries) {
     const std::string below = format::child_path(path, key);
     if (nodes.find(key) != nullptr) fail("the key ", quote(below), " is given twice");
-    Described child = state.describe(walk, below);
+    Described child = describe(state, walk, below);
     nodes.set(key, std::move(child.node));
     children.emplace_back(key, Described{.restore = std::move(child.restore)});
   }
@@ -31,25 +51,59 @@ Described describe_entries(const std::vector<Entry>& entries, Walk& walk, const 
           }};
 }
 
+Modules modules_of(const std::vector<Entry>& entries) {
+  Modules modules;
+  for (const auto& [key, state] : entries) {
+    for (const auto& [path, module] : Describer::of(state).modules) {
+      modules.emplace_back(path.empty() ? key : concat(key, ".", path), module);
+    }
+  }
+  return modules;
+}
+
+Described describe_dict(StateDict& dict, Walk& walk) {
+  const bool by_request = walk.loading && !dict.request.is(Value::Kind::kNone);
+  return {walk.out.adopt(by_request ? dict.request : dict.tree, dict),
+          [&dict](const Value& loaded, Restore& restore) {
+            StateDict result;
+            result.tree = result.adopt(loaded, restore.loaded);
+            result.request = result.adopt(dict.request, dict);
+            restore.changes.emplace_back([&dict, result] { dict = result; });
+          }};
+}
+
+Described describe_generator(at::Generator generator, Walk& walk) {
+  const std::scoped_lock lock(generator.mutex());
+  const at::Tensor bytes = generator.get_state();
+  return {walk.out.add(Leaf::whole(bytes, Role::kParameter)),
+          [generator, bytes](const Value& /*loaded*/, Restore& restore) {
+            restore.changes.emplace_back([generator = generator, bytes]() mutable {
+              const std::scoped_lock set_lock(generator.mutex());
+              generator.set_state(bytes);
+            });
+          }};
+}
+
+Described describe_stateful(Stateful& object, Walk& walk, const std::string& path) {
+  Described inner = describe(object.state(), walk, path);
+  Value node = std::move(inner.node);
+  return {std::move(node), [&object, inner](const Value& loaded, Restore& restore) {
+            restore_from(inner, loaded, restore);
+            restore.changes.emplace_back([&object] { object.after_load(); });
+          }};
+}
+
+Described describe_per_rank(const State& state, Walk& walk, const std::string& path) {
+  Described inner = describe(state, walk, path);
+  Value node = std::move(inner.node);
+  if (walk.loading) node = request::exact(std::move(node));
+  return {Value::per_rank(walk.rank, std::move(node)),
+          [inner](const Value& loaded, Restore& restore) {
+            for (const Dict::Entry& own : loaded.by_rank()) restore_from(inner, own.value, restore);
+          }};
+}
+
 }  // namespace
-
-Value plain::from_unsigned(uint64_t number) {
-  if (std::in_range<int64_t>(number)) return static_cast<int64_t>(number);
-  return Value::integer_from_hex(to_hex(number));
-}
-
-std::optional<uint64_t> plain::to_unsigned(const Value& node) {
-  if (node.is(Value::Kind::kInt) && node.as_int() >= 0) return node.as_int();
-  if (!node.is(Value::Kind::kBigInt)) return std::nullopt;
-  const std::string& digits = node.as_hex();
-  uint64_t number = 0;
-  const auto result = std::from_chars(digits.data(), digits.data() + digits.size(), number, 16);
-  return result.ec == std::errc() ? std::optional(number) : std::nullopt;
-}
-
-void plain::refuse(const Value& node, const std::string& path, std::string_view expected) {
-  fail(quote(path), " was saved as ", format::to_string(node), " but is ", expected, " here");
-}
 
 void restore_from(const Described& described, const Value& loaded, Restore& restore) {
   try {
@@ -59,116 +113,68 @@ void restore_from(const Described& described, const Value& loaded, Restore& rest
   }
 }
 
-State::State(std::initializer_list<Entry> entries) : State(std::vector<Entry>(entries)) {}
-
-State::State(std::vector<Entry> entries) {
-  for (const auto& [key, state] : entries) {
-    for (const auto& [path, module] : state.modules_) {
-      modules_.emplace_back(path.empty() ? key : concat(key, ".", path), module);
-    }
-  }
-  describe_ = [entries = std::move(entries)](Walk& walk, const std::string& path) {
-    return describe_entries(entries, walk, path);
-  };
-}
-
-State::State(const torch::nn::Module& module)
-    : describe_([&module](Walk& walk, const std::string& path) {
-        return describe_model(module, walk, path);
-      }),
-      modules_{{"", &module}} {}
-
-State::State(torch::optim::Optimizer& optimizer)
-    : describe_([&optimizer](Walk& walk, const std::string& path) {
-        return describe_optimizers({&optimizer}, walk, path);
-      }) {}
-
-State::State(const StateDict& dict)
-    : describe_([dict](Walk& walk, const std::string& path) {
-        refuse_load(walk, path);
-        return Described{walk.out.adopt(dict.tree, dict)};
-      }) {}
-
-State::State(StateDict& dict)
-    : describe_([&dict](Walk& walk, const std::string& /*path*/) {
-        const bool by_request = walk.loading && !dict.request.is(Value::Kind::kNone);
-        return Described{walk.out.adopt(by_request ? dict.request : dict.tree, dict),
-                         [&dict](const Value& loaded, Restore& restore) {
-                           StateDict result;
-                           result.tree = result.adopt(loaded, restore.loaded);
-                           result.request = result.adopt(dict.request, dict);
-                           restore.changes.emplace_back([&dict, result] { dict = result; });
-                         }};
-      }) {}
-
-State::State(const at::Tensor& tensor)
-    : describe_([tensor](Walk& walk, const std::string& path) {
-        if (!tensor.defined()) refuse_load(walk, path);
-        return tensor.defined() ? describe_in_place(Leaf::of(tensor), walk, path) : Described{};
-      }) {}
-
-State::State(at::Tensor& tensor)
-    : describe_([&tensor](Walk& walk, const std::string& path) {
-        return tensor.defined() ? describe_in_place(Leaf::of(tensor), walk, path)
-                                : describe_variable(tensor, walk, path);
-      }) {}
-
-State::State(const at::Generator& generator)
-    : describe_([generator = generator](Walk& walk, const std::string& /*path*/) mutable {
-        const std::scoped_lock lock(generator.mutex());
-        const at::Tensor bytes = generator.get_state();
-        return Described{walk.out.add(Leaf::whole(bytes, Role::kParameter)),
-                         [generator, bytes](const Value& /*loaded*/, Restore& restore) {
-                           restore.changes.emplace_back([generator = generator, bytes]() mutable {
-                             const std::scoped_lock set_lock(generator.mutex());
-                             generator.set_state(bytes);
-                           });
-                         }};
-      }) {}
-
-State State::of_stateful(Stateful& object) {
-  State result;
-  result.modules_ = object.state().modules_;
-  result.describe_ = [&object](Walk& walk, const std::string& path) {
-    Described inner = object.state().describe(walk, path);
-    Value node = std::move(inner.node);
-    return Described{std::move(node), [&object, inner](const Value& loaded, Restore& restore) {
-                       restore_from(inner, loaded, restore);
-                       restore.changes.emplace_back([&object] { object.after_load(); });
-                     }};
-  };
-  return result;
-}
-
-void State::make_per_rank() {
-  describe_ = [describe = std::move(describe_)](Walk& walk, const std::string& path) {
-    Described inner = describe(walk, path);
-    Value node = std::move(inner.node);
-    if (walk.loading) node = request::exact(std::move(node));
-    return Described{Value::per_rank(walk.rank, std::move(node)),
-                     [inner](const Value& loaded, Restore& restore) {
-                       for (const Dict::Entry& own : loaded.by_rank())
-                         restore_from(inner, own.value, restore);
-                     }};
-  };
-}
-
-void State::refuse_load(const Walk& walk, const std::string& path) {
-  if (walk.loading) fail(quote(path), " is a constant or a temporary; pass the variable to fill");
-}
-
-Described State::describe(Walk& walk, const std::string& path) const {
-  return describe_(walk, path);
-}
-
-std::optional<Mesh> State::find_mesh() const {
-  for (const auto& [path, module] : modules_) {
+std::optional<Mesh> find_mesh(const State& state) {
+  for (const auto& [path, module] : Describer::of(state).modules) {
     for (const at::Tensor& parameter : module->parameters()) {
       const std::optional<comm::Placement> placement = comm::placement_of(parameter);
       if (auto mesh = placement ? placement->mesh.lock() : nullptr) return Mesh(std::move(mesh));
     }
   }
   return std::nullopt;
+}
+
+State::State(std::initializer_list<Entry> entries) : State(std::vector<Entry>(entries)) {}
+
+State::State(const std::vector<Entry>& entries)
+    : State(described_by(std::bind_front(describe_entries, entries), modules_of(entries))) {}
+
+State::State(const torch::nn::Module& module)
+    : State(described_by(std::bind_front(describe_model, std::cref(module)), {{"", &module}})) {}
+
+State::State(torch::optim::Optimizer& optimizer)
+    : State(described_by([&optimizer](Walk& walk, const std::string& path) {
+        return describe_optimizers({&optimizer}, walk, path);
+      })) {}
+
+State::State(const StateDict& dict)
+    : State(described_by([dict](Walk& walk, const std::string& path) {
+        refuse_load(walk, path);
+        return Described{walk.out.adopt(dict.tree, dict)};
+      })) {}
+
+State::State(StateDict& dict)
+    : State(described_by([&dict](Walk& walk, const std::string& /*path*/) {
+        return describe_dict(dict, walk);
+      })) {}
+
+State::State(const at::Tensor& tensor)
+    : State(described_by([tensor](Walk& walk, const std::string& path) {
+        if (!tensor.defined()) refuse_load(walk, path);
+        return tensor.defined() ? describe_in_place(Leaf::of(tensor), walk, path) : Described{};
+      })) {}
+
+State::State(at::Tensor& tensor)
+    : State(described_by([&tensor](Walk& walk, const std::string& path) {
+        return tensor.defined() ? describe_in_place(Leaf::of(tensor), walk, path)
+                                : describe_plain(plain::access(tensor), walk, path);
+      })) {}
+
+State::State(const at::Generator& generator)
+    : State(described_by([generator](Walk& walk, const std::string& /*path*/) {
+        return describe_generator(generator, walk);
+      })) {}
+
+State State::of_plain(plain::Access access) {
+  return State(described_by(std::bind_front(describe_plain, std::move(access))));
+}
+
+State State::of_stateful(Stateful& object) {
+  return State(described_by(std::bind_front(describe_stateful, std::ref(object)),
+                            Describer::of(object.state()).modules));
+}
+
+PerRank::PerRank(const State& state)
+    : State(described_by(std::bind_front(describe_per_rank, state), Describer::of(state).modules)) {
 }
 
 }  // namespace shardkit::state

@@ -4,7 +4,7 @@
 #include <cstring>
 
 #include "shardkit/base/checksum.h"
-#include "shardkit/base/error.h"
+#include "shardkit/base/fail.h"
 
 namespace shardkit::store {
 namespace {

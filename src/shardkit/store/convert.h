@@ -4,25 +4,14 @@
 #include <optional>
 #include <string>
 #include <string_view>
-#include <vector>
 
 #include "shardkit/base/dtype.h"
+#include "shardkit/io/file_system.h"
+#include "shardkit/store/convert_result.h"
 #include "shardkit/store/progress.h"
 #include "shardkit/store/selection.h"
 
-namespace shardkit::io {
-class FileSystem;
-FileSystem& posix_file_system();  // NOLINT(readability-redundant-declaration)
-}  // namespace shardkit::io
-
 namespace shardkit::store {
-
-enum class Format : uint8_t {
-  kShardkit,
-  kDcp,
-  kSafetensors,  ///< One file if the path ends in ".safetensors", or else a Hugging Face folder.
-  kTorch,        ///< A file for `torch.load`.
-};
 
 /// "shardkit", "dcp", "safetensors" or "torch", as `Source::format_name` has them.
 std::string_view format_name(Format format);
@@ -42,17 +31,6 @@ struct ConvertOptions {
   /// Counts the bytes of the tensors written.
   Progress progress;
   io::FileSystem* files = &io::posix_file_system();
-};
-
-/// What was written, and what the caller should tell the user.
-struct ConvertResult {
-  Format format = Format::kShardkit;
-  int64_t tensors = 0;
-  int64_t bytes = 0;
-  /// The keys that the format has no place for: plain values in safetensors, empty mappings in DCP.
-  std::vector<std::string> left_out;
-  /// The tensors with finite elements that became infinite in the new dtype.
-  std::vector<std::string> overflowed;
 };
 
 /// Copies the checkpoint at `source`, of any format, to `destination`. One process calls it; memory

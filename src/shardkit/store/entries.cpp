@@ -6,7 +6,7 @@
 #include <optional>
 #include <utility>
 
-#include "shardkit/base/error.h"
+#include "shardkit/base/fail.h"
 #include "shardkit/format/tree.h"
 
 namespace shardkit::store {

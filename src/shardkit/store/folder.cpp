@@ -28,7 +28,7 @@
 #include <random>
 
 #include "shardkit/base/checksum.h"
-#include "shardkit/base/error.h"
+#include "shardkit/base/fail.h"
 
 namespace shardkit::store {
 namespace {

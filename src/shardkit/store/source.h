@@ -13,7 +13,7 @@
 #include "shardkit/base/dtype.h"
 #include "shardkit/format/value.h"
 #include "shardkit/io/file_system.h"
-#include "shardkit/layout/box.h"
+#include "shardkit/layout/geometry.h"
 #include "shardkit/store/progress.h"
 
 namespace shardkit::store {

@@ -12,7 +12,7 @@
 #include <utility>
 #include <vector>
 
-#include "shardkit/base/error.h"
+#include "shardkit/base/fail.h"
 #include "shardkit/tensor/memory.h"
 
 namespace shardkit::tensor {

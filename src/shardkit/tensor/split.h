@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "shardkit/layout/box.h"
+#include "shardkit/layout/geometry.h"
 
 namespace shardkit::tensor {
 

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <array>
 
-#include "shardkit/base/error.h"
+#include "shardkit/base/fail.h"
 #include "shardkit/tensor/dtype.h"
 
 namespace shardkit::tensor {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "shardkit/base/error.h"
+#include "shardkit/base/fail.h"
 
 namespace shardkit::store::foreign {
 

@@ -3,7 +3,7 @@
 #include <random>
 #include <utility>
 
-#include "shardkit/base/error.h"
+#include "shardkit/base/fail.h"
 
 namespace shardkit::store::foreign {
 

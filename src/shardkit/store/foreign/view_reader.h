@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "shardkit/io/file_system.h"
-#include "shardkit/layout/box.h"
+#include "shardkit/layout/geometry.h"
 
 namespace shardkit::store::foreign {
 

@@ -1,4 +1,4 @@
-#include "shardkit/layout/box.h"
+#include "shardkit/layout/geometry.h"
 
 #include <algorithm>
 #include <cstring>

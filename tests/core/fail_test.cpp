@@ -1,4 +1,4 @@
-#include "shardkit/base/error.h"
+#include "shardkit/base/fail.h"
 
 #include <gtest/gtest.h>
 
