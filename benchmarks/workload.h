@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "gpt/model.h"
+#include "shardkit/base/fail.h"
 
 namespace bench {
 

@@ -111,7 +111,7 @@ expand_list() { (cd requirements && sed -n 's/^-r //p' "$1" | xargs cat "$1"); }
 install_requirements() {
   local list=requirements/$1.txt done=.venv/.installed-$1 begun=.venv/.installing-$1 repair=()
   make_venv
-  if expand_list "$1.txt" | cmp -s - "$done"; then return; fi
+  if [[ -e $done && $(expand_list "$1.txt") == "$(<"$done")" ]]; then return; fi
   # pip would take a package that it was cut off in the middle of for an installed one.
   if [[ -e $begun ]]; then repair=(--ignore-installed); fi
   echo "setup: installing $list into .venv"

@@ -9,6 +9,7 @@
 #include <optional>
 #include <unordered_set>
 
+#include "shardkit/base/fail.h"
 #include "shardkit/comm/placement.h"
 #include "shardkit/shardkit.h"
 #include "world.h"
