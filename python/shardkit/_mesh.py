@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor
 
 from . import _C, _torch_private
 from ._torch_private import PrefixStore, Store, TCPStore
@@ -62,7 +63,7 @@ def _connect(purpose: str, ranks: Sequence[int], replicas: int, device: torch.de
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         store = _torch_private.default_store()
         prefix = f"shardkit/{attempt}/{name}/{_connections[name]}"
-        simulated = purpose == "training" and dist.get_backend() == "fake"
+        simulated = purpose != "checkpoint" and dist.get_backend() == "fake"
         known[key] = _C.Mesh(
             store=None if simulated else PrefixStore(prefix, store),
             rank=ranks.index(dist.get_rank()),
@@ -81,6 +82,15 @@ def device_of(mesh: DeviceMesh) -> torch.device:
     if mesh.device_type == "cpu":
         return _CPU
     return torch.device(mesh.device_type, torch.accelerator.current_device_index())
+
+
+def full_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    """A DTensor's whole, as a copy, also if its shards are offloaded. Every rank must call it."""
+    if not isinstance(tensor, DTensor):
+        return tensor
+    local = _torch_private.local_of(tensor).detach()
+    moved = local if local.is_meta else local.to(device_of(tensor.device_mesh), copy=True)
+    return _torch_private.make_dtensor(moved, _torch_private.spec_of(tensor)).full_tensor()
 
 
 def ranks_of(mesh: DeviceMesh) -> list[int]:

@@ -45,7 +45,8 @@ def make_dtensor(local: torch.Tensor, spec: Spec) -> DTensor:
     return DTensor.__new__(DTensor, local, spec, requires_grad=False)
 
 
-def spec_of(tensor: DTensor) -> Spec:
+def spec_of(tensor: torch.Tensor) -> Spec:
+    assert isinstance(tensor, DTensor)
     return tensor._spec
 
 
@@ -180,7 +181,8 @@ def recomputed_in_backward() -> Iterator[None]:
 IncompatibleKeys = _IncompatibleKeys
 LOADER = "_load_from_state_dict"
 FSDP1_WRAPPED = "_fsdp_wrapped_module"
-WRAPPED_NAMES = ("_checkpoint_wrapped_module", "_orig_mod")
+CHECKPOINT_WRAPPED = "_checkpoint_wrapped_module"
+WRAPPED_NAMES = (CHECKPOINT_WRAPPED, "_orig_mod")
 
 
 def dtensor_like(pattern: DTensor, local: torch.Tensor) -> DTensor:
@@ -222,6 +224,10 @@ def children_of(module: nn.Module) -> dict[str, nn.Module | None]:
 
 def parameters_of(module: nn.Module) -> dict[str, nn.Parameter | None]:
     return module._parameters
+
+
+def buffers_of(module: nn.Module) -> dict[str, torch.Tensor | None]:
+    return module._buffers
 
 
 def saved_buffers_of(module: nn.Module) -> dict[str, torch.Tensor]:

@@ -291,6 +291,62 @@ TEST(Cases, ReplicasSeededDifferentlyAgree) {
   for (const at::Tensor& shard : model.parameters()) EXPECT_TRUE(mesh.max(shard).equal(shard));
 }
 
+TEST(Cases, ScalarsAndReplicasInitialisedAfterShardingAgree) {
+  for (const int shards : {1, world().size()}) {
+    const Mesh mesh = Mesh::from_environment({.shards = shards});
+    auto model = fully_shard(Block(), mesh);
+    torch::manual_seed(world().rank());
+    for (const at::Tensor& shard : model.parameters()) shard.detach().uniform_();
+    const at::Tensor output = model(batch(0, 0)).detach();
+    EXPECT_TRUE(mesh.max(output).equal(output));
+  }
+}
+
+TEST(Cases, ShardsThatWerePutAsideKeepTheirValues) {
+  Twins<> twins;
+  twins.train(1);
+  std::vector<at::Tensor> trained;
+  for (const at::Tensor& shard : twins.sharded.parameters()) {
+    trained.push_back(shard.detach());
+    shard.set_data(at::ones_like(shard));
+  }
+  twins.sharded_loss(0);
+  for (size_t i = 0; i < trained.size(); ++i) twins.sharded.parameters()[i].set_data(trained[i]);
+  twins.train(2);
+}
+
+/// Adds a loss of its own to the caller's list, after it has computed its output.
+struct PenalisedImpl : torch::nn::Module {
+  at::Tensor forward(const at::Tensor& x, std::vector<at::Tensor>& penalties) {
+    const at::Tensor output = linear(x);
+    penalties.push_back(linear(output).square().sum());
+    return output;
+  }
+  torch::nn::Linear linear = register_module("linear", torch::nn::Linear(kWidth, kWidth));
+};
+
+TEST(Cases, ForwardMayWriteToAnArgument) {
+  for (const auto dtype : {std::optional<at::ScalarType>(), std::optional(at::kDouble)}) {
+    torch::manual_seed(0);
+    PenalisedImpl plain;
+    torch::manual_seed(0);
+    auto model = fully_shard(std::make_shared<PenalisedImpl>(), world(),
+                             {.reshard_after_forward = true, .mixed_precision = {dtype}});
+    const at::Tensor x = batch(0, 0);
+    std::vector<at::Tensor> theirs;
+    std::vector<at::Tensor> ours;
+    for (int i = 0; i < 3; ++i) plain.forward(x, theirs);
+    model(x, ours);
+    model->forward(x, ours);
+    model->invoke(&PenalisedImpl::forward, x, ours);
+    ASSERT_EQ(ours.size(), 3);
+    at::stack(theirs).sum().backward();
+    at::stack(ours).sum().backward();
+    const at::Tensor shard = model.parameters()[0];
+    EXPECT_TRUE(shard.grad().allclose(part_like(shard, plain.linear->weight.grad()), 1e-4, 1e-4));
+  }
+}
+
 TEST(Cases, AWriteInsideForwardStaysPrivate) {
   struct WriterImpl : torch::nn::Module {
     at::Tensor forward() const { return weight.data().mul_(2).clone(); }

@@ -1,4 +1,5 @@
 // Buckets, large parameters, the memory budget, and the order of work on streams.
+#include "failing_allocator.h"
 #include "late_backend.h"
 #include "twins.h"
 
@@ -62,6 +63,43 @@ TEST(Traffic, CollectivesMayFinishAsLateAsTheyCan) {
       EXPECT_GE(counts->most_in_flight, 2) << "nothing overlapped";
     }
   }
+}
+
+/// Sweeps the allocation that fails, on the last rank, over a whole forward and a whole backward.
+template <typename Impl>
+void expect_to_outlive_every_failed_allocation(Twins<Impl> twins) {
+  twins.train(2);
+  const bool victim = world().rank() == world().size() - 1;
+  const at::Tensor x = batch(world().rank(), 0);
+  for (const bool in_backward : {false, true}) {
+    int failures = 0;
+    for (bool failed = true; failed; failures += static_cast<int>(failed)) {
+      twins.sharded->zero_grad();
+      const at::Tensor loss = in_backward ? twins.sharded_loss(0) : at::Tensor();
+      {
+        const FailingAllocator allocator(victim ? failures : -1);
+        const std::string error =
+            error_of([&] { in_backward ? loss.backward() : (void)twins.sharded(x, world().rank(), 0); });
+        failed = allocator.has_failed();
+        EXPECT_THAT(
+            error, ::testing::ContainsRegex("no memory|failed on another rank|nothing was thrown"));
+      }
+      twins.sharded->reset_iter_state();
+      failed = world().max(at::scalar_tensor(failed)).template item<bool>();
+      if (failures % 4 == 0) twins.train(1);
+    }
+    EXPECT_GT(failures, 10);
+  }
+  twins.train(2);
+}
+
+TEST(Traffic, RunningOutOfMemoryOnOneRankLeavesTheNextStepClean) {
+  expect_to_outlive_every_failed_allocation(Twins<>());
+  if (world().transport() != "c10d" || world().size() % 2 != 0) return;
+  // Several buckets, and on four ranks replicas too, so that every stage has one in flight.
+  const auto counts = std::make_shared<LateBackend::Counts>();
+  expect_to_outlive_every_failed_allocation(
+      Twins<MixedNetImpl>({}, late_mesh(world().size() / 2, counts)));
 }
 
 TEST(Traffic, SmallUnitsShareTheirCollectives) {

@@ -91,6 +91,16 @@ TEST(Training, AccumulatesWithAndWithoutSync) {
   }
 }
 
+TEST(Training, AccumulatesInTheReduceDtype) {
+  auto model = fully_shard(torch::nn::Linear(1, 3), world(),
+                           {.mixed_precision = {at::kBFloat16, at::kFloat}});
+  for (const double value : {1024, 1, 1, 0}) {  // bfloat16 would lose the ones.
+    model->set_requires_gradient_sync(value == 0);
+    model(at::full({1}, value)).sum().backward();
+  }
+  EXPECT_TRUE(model.parameters()[0].grad().allclose(at::full({1}, 1026.0), 1e-6));
+}
+
 TEST(Training, ZeroGradClearsWhatWasNotSynced) {
   Twins<> twins;
   twins.sharded->set_requires_gradient_sync(false);

@@ -23,3 +23,16 @@ def test_one_process_stands_for_a_rank_of_eight():
     options = ["--device=cpu", "--layers=2", "--rounds=1"]
     output = run(sys.executable, ROOT / "benchmarks/host_overhead.py", *options).stdout
     assert [line.split()[0] for line in output.splitlines()[-3:]] == ["floor", "c10d", "fsdp2"]
+
+
+def test_a_step_with_clipping_under_the_fake_process_group():
+    script = """
+import torch, shardkit.fsdp, shardkit.optim
+from torch.testing._internal.distributed.fake_pg import FakeStore
+torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=8)
+model = shardkit.fsdp.fully_shard(torch.nn.Linear(4, 16))
+model(torch.ones(4)).sum().backward()
+shardkit.optim.clip_grad_norm_(model.parameters(), 1.0)
+print(*model.weight.grad.to_local().shape)
+"""
+    assert run(sys.executable, "-c", script).stdout == "2 4\n"

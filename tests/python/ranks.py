@@ -128,3 +128,8 @@ def on_ranks(*sizes, transports=TRANSPORTS):
         return pytest.mark.parametrize("transport", transports)(test)
 
     return decorate
+
+
+def on_default(*sizes):
+    """`on_ranks` with one transport, for what does not depend on it."""
+    return on_ranks(*sizes, transports=("auto",))

@@ -2,7 +2,6 @@ import os
 import subprocess
 from pathlib import Path
 
-import pytest
 import torch
 from ranks import pool
 from saved_states import assert_same, train, weights, wrap
@@ -39,10 +38,9 @@ def finish(path):
 
 def test_a_run_passes_from_python_to_cpp_and_back(tmp_path):
     program = BUILD / "tests" / "engine" / "engine_tests"
-    if not program.exists():
-        pytest.skip("`make test` builds the C++ half")
+    assert program.exists(), "`make test` builds the C++ half"
     pool(3).run(begin, "shardkit", 2, tmp_path / "python")
-    tool = next(path for path in BUILD.rglob("shardkit") if path.is_file())
+    tool = BUILD / "bin" / "shardkit"
     subprocess.run(
         [tool, "run", "-n", "2", program, "--gtest_filter=Checkpoint.TakesOverFromPython"],
         env={**os.environ, "SHARDKIT_TEST_HANDOVER": str(tmp_path)},

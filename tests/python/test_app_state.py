@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import torch.distributed.checkpoint.state_dict as torch_dicts
-from ranks import on_ranks
+from ranks import on_default
 from saved_states import (
     Holder,
     Net,
@@ -36,7 +36,6 @@ from shardkit.checkpoint.stateful import Stateful
 from shardkit.fsdp import FullyShardedDataParallel as FSDP
 from shardkit.fsdp import StateDictType
 
-on = functools.partial(on_ranks, transports=("auto",))
 by_either_saver = pytest.mark.parametrize("save", [checkpoint.save, dcp.save], ids=["ours", "dcp"])
 
 
@@ -71,7 +70,7 @@ class Merged(Stateful):
 
 
 @by_either_saver
-@on(2)
+@on_default(2)
 def test_a_stateful_that_merges_flattened_optimizers(save, tmp_path):
     def make(seed):
         model = wrap(Net(seed), "shardkit")
@@ -88,7 +87,7 @@ def test_a_stateful_that_merges_flattened_optimizers(save, tmp_path):
 
 
 @pytest.mark.parametrize("form", ["merged", "by position"])
-@on(3)
+@on_default(3)
 def test_a_fresh_optimizer_reads_only_this_ranks_shards(form, tmp_path):
     def make():
         model = wrap(nn.Sequential(nn.Linear(5, 60), nn.Linear(60, 600)), "shardkit")
@@ -130,7 +129,7 @@ SCHEDULERS = [
 
 
 @by_either_saver
-@on(2)
+@on_default(2)
 def test_schedulers_go_on_where_they_were(save, tmp_path):
     def make(seed, schedule):
         model = wrap(Net(seed), "shardkit")
@@ -165,7 +164,7 @@ def test_what_dcp_leaves_out_for_being_empty_is_put_back(tmp_path):
 
 
 @by_either_saver
-@on(2)
+@on_default(2)
 def test_the_optimizers_own_state_dict(save, tmp_path):
     def own(run):
         return {key: value.state_dict() for key, value in named(run).items()}
@@ -184,7 +183,7 @@ def test_the_optimizers_own_state_dict(save, tmp_path):
         checkpoint.load(own(adamw("shardkit", 1)), checkpoint_id=tmp_path)
 
 
-@on(2)
+@on_default(2)
 def test_pytorchs_getters_with_our_load(tmp_path):
     def stock(run):
         return dict(zip(("model", "optimizer"), torch_dicts.get_state_dict(*run), strict=True))
@@ -213,7 +212,7 @@ class Counting(torch.optim.AdamW):
         super().load_state_dict(state)
 
 
-@on(3)
+@on_default(3)
 def test_an_optimizer_that_extends_its_state_dict(tmp_path):
     models = [wrap(Net(seed), "shardkit") for seed in (0, 1)]
     run, resumed = ((model, Counting(model.parameters())) for model in models)
@@ -226,7 +225,7 @@ def test_an_optimizer_that_extends_its_state_dict(tmp_path):
 
 
 @pytest.mark.parametrize("how", ["plain", "fsdp2", "shardkit"])
-@on(3)
+@on_default(3)
 def test_a_run_resumes_from_the_meta_device(how, tmp_path):
     run = trained(how)
     checkpoint.save(named(run), checkpoint_id=tmp_path)
@@ -239,7 +238,7 @@ def test_a_run_resumes_from_the_meta_device(how, tmp_path):
 
 
 @pytest.mark.parametrize("how", ["ddp", "fsdp2", "shardkit", "fsdp1"])
-@on(2)
+@on_default(2)
 def test_an_evaluation_may_come_just_before_a_save_or_a_load(how, tmp_path):
     run, resumed = trained(how), adamw(how, 1)
     with torch.no_grad():
@@ -250,7 +249,7 @@ def test_an_evaluation_may_come_just_before_a_save_or_a_load(how, tmp_path):
     assert_go_on_alike(run, resumed)
 
 
-@on(2)
+@on_default(2)
 def test_fsdp1s_recipe_with_only_the_imports_changed(tmp_path):
     def sharded(run):
         FSDP.set_state_dict_type(run[0], StateDictType.SHARDED_STATE_DICT)
@@ -265,7 +264,7 @@ def test_fsdp1s_recipe_with_only_the_imports_changed(tmp_path):
     assert_go_on_alike(run, resumed)
 
 
-@on(3)
+@on_default(3)
 def test_pipeline_stages_save_together_and_load_as_one_model(tmp_path):
     def make(seed, stages):
         model = nn.ModuleDict({str(stage): Net(seed + stage) for stage in stages})

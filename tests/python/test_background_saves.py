@@ -1,4 +1,3 @@
-import functools
 import multiprocessing
 import os
 import random
@@ -14,14 +13,12 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from ranks import Ranks, on_ranks, pool
+from ranks import Ranks, on_default, on_ranks, pool
 from saved_states import assert_same, mesh_of
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import shardkit
 from shardkit.checkpoint import Manager, async_save, read, save
-
-on = functools.partial(on_ranks, transports=("auto",))
 
 
 def sharded(value, size=100_001):
@@ -55,7 +52,7 @@ def test_staging_memory_is_reused(tmp_path):
     assert resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before < pages / 10
 
 
-@on(2)
+@on_default(2)
 def test_a_failure_reaches_the_caller_once(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(shardkit.Error, match="is a file"):
@@ -82,7 +79,7 @@ def test_saves_finish_before_exit_and_an_unheard_failure_fails_the_process(tmp_p
 
 
 @pytest.mark.parametrize("background", [False, True])
-@on(3)
+@on_default(3)
 def test_the_manager_keeps_resumes_and_stops_together(background, tmp_path):
     manager = Manager(
         tmp_path, keep_last=2, keep_best=1, metric="loss", background=background, catch_sigterm=True
@@ -120,7 +117,7 @@ class WorkersPid(torch.utils.data.IterableDataset):
         return iter(os.getpid, None)
 
 
-@on(1)
+@on_default(1)
 def test_a_loaders_workers_outlive_the_launchers_sigterm(tmp_path):
     manager = Manager(tmp_path, catch_sigterm=True)
     loader = torch.utils.data.DataLoader(
@@ -152,7 +149,7 @@ def test_a_step_whose_background_save_failed_is_saved_again_on_sigterm(tmp_path)
     assert read(manager.path(1)) == {"x": 1}
 
 
-@on(2)
+@on_default(2)
 def test_the_manager_carries_on_a_run_that_dcp_began(tmp_path):
     dcp.save({"x": sharded(5)}, checkpoint_id=tmp_path / "step-5")
     manager, state = Manager(tmp_path, keep_last=1), {"x": sharded(0)}

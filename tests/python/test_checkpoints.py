@@ -1,6 +1,5 @@
 import collections
 import fractions
-import functools
 import math
 import resource
 import signal
@@ -12,7 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from ranks import on_ranks, pool
+from ranks import on_default, pool
 from saved_states import Holder, Net, assert_same, mesh_of, train, weights, wrap
 from torch import nn
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
@@ -21,8 +20,6 @@ from torch.distributed.tensor.placement_types import _StridedShard
 import shardkit
 from shardkit.checkpoint import PerRank, async_save, load, read, save
 from shardkit.checkpoint.state_dict import get_model_state_dict
-
-on = functools.partial(on_ranks, transports=("auto",))
 
 
 def test_plain_values_keep_their_types(tmp_path):
@@ -76,7 +73,7 @@ def test_lists_and_a_statefuls_state_come_back_whole(tmp_path):
 
 
 @pytest.mark.parametrize("saver", [save, dcp.save])
-@on(2)
+@on_default(2)
 def test_modules_optimizers_and_schedulers_are_given_as_they_are(saver, tmp_path):
     def run(seed):
         model = wrap(Net(seed), "shardkit")
@@ -94,7 +91,7 @@ def test_modules_optimizers_and_schedulers_are_given_as_they_are(saver, tmp_path
     assert type(resumed["scheduler"].milestones) is collections.Counter
 
 
-@on(3)
+@on_default(3)
 def test_every_misfit_is_listed_before_anything_is_written(tmp_path):
     save({"model": wrap(Net(0), "shardkit"), "other": 1}, checkpoint_id=tmp_path)
     wider = wrap(Net(1, width=8), "shardkit")
@@ -152,7 +149,7 @@ def test_a_narrowing_load_warns_with_the_names(tmp_path):
     assert all(tensor.eq(1).all() for tensor in wanted.values())
 
 
-@on(3)
+@on_default(3)
 def test_values_that_differ_by_rank(tmp_path):
     rank = dist.get_rank()
     for value in (rank, torch.tensor([rank])):
@@ -199,7 +196,7 @@ def test_per_rank_values_on_the_same_and_other_world_sizes(tmp_path):
     assert pool(1).run(load_own, tmp_path, "not loaded") == [(0, 0)]
 
 
-@on(2)
+@on_default(2)
 def test_each_rank_gets_its_own_generator_back(tmp_path):
     generator = torch.Generator().manual_seed(dist.get_rank())
     state = {"random": PerRank(generator)}
@@ -240,7 +237,7 @@ def test_a_resharded_load_reads_little_more_than_it_needs(tmp_path):
     assert all(1 <= share <= 1.1 for share in pool(3).run(share_of_bytes_read, tmp_path))
 
 
-@on(4)
+@on_default(4)
 def test_dtensors_pass_between_any_placements(tmp_path):
     values, grid = torch.arange(77.0).view(11, 7), mesh_of(2, 2)
     choices = [
@@ -269,7 +266,7 @@ def test_dtensors_pass_between_any_placements(tmp_path):
             assert_same(wanted["0"].to_local(), place(values, placements).to_local())
 
 
-@on(2)
+@on_default(2)
 def test_a_file_too_large_on_one_rank_is_raised_on_all(tmp_path):
     def state(value):
         return {"x": distribute_tensor(torch.full((100_000,), value), mesh_of(), [Shard(0)])}
@@ -287,7 +284,7 @@ def test_a_file_too_large_on_one_rank_is_raised_on_all(tmp_path):
     assert_same(newer, state(1.0))
 
 
-@on(2)
+@on_default(2)
 def test_damage_is_named_on_every_rank(tmp_path):
     state = {"x": distribute_tensor(torch.ones(10_000), mesh_of(), [Shard(0)])}
     save(state, checkpoint_id=tmp_path)

@@ -87,6 +87,17 @@ def test_transformers_follow_one_process(name, recompute):
         assert torch.equal(ours, theirs)
 
 
+@on_ranks(2)
+def test_ranks_generate_texts_of_different_lengths():
+    twins = Twins(ARCHITECTURES["llama"], shard_layers)
+    rank = dist.get_rank()
+    ours, theirs = (
+        model.eval().generate(tokens(rank, 0), max_new_tokens=2 + 3 * rank)
+        for model in (twins.sharded, twins.plain)
+    )
+    assert torch.equal(ours, theirs)
+
+
 @pytest.mark.parametrize("name", ARCHITECTURES)
 @on_ranks(2, 3)
 def test_transformers_follow_fsdp2_in_bfloat16(name):

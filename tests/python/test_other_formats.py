@@ -1,4 +1,3 @@
-import functools
 import os
 from pathlib import Path
 
@@ -6,7 +5,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from ranks import on_ranks, pool
+from ranks import on_default, pool
 from safetensors.torch import save_file
 from saved_states import Net, assert_same, mesh_of, train, wrap
 from torch import nn
@@ -17,7 +16,6 @@ from shardkit.checkpoint import PerRank, StorageReader, convert, load, read, sav
 from shardkit.checkpoint.state_dict import get_state_dict
 from shardkit.fsdp import fully_shard
 
-on = functools.partial(on_ranks, transports=("auto",))
 SAMPLES = Path(__file__).parents[1] / "data" / "checkpoints"
 
 
@@ -34,7 +32,7 @@ def blank(value):
     )
 
 
-@on(1, 2, 3)
+@on_default(1, 2, 3)
 def test_pytorchs_checkpoints_load_on_any_number_of_ranks():
     folders = sorted(SAMPLES.glob("*/checkpoint"))
     assert len(folders) == 4
@@ -45,7 +43,7 @@ def test_pytorchs_checkpoints_load_on_any_number_of_ranks():
         assert_same(state, expected)
 
 
-@on(3)
+@on_default(3)
 def test_fsdp1s_checkpoint_fills_a_fresh_optimizer():
     folder = SAMPLES / "fsdp1-2.14"
     model = wrap(nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 3)), "shardkit")
@@ -55,7 +53,7 @@ def test_fsdp1s_checkpoint_fills_a_fresh_optimizer():
     assert_same(list(get_state_dict(model, optimizer)), [expected["model"], expected["optimizer"]])
 
 
-@on(3)
+@on_default(3)
 def test_stock_dcp_reads_ours_directly_and_converted(tmp_path):
     def run(seed):
         model = wrap(Net(seed), "fsdp2")
@@ -77,7 +75,7 @@ def test_stock_dcp_reads_ours_directly_and_converted(tmp_path):
     assert_same(state, saved)
 
 
-@on(3)
+@on_default(3)
 def test_safetensors_and_torch_save_files_are_resharded(tmp_path):
     state = {f"layer.{i}": torch.arange(35.0).view(7, 5) + i for i in range(3)}
     columns = {k: distribute_tensor(v, mesh_of(), [Shard(1)]) for k, v in state.items()}
@@ -108,7 +106,7 @@ def tiny_gpt2():
 
 
 @pytest.mark.parametrize("how", ["plain", "fsdp2", "shardkit"])
-@on(3)
+@on_default(3)
 def test_a_model_on_the_meta_device_takes_a_tied_weight_saved_under_one_name(how, tmp_path):
     published, tokens = tiny_gpt2(), torch.arange(5)[None]
     if dist.get_rank() == 0:

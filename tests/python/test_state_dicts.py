@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import torch.distributed.checkpoint.state_dict as torch_dicts
-from ranks import on_ranks, pool
+from ranks import on_default, pool
 from saved_states import (
     Holder,
     Net,
@@ -45,7 +45,6 @@ from shardkit.checkpoint.state_dict import (
 from shardkit.fsdp import FullyShardedDataParallel as FSDP
 from shardkit.fsdp import StateDictType
 
-on = functools.partial(on_ranks, transports=("auto",))
 WRAPPINGS = ("plain", "ddp", "fsdp2", "shardkit", "fsdp1")
 FROM_RANK_0 = {"full_state_dict": True, "cpu_offload": True, "broadcast_from_rank0": True}
 
@@ -67,7 +66,7 @@ def load(model, optimizer, path, options=None, loader=checkpoint.load):
     )
 
 
-@on(2)
+@on_default(2)
 def test_keys_are_the_plain_models_under_any_wrappers():
     plain = Net(0)
     names = [name for name, _ in plain.named_parameters()]
@@ -102,7 +101,7 @@ def test_the_work_grows_in_proportion_to_the_parameters():
     assert calls(300) < 10.5 * calls(30)
 
 
-@on(2)
+@on_default(2)
 def test_the_layout_is_pytorchs():
     for flat in (False, True):
         model, optimizer = adamw("fsdp2", 0)
@@ -115,7 +114,7 @@ def test_the_layout_is_pytorchs():
 
 
 @pytest.mark.parametrize("how", WRAPPINGS)
-@on(3)
+@on_default(3)
 def test_the_usual_sequence_restores_exactly_what_was_saved(how, tmp_path):
     warnings.simplefilter("error", UserWarning)
     for flat, form in itertools.product(
@@ -139,7 +138,7 @@ def test_the_usual_sequence_restores_exactly_what_was_saved(how, tmp_path):
     warnings.resetwarnings()
 
 
-@on(2)
+@on_default(2)
 def test_reading_state_takes_no_step_and_a_stateless_optimizer_round_trips(tmp_path):
     model, optimizer = adamw("shardkit", 0)
     assert get_optimizer_state_dict(model, optimizer)["state"] == {}
@@ -161,7 +160,7 @@ def test_reading_state_takes_no_step_and_a_stateless_optimizer_round_trips(tmp_p
         assert (fresh.state, fresh.param_groups[0]["lr"]) == ({}, 0.25)
 
 
-@on(2)
+@on_default(2)
 def test_a_frozen_parameters_state_comes_back_and_later_state_goes(tmp_path):
     model, optimizer = adamw("fsdp2", 0)
     save(model, optimizer, tmp_path / "before")
@@ -229,7 +228,7 @@ def test_a_models_own_load_state_dict_is_called():
         set_model_state_dict(model, {"WEIGHT": saved["weight"]})
 
 
-@on(2)
+@on_default(2)
 def test_a_state_dict_that_rank_0_alone_holds_must_be_broadcast():
     model, optimizer = adamw("shardkit", 0)
     gathered = StateDictOptions(full_state_dict=True, cpu_offload=True)
@@ -246,7 +245,7 @@ def test_a_state_dict_that_rank_0_alone_holds_must_be_broadcast():
             setter()
 
 
-@on(2)
+@on_default(2)
 def test_pytorchs_fsdp1_is_refused():
     for original in (False, True):
         model = torch.distributed.fsdp.FullyShardedDataParallel(
@@ -300,7 +299,7 @@ def test_nothing_keeps_a_model_alive_and_files_hold_no_class_of_ours(tmp_path):
     assert [reference() for reference in gone] == [None, None]
 
 
-@on(2)
+@on_default(2)
 def test_mixing_with_stock_dcp_works_or_is_refused(tmp_path):
     model, optimizer = adamw("shardkit", 0)
     train(model, optimizer, range(2))
@@ -321,7 +320,7 @@ def test_mixing_with_stock_dcp_works_or_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("how", ["fsdp2", "shardkit"])
-@on(3)
+@on_default(3)
 def test_a_full_state_dict_passes_through_rank_0_one_tensor_at_a_time(how, tmp_path):
     def layers():
         return nn.Sequential(*(nn.Linear(60, 60, bias=False) for _ in range(24)))
@@ -345,7 +344,7 @@ def test_a_full_state_dict_passes_through_rank_0_one_tensor_at_a_time(how, tmp_p
     assert_same(empty(torch.ones(60)), model(torch.ones(60)))
 
 
-@on(3)
+@on_default(3)
 def test_fsdp1s_optimizer_state_dicts():
     full, on_rank_0 = StateDictType.FULL_STATE_DICT, FullOptimStateDictConfig(rank0_only=True)
     for kind in ([full], [full, None, on_rank_0], [StateDictType.SHARDED_STATE_DICT]):

@@ -1,10 +1,6 @@
 """Unusual models and uses, against one process that trains the plain model."""
 
-import copy
-import gc
 import random
-import warnings
-import weakref
 from dataclasses import dataclass
 
 import pytest
@@ -14,39 +10,11 @@ from ranks import on_ranks
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
-from torch.optim.swa_utils import AveragedModel
 from torch.utils.checkpoint import checkpoint
-from twins import WIDTH, Block, Net, Twins, batch, loss_of, sgd, shard_blocks, whole
+from twins import WIDTH, Block, Net, Twins, batch, loss_of, shard_blocks, whole
 
 import shardkit.optim
-from shardkit.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
-
-
-def shared_mappings():
-    with open("/proc/self/maps") as maps:
-        return sum("memfd:shardkit" in line for line in maps)
-
-
-@on_ranks(2)
-def test_a_dropped_model_is_freed_at_once():
-    Twins().train(1)
-    gc.collect()
-    gc.disable()
-    try:
-        before = shared_mappings()
-        model = Net()
-        model.register_buffer("scale", torch.ones(3))
-        shard_blocks(model)
-        register_fsdp_forward_method(model, "extra_repr")
-        loss = loss_of(model(batch(0, 0)))
-        loss.backward()
-        everything = [*model.modules(), *model.parameters(), *model.buffers()]
-        references = [weakref.ref(thing) for thing in everything]
-        del model, everything, loss
-        assert [reference() for reference in references if reference() is not None] == []
-        assert shared_mappings() == before
-    finally:
-        gc.enable()
+from shardkit.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method, summary
 
 
 class OddBlock(Block):
@@ -114,13 +82,6 @@ def test_ranks_skip_repeat_and_reorder_units():
         return x
 
     Twins(lambda: Net(route)).train(12)
-
-
-@on_ranks(2)
-def test_skipping_a_unit_with_no_root_above_it_is_an_error():
-    first, second = fully_shard(Block()), fully_shard(nn.Linear(WIDTH, 2))
-    with pytest.raises(RuntimeError, match=r'out of step.*"Block".*"Linear"'):
-        (second if dist.get_rank() else first)(batch(0, 0))
 
 
 @on_ranks(2)
@@ -308,61 +269,6 @@ def test_retain_graph_create_graph_and_autograd_grad():
     twins.train(run=only_one)
 
 
-class ExpectedError(Exception):
-    pass
-
-
-def throw(*_):
-    raise ExpectedError
-
-
-@on_ranks(3)
-def test_the_step_after_an_exception_is_clean():
-    def route(net, x, rank, step):
-        for index, block in enumerate(net.blocks):
-            x = block(x)
-            if index == rank and step == 100:
-                throw()
-            if index == rank and step == 101:
-                x.register_hook(throw)
-        return x
-
-    twins = Twins(lambda: Net(route))
-
-    def run(step):
-        twins.sharded.set_requires_gradient_sync(step < 2)
-        twins.sharded_loss(7).backward()
-        with pytest.raises(ExpectedError):
-            twins.sharded_loss(100 + step % 2).backward()
-        assert all(isinstance(p, DTensor) for p in twins.sharded.parameters())
-        twins.sharded.zero_grad(set_to_none=step % 2 == 0)
-        twins.sharded.set_requires_gradient_sync(True)
-        twins.backward(step)
-
-    twins.train(4, run)
-
-
-@on_ranks(3)
-def test_deepcopy_and_averaged_model():
-    def make():
-        net = Net()
-        net.blocks[1].up.weight = net.blocks[0].up.weight
-        return net
-
-    twins = Twins(make)
-    twins.train(1)
-    copies, averages = Twins(), Twins()
-    copies.plain, copies.sharded = copy.deepcopy(twins.plain), copy.deepcopy(twins.sharded)
-    averages.plain, averages.sharded = AveragedModel(twins.plain), AveragedModel(twins.sharded)
-    for _ in range(2):
-        twins.train(1)
-        averages.plain.update_parameters(twins.plain)
-        averages.sharded.update_parameters(twins.sharded)
-    copies.train()
-    twins.assert_same()
-    torch.testing.assert_close(averages.sharded(batch(0, 0)), averages.plain(batch(0, 0)))
-
-
 @on_ranks(2)
 def test_modules_and_methods_called_directly():
     class Methods(Net):
@@ -404,27 +310,6 @@ def test_the_optimizer_steps_inside_backward():
     twins.assert_same()
 
 
-@pytest.mark.parametrize("how", ["to_empty", "assign", "assign whole", "double"])
-@on_ranks(3)
-def test_replaced_parameters(how):
-    twins = Twins()
-    twins.train(1)
-    twins.sharded.zero_grad()
-    torch.manual_seed(5)
-    twins.plain = Net()
-    values = twins.plain.state_dict()
-    if how == "assign":
-        values = shard_blocks(copy.deepcopy(twins.plain)).state_dict()
-    if how == "to_empty":
-        twins.sharded.to_empty(device="cpu")
-        twins.sharded.head.to_empty(device="cpu")
-    if how == "double":
-        twins.plain.double(), twins.sharded.double()
-        twins.loss = lambda model, rank, step: loss_of(model(batch(rank, step).double()))
-    twins.sharded.load_state_dict(values, assign="assign" in how)
-    twins.train()
-
-
 @on_ranks(4)
 def test_ranks_seeded_differently():
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
@@ -454,78 +339,40 @@ def test_clipping_sharded_and_plain_parameters_together(order):
     twins.train(run=run)
 
 
-@on_ranks(2)
-def test_a_buffer_left_unset_after_meta_construction():
-    with torch.device("meta"):
-        model = Net()
-        for name in ("forgotten", "filled", "assigned"):
-            model.blocks[1].up.register_buffer(name, torch.ones(3), persistent=False)
-    shard_blocks(model)
-    with pytest.raises(RuntimeError, match="still on the meta device"):
-        model(batch(0, 0))
-    model.to_empty(device="cpu")
-    torch.manual_seed(0)
-    model.load_state_dict(Net().state_dict())
-    model.blocks[1].up.filled.fill_(1)
-    model.blocks[1].up.assigned = torch.ones(3)
-    with pytest.warns(UserWarning, match="buffer 'up.forgotten' of Linear was built on the meta"):
-        model(batch(0, 0))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        twins = Twins()
-        twins.sharded = model
-        twins.train()
-
-
-@on_ranks(2)
-def test_a_write_inside_forward_is_reported():
-    model = fully_shard(nn.Embedding(5, 4, max_norm=0.1))
-    before = whole(model.weight)
-    with pytest.warns(UserWarning, match='wrote to "weight"'):
-        assert model(torch.tensor([1, 4])).norm(dim=1).max() < 0.11
-    assert torch.equal(whole(model.weight), before)
-
-
-@on_ranks(2)
-def test_a_step_between_forward_and_backward_is_an_error():
-    model = shard_blocks(Net())
-    optimizer = sgd(model)
-    loss_of(model(batch(0, 0))).backward()
-    loss = loss_of(model(batch(0, 0)))
-    optimizer.step()
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        loss.backward()
-
-
 @on_ranks(3)
-def test_models_that_differ():
-    model = nn.Linear(2, 3 + (dist.get_rank() == 2))
-    with pytest.raises(RuntimeError, match=r'rank 0 has "weight" float32 \[3, 2\] where rank 2'):
-        fully_shard(model)
-    assert type(model.weight) is nn.Parameter
+def test_gradients_that_torch_keeps_lazy():
+    """That of `conj` is a flag on a view, and that of `sgn` has no memory."""
 
+    class Lazy(Block):
+        def __init__(self):
+            super().__init__()
+            self.turn = nn.Parameter(torch.randn(WIDTH, dtype=torch.complex64))
+            self.sign = nn.Parameter(torch.randn(WIDTH))
 
-@on_ranks(2)
-def test_a_write_to_a_shard_inside_forward_is_refused():
-    def route(net, x, rank, step):
-        if step == 9:
-            with torch.no_grad():
-                net.blocks[1].up.weight.mul_(1)
-        return net.blocks[1](x)
-
-    twins = Twins(lambda: Net(route))
-    twins.train(1)
-    with pytest.raises(RuntimeError, match=r'"up.weight" of unit "blocks.1" was written to inside'):
-        twins.sharded_loss(9)
-    twins.train(2)
-
-
-@on_ranks(2)
-def test_a_weight_given_other_memory_in_forward_still_trains():
-    class Repacking(Block):
         def forward(self, x):
-            self.up.weight.data = self.up.weight.data.clone()
-            return super().forward(x)
+            return (super().forward(x) * (1 + 2j) * self.turn.conj()).real * self.sign.sgn() / 4
 
-    with pytest.warns(UserWarning, match=r'wrote to "up.weight"'):
-        Twins(lambda: Net(block=Repacking)).train()
+    twins = Twins(lambda: Net(block=Lazy))
+    twins.backward(0)
+    for ours, theirs in zip(twins.sharded.parameters(), twins.plain.parameters(), strict=True):
+        expected = torch.zeros_like(theirs) if theirs.grad._is_zerotensor() else theirs.grad
+        rows = [*expected.chunk(3), expected[:0]][dist.get_rank()]
+        torch.testing.assert_close(ours.grad.to_local(), rows)
+
+
+class Shift(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.shift = nn.Parameter(torch.rand(WIDTH))
+
+    def forward(self, x):
+        return x + self.shift
+
+
+@on_ranks(2)
+def test_a_unit_whose_backward_needs_no_weights():
+    twins = Twins(lambda: Net(block=Shift))
+    for block in twins.sharded.blocks:
+        block.set_unshard_in_backward(False)
+    twins.train()
+    assert [unit.gathers for unit in summary(twins.sharded)[1:]] == [3, 3, 3]

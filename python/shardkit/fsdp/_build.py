@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import Shard
 
-from .. import _C, _mesh
+from .. import _C, _mesh, _torch_private
 from ._face import Face, face_of
 from ._state import STATE, Guard, UnitOptions, UnitState, state_of
 
@@ -40,7 +40,7 @@ class Survey:
             return self._uses_params[id(module)]
         self._uses_params[id(module)] = uses_params = False
         self.modules.append((prefix, module))
-        for name, param in module._parameters.items():
+        for name, param in _torch_private.parameters_of(module).items():
             if param is not None and id(param) in self._ignored_ids:
                 self.ignored.append(param)
             elif param is not None:
@@ -56,6 +56,15 @@ class Survey:
             self.guarded.append(module)
         self._uses_params[id(module)] = uses_params
         return uses_params
+
+
+def _refuse_subclass(param: nn.Parameter) -> None:
+    local = _torch_private.local_of(param)
+    if not _torch_private.is_ordinary_tensor(local):
+        raise TypeError(
+            f"it is a {type(local).__name__}, and only ordinary tensors and DTensors can be "
+            "sharded; list it in ignored_params"
+        )
 
 
 def _shard_dim(param: nn.Parameter, options: UnitOptions) -> int:
@@ -97,6 +106,7 @@ def _make_faces(survey: Survey, options: UnitOptions, mesh: _C.Mesh) -> list[Fac
                 problem = f'"{found.name}" is tied to a weight on another mesh'
             continue
         try:
+            _refuse_subclass(param)
             dim = _shard_dim(param, options)
             plans[key] = layout.spec_for(param, dim), dim
         except (TypeError, ValueError, RuntimeError) as error:
@@ -118,7 +128,7 @@ def _make_faces(survey: Survey, options: UnitOptions, mesh: _C.Mesh) -> list[Fac
 def _move_buffers(module: nn.Module, device: torch.device) -> None:
     for name, buffer in module.named_buffers(recurse=False):
         if not buffer.is_meta and buffer.device != device:
-            module._buffers[name] = buffer.to(device)
+            _torch_private.buffers_of(module)[name] = buffer.to(device)
 
 
 def build_unit(

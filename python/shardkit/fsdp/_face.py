@@ -95,7 +95,7 @@ class Face:
 
     @hide_from_compiler
     def like_leaf(self, local: torch.Tensor) -> DTensor:
-        return _torch_private.make_dtensor(local, self.leaf._spec)  # type: ignore[attr-defined]
+        return _torch_private.make_dtensor(local, _torch_private.spec_of(self.leaf))
 
     @hide_from_compiler
     def make_whole(self, blank: torch.Tensor) -> nn.Parameter:
@@ -124,7 +124,7 @@ class Face:
         replacement = None
         for reference, name in list(self.places):
             module = reference()
-            found = None if module is None else module._parameters.get(name)
+            found = None if module is None else _torch_private.parameters_of(module).get(name)
             # A compiled graph puts back what it found in the module, which may be the whole.
             if found is expected or (found is not None and found is self.whole):
                 continue
@@ -149,21 +149,22 @@ class Face:
         lender.install(module, name)
 
     def _as_leaf(self, found: nn.Parameter, name: str) -> nn.Parameter:
-        if self.is_uncut(found):
-            # In place, since an optimizer may hold it already.
+        if isinstance(found, DTensor) and self.is_uncut(found):
+            # In place, since an optimizer may hold it already. A plain tensor cannot be cut so.
             torch.utils.swap_tensors(found, _parameter(self.cut(found), like=found))  # type: ignore[no-untyped-call]
         spec = self._spec_as(found.dtype)
         if not (
             isinstance(found, DTensor) and found.shape == spec.shape and _lie_alike(found, spec)
         ):
             raise ValueError(
-                f"{name!r} was replaced by a tensor of shape {list(found.shape)}, but must be "
-                f"{list(spec.shape)}, either whole or placed as {spec.placements}"
+                f"{name!r} was replaced by a {type(found).__name__} of {list(found.shape)}, but "
+                f"must be a DTensor of {list(spec.shape)} placed as {spec.placements}; use "
+                "distribute_tensor, or give whole tensors to the sharded model's load_state_dict"
             )
         return found
 
     def _spec_as(self, dtype: torch.dtype) -> Spec:
-        spec: Spec = self.leaf._spec  # type: ignore[attr-defined]
+        spec = _torch_private.spec_of(self.leaf)
         return _torch_private.make_spec(spec.mesh, spec.placements, spec.shape, dtype)
 
     def _set_leaf(self, leaf: nn.Parameter) -> None:

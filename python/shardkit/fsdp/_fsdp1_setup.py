@@ -173,7 +173,7 @@ class Setup:
         for name, meta in before.items():
             if meta in self._tied:
                 if self._tied[meta] is None:
-                    self._tied[meta] = module._parameters[name]
+                    self._tied[meta] = _torch_private.parameters_of(module)[name]
                 setattr(module, name, self._tied[meta])
 
     @torch.no_grad()
@@ -190,4 +190,4 @@ class Setup:
         for name, buffer in module.named_buffers(recurse=False):
             if dtype is not None and buffer.is_floating_point():
                 self.buffer_dtypes[prefix + name] = buffer.dtype
-                module._buffers[name] = buffer.to(dtype)
+                _torch_private.buffers_of(module)[name] = buffer.to(dtype)

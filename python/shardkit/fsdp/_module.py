@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from .. import _C
-from .._torch_private import traced_only_inline
+from .._torch_private import CHECKPOINT_WRAPPED, traced_only_inline
 from ._build import build_unit
 from ._face import face_of
 from ._state import STATE, UnitState, state_of, states_in
@@ -104,10 +104,13 @@ class FSDPModule(_Base):  # type: ignore[misc, valid-type]
     def set_unshard_in_backward(self, unshard_in_backward: bool) -> None:
         self._shardkit_state.unit.gather_in_backward = unshard_in_backward
 
-    # What these ask for holds without them.
-
     def reset_iter_state(self) -> None:
-        """The step after an exception is clean as it is."""
+        """After an exception in backward, other ranks may be waiting for this one. The model's next
+        call serves them; call this first if a collective of your own, or a save, comes before."""
+        for unit in self._units(recurse=True):
+            unit.recover()
+
+    # What these ask for holds without them.
 
     def set_is_last_backward(self, is_last_backward: bool) -> None:
         """Every backward ends with its reductions complete."""
@@ -176,10 +179,12 @@ class FSDPModule(_Base):  # type: ignore[misc, valid-type]
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         """Whole tensors load as well as DTensors; each rank takes its part."""
         self.reshard()
-        for key, param in self.named_parameters(prefix[:-1], remove_duplicate=False):
+        for name, param in self.named_parameters(remove_duplicate=False):
             face = face_of(param)
-            if face is not None and face.is_uncut(state_dict.get(key)):
-                state_dict[key] = face.cut(state_dict[key])
+            # A checkpoint wrapper puts its name into the keys only when its own turn comes.
+            for key in {prefix + name, prefix + name.replace(f"{CHECKPOINT_WRAPPED}.", "")}:
+                if face is not None and face.is_uncut(state_dict.get(key)):
+                    state_dict[key] = face.cut(state_dict[key])
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:

@@ -1,24 +1,17 @@
 """Shows whole parameters, in their own dtype, in place of the shards."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from .. import _C, _mesh, _torch_private
+from .. import _C
+from .._mesh import full_tensor
+from .._torch_private import FSDP1_WRAPPED
 from ._face import Face
-from ._state import UnitState
-
-
-def full_tensor(tensor: torch.Tensor) -> torch.Tensor:
-    """A copy. Every rank must call it."""
-    if not isinstance(tensor, DTensor):
-        return tensor
-    local = _torch_private.local_of(tensor).detach()
-    moved = local.to(_mesh.device_of(tensor.device_mesh), copy=True)
-    return _torch_private.make_dtensor(moved, _torch_private.spec_of(tensor)).full_tensor()
+from ._state import UnitState, state_of
 
 
 def _write_back(face: Face, shard: torch.Tensor, full: torch.Tensor) -> None:
@@ -41,8 +34,7 @@ def summon(
 
     try:
         for face in faces:
-            if any(m()._parameters.get(n) is not face.leaf for m, n in face.places if m()):  # type: ignore[union-attr]
-                face.follow_replacement(face.leaf)
+            face.follow_replacement(face.leaf)
             full = nn.Parameter(gather(face.leaf), face.leaf.requires_grad)
             if with_grads and face.leaf.grad is not None:
                 full.grad = gather(face.leaf.grad)
@@ -60,3 +52,14 @@ def summon(
                 _write_back(face, face.leaf, shown.detach())
                 if shown.grad is not None and face.leaf.grad is not None:
                     _write_back(face, face.leaf.grad, shown.grad)
+
+
+def apply_to_wholes(module: nn.Module, function: Callable[[nn.Module], None]) -> None:
+    """As ``module.apply``, with only the units around the module at hand gathered."""
+    state = state_of(module)
+    states = [] if state is None else [state, *state.lenders]
+    with summon(states, writeback=True, rank0_only=False, to_cpu=False, with_grads=False):
+        module = vars(module).get(FSDP1_WRAPPED, module)
+        for child in module.children():
+            apply_to_wholes(child, function)
+        function(module)

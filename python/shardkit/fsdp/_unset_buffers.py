@@ -33,7 +33,7 @@ class UnsetBuffers:
 
     def watch(self, module: nn.Module, prefix: str) -> None:
         for name in sorted(_torch_private.non_persistent_buffers(module)):
-            buffer = module._buffers.get(name)
+            buffer = _torch_private.buffers_of(module).get(name)
             if buffer is not None and buffer.is_meta:
                 self.watched.append(_Watched(weakref.ref(module), name, prefix + name))
 

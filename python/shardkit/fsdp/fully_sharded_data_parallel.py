@@ -23,10 +23,11 @@ from torch.distributed.fsdp import (
 )
 
 from .. import _mesh, _torch_private, optim
+from .._mesh import full_tensor
 from ..checkpoint import _fsdp1
 from ._fsdp1_setup import Arguments, Setup
 from ._state import STATE, UnitState, states_in
-from ._summon import full_tensor, summon
+from ._summon import apply_to_wholes, summon
 
 __all__ = [
     "BackwardPrefetch",
@@ -196,8 +197,7 @@ class FullyShardedDataParallel(nn.Module):
 
     def apply(self, fn: Callable[[nn.Module], None]) -> "FullyShardedDataParallel":
         """``fn`` sees whole parameters, and what it writes is kept."""
-        with self.summon_full_params(self):
-            self._fsdp_wrapped_module.apply(fn)
+        apply_to_wholes(self._fsdp_wrapped_module, fn)
         return self
 
     @staticmethod

@@ -37,10 +37,12 @@ class C10dTransport final : public Transport, public std::enable_shared_from_thi
 
   void send_gathers() override {
     if (!filling_) return;
-    filling_->start(*within_replica_);
+    send(*filling_, filling_reads_host_);
     filling_.reset();
-    if (std::exchange(filling_reads_host_, false)) uploads_ = tensor::mark_stream(device());
+    filling_reads_host_ = false;
   }
+
+  void send_reductions() override { reducer_.send_if_full(); }
 
   void settle() override {
     reducer_.settle();
@@ -54,6 +56,11 @@ class C10dTransport final : public Transport, public std::enable_shared_from_thi
   [[nodiscard]] at::Device device() const { return connection_.device; }
   [[nodiscard]] Collectives& across_replicas() const { return *across_replicas_; }
   [[nodiscard]] Reducer& reducer() { return reducer_; }
+
+  void send(GatherBucket& bucket, bool reads_host) {
+    bucket.start(*within_replica_);
+    if (reads_host) uploads_ = tensor::mark_stream(device());
+  }
 
   /// The bucket that `send_gathers` will send.
   std::shared_ptr<GatherBucket> filling(const std::shared_ptr<tensor::Pool>& pool,
@@ -137,18 +144,11 @@ class C10dBank final : public Bank {
 
   std::unique_ptr<Gather> start_gather(GatherFor purpose) override {
     // Whether slices are kept follows from the ops alone, so all ranks take the same branch.
-    const std::shared_ptr<RowSets> kept = std::exchange(kept_, nullptr);
-    if (purpose == GatherFor::kBackward && kept) return gather_from_neighbours(*kept);
-    const bool keep = purpose == GatherFor::kForward && keep_across_ > 0;
-    if (keep) transport_->send_gathers();  // Slices are cut from a bucket of this unit alone.
+    if (purpose == GatherFor::kBackward && kept_) return gather_from_neighbours();
+    if (purpose == GatherFor::kForward && keep_across_ > 0) return gather_and_keep_slices();
+    kept_.reset();
     const std::shared_ptr<GatherBucket> bucket = transport_->filling(origin_.pool, home_);
-    const size_t unit = bucket->add(origin_.specs, shards_);
-    if (keep) {
-      transport_->send_gathers();
-      kept_ = std::make_shared<RowSets>();
-      bucket->keep_slices(keep_across_, kept_);
-    }
-    return std::make_unique<BucketedGather>(bucket, unit);
+    return std::make_unique<BucketedGather>(bucket, bucket->add(origin_.specs, shards_));
   }
 
   void start_reduce(Reduction reduction) override {
@@ -158,12 +158,28 @@ class C10dBank final : public Bank {
   void drop_held_back(size_t param) override { origin_.held_back->erase(param); }
 
  private:
-  std::unique_ptr<Gather> gather_from_neighbours(const RowSets& slices) {
+  /// Slices are cut from a bucket of this unit alone.
+  std::shared_ptr<GatherBucket> own_bucket() const {
     auto bucket =
         std::make_shared<GatherBucket>(transport_->position(), transport_->device(), origin_.pool);
-    const size_t unit = bucket->add(origin_.specs, shards_);
-    bucket->start_from_slices(transport_->neighbours(keep_across_), keep_across_, slices);
-    return std::make_unique<BucketedGather>(std::move(bucket), unit);
+    bucket->add(origin_.specs, shards_);
+    return bucket;
+  }
+
+  std::unique_ptr<Gather> gather_and_keep_slices() {
+    transport_->send_gathers();
+    const std::shared_ptr<GatherBucket> bucket = own_bucket();
+    transport_->send(*bucket, /*reads_host=*/home_ != transport_->device());
+    kept_ = std::make_shared<RowSets>();
+    bucket->keep_slices(keep_across_, kept_);
+    return std::make_unique<BucketedGather>(bucket, 0);
+  }
+
+  std::unique_ptr<Gather> gather_from_neighbours() {
+    const std::shared_ptr<GatherBucket> bucket = own_bucket();
+    bucket->start_from_slices(transport_->neighbours(keep_across_), keep_across_, *kept_);
+    kept_.reset();
+    return std::make_unique<BucketedGather>(bucket, 0);
   }
 
   at::Device home_;

@@ -14,7 +14,7 @@ struct MeshState;
 }
 
 enum class TransportKind : uint8_t {
-  kAuto,  ///< What SHARDKIT_TRANSPORT says; or else shared memory where all ranks can share it.
+  kAuto,  ///< What SHARDKIT_TRANSPORT says; or else, on CPUs, shared memory within each host.
   kSharedMemory,
   kC10d,
 };

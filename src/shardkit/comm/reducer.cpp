@@ -48,6 +48,9 @@ void Reducer::add(const Origin& origin, Reduction reduction) {
     filling_bytes_ +=
         position_.shards * spec.split.row_size() * c10::elementSize(spec.reduce_dtype);
   }
+}
+
+void Reducer::send_if_full() {
   if (filling_bytes_ >= kBucketBytes) send_filling();
 }
 
@@ -66,12 +69,15 @@ void Reducer::forget_targets() {
 
 void Reducer::send_filling() {
   if (filling_.empty()) return;
-  advance();
+  // Only once for these buckets, though sending them may have to be tried again.
+  if (!advanced_) advance();
+  advanced_ = true;
   for (; !filling_.empty(); filling_.pop_front()) {
     scatter(filling_.front());
     scattering_.push_back(std::move(filling_.front()));
   }
   filling_bytes_ = 0;
+  advanced_ = false;
 }
 
 void Reducer::scatter(Bucket& bucket) {
@@ -103,7 +109,7 @@ at::Tensor Reducer::rows_for(Entry& entry, at::ScalarType dtype) const {
   const at::Tensor& whole = entry.item.whole;
   const std::array<int64_t, 2> shape = {position_.shards, entry.split().row_size()};
   if (whole.defined() && whole.is_contiguous() && whole.scalar_type() == dtype &&
-      whole.numel() == shape[0] * shape[1] && !whole.is_conj() && !whole.is_neg()) {
+      whole.numel() == shape[0] * shape[1]) {
     return whole.view(shape);
   }
   at::Tensor rows = entry.origin.pool->empty(shape, dtype, device_);
@@ -123,7 +129,7 @@ void Reducer::advance() {
     crossing_.front().arrived();
     std::vector<Addends> sums;
     for (const Entry& entry : crossing_.front().entries) sums.push_back({{entry.sum}});
-    finish(std::move(crossing_.front()), sums);
+    finish(crossing_.front(), sums);
   }
   for (; !scattering_.empty(); scattering_.pop_front()) take_sums(scattering_.front());
 }
@@ -138,12 +144,10 @@ void Reducer::take_sums(Bucket& bucket) {
           tensor::reinterpret(term, bucket.dtype, {entry.numel}, {1}, entry.offset));
     }
   }
-  bucket.scattered = nullptr;
-  position_.replicas == 1 ? finish(std::move(bucket), sums)
-                          : start_crossing(std::move(bucket), sums);
+  position_.replicas == 1 ? finish(bucket, sums) : start_crossing(bucket, sums);
 }
 
-void Reducer::start_crossing(Bucket bucket, const std::vector<Addends>& sums) {
+void Reducer::start_crossing(Bucket& bucket, const std::vector<Addends>& sums) {
   int64_t size = 0;
   for (const Entry& entry : bucket.entries) size += entry.numel;
   const at::Tensor total = bucket.entries.front().origin.pool->empty({size}, bucket.dtype, device_);
@@ -160,23 +164,23 @@ void Reducer::start_crossing(Bucket bucket, const std::vector<Addends>& sums) {
   }
   if (!bucket.across_replicas) return;
   bucket.arrived = size > 0 ? across_.all_reduce(total) : [] {};
+  bucket.scattered = nullptr;
   crossing_.push_back(std::move(bucket));
 }
 
-void Reducer::finish(Bucket bucket, const std::vector<Addends>& sums) {
+void Reducer::finish(const Bucket& bucket, const std::vector<Addends>& sums) {
   std::vector<Entry> offloaded;
   for (size_t i = 0; i < sums.size(); ++i) {
-    Entry& entry = bucket.entries[i];
-    const at::Tensor& target = entry.item.target;
-    if (!target.defined()) continue;
-    if (target.is_cpu() == device_.is_cpu()) {
-      add_up(sums[i], target, entry.item.accumulate);
+    const Reduction::Item& item = bucket.entries[i].item;
+    if (!item.target.defined()) continue;
+    if (item.target.is_cpu() == device_.is_cpu()) {
+      add_up(sums[i], item.target, item.accumulate);
       continue;
     }
+    Entry& entry = offloaded.emplace_back(bucket.entries[i]);
     entry.sum = at::empty({entry.numel}, at::dtype(bucket.dtype).pinned_memory(true));
     entry.sum.copy_(sums[i].terms.at(0), /*non_blocking=*/true);
     entry.scale = sums[i].scale;
-    offloaded.push_back(std::move(entry));
   }
   if (offloaded.empty()) return;
   // The host must not read the pinned copies before the stream has written them.

@@ -36,6 +36,7 @@ class Reducer {
       : position_(position), device_(device), within_(within_replica), across_(across_replicas) {}
 
   void add(const Origin& origin, Reduction reduction);
+  void send_if_full();
   void settle();
   void forget_targets();
 
@@ -65,14 +66,15 @@ class Reducer {
   [[nodiscard]] at::Tensor rows_for(Entry& entry, at::ScalarType dtype) const;
   void advance();
   void take_sums(Bucket& bucket);
-  void start_crossing(Bucket bucket, const std::vector<Addends>& sums);
-  void finish(Bucket bucket, const std::vector<Addends>& sums);
+  void start_crossing(Bucket& bucket, const std::vector<Addends>& sums);
+  void finish(const Bucket& bucket, const std::vector<Addends>& sums);
 
   Position position_;
   at::Device device_;
   ShardCollectives& within_;
   Collectives& across_;
   int64_t filling_bytes_ = 0;
+  bool advanced_ = false;
   std::deque<Bucket> filling_;
   std::deque<Bucket> scattering_;
   std::deque<Bucket> crossing_;

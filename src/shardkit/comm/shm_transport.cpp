@@ -60,6 +60,7 @@ class ShmBank final : public Bank {
   ShmBank(BankSpec spec, std::shared_ptr<ShmTransport> transport, std::shared_ptr<ShmRing> ring,
           std::shared_ptr<tensor::Pool> pool)
       : params_(std::move(spec.params)),
+        shards_(params_.size()),
         position_(transport->position),
         transport_(std::move(transport)),
         ring_(std::move(ring)),
@@ -79,12 +80,13 @@ class ShmBank final : public Bank {
   }
 
   at::Tensor hold(size_t param, const at::Tensor& values) override {
+    at::Tensor& shard = shards_[param];
+    if (shard.defined() && values.is_set_to(shard)) return shard;
+    if (shard.defined() && shard.storage().use_count() > 1) move_out(shard);
     std::byte* place = shared_.get() + shard_offset(param, position_.replica());
-    at::Tensor shard =
-        tensor::over(tensor::borrow(place, shared_),
-                     params_[param].split.box(position_.shard()).sizes, params_[param].dtype);
-    if (values.const_data_ptr() != place) shard.copy_(values);
-    return shard;
+    shard = tensor::over(tensor::borrow(place, shared_),
+                         params_[param].split.box(position_.shard()).sizes, params_[param].dtype);
+    return shard.copy_(values);
   }
 
   void copy_first_replica() override {
@@ -143,6 +145,15 @@ class ShmBank final : public Bank {
   }
 
  private:
+  /// The user still holds a shard that was replaced, in a state dict say, so it gets private
+  /// memory.
+  void move_out(const at::Tensor& shard) const {
+    // The mapping stays, for arrays that were made from the tensor and point into it.
+    const auto owners =
+        std::make_shared<std::pair<at::Tensor, std::shared_ptr<std::byte>>>(shard.clone(), shared_);
+    tensor::refill(shard, tensor::borrow(owners->first.mutable_data_ptr(), owners));
+  }
+
   [[nodiscard]] int64_t row_bytes(size_t param) const {
     return params_[param].split.row_size() * c10::elementSize(params_[param].dtype);
   }
@@ -163,6 +174,7 @@ class ShmBank final : public Bank {
   }
 
   std::vector<ParamSpec> params_;
+  std::vector<at::Tensor> shards_;
   Position position_;
   std::shared_ptr<ShmTransport> transport_;
   std::shared_ptr<ShmRing> ring_;

@@ -61,7 +61,7 @@ class Gather {
 struct Reduction {
   struct Item {
     size_t param = 0;
-    at::Tensor whole;   ///< This rank's gradient. Undefined stands for zeros.
+    at::Tensor whole;   ///< This rank's gradient, with no lazy flags. Undefined stands for zeros.
     at::Tensor target;  ///< Contiguous and like the shard. If undefined, the sum is dropped.
     bool accumulate = false;
   };
@@ -79,7 +79,8 @@ class Bank {
   virtual ~Bank() = default;
 
   /// Makes `values` a parameter's shard, and returns the tensor that is to be used for it from now
-  /// on. It copies if the transport needs the shard elsewhere.
+  /// on. It copies if the transport needs the shard elsewhere. The shard that it replaces keeps its
+  /// values.
   virtual at::Tensor hold(size_t param, const at::Tensor& values) = 0;
   /// Gives all replicas the first one's shards.
   virtual void copy_first_replica() = 0;
@@ -89,13 +90,17 @@ class Bank {
   /// The memory of the last gather is no longer in use.
   virtual void released() {}
 
-  /// The targets are ready after `Transport::settle`.
+  /// The reduction may wait for others until `Transport::send_reductions`. The targets are ready
+  /// after `Transport::settle`.
   virtual void start_reduce(Reduction reduction) = 0;
   /// Forgets a sum that a reduction kept back.
   virtual void drop_held_back(size_t /*param*/) {}
 };
 
 /// Moves parameters and gradients between the ranks of a mesh. One thread uses it at a time.
+///
+/// A call, here or on a bank, that throws anything but an Error has run out of memory on this rank
+/// alone. It can be made again, and then sends just what the other ranks expect.
 class Transport {
  public:
   virtual ~Transport() = default;
@@ -113,6 +118,8 @@ class Transport {
 
   /// Sends the gathers that have been started, together. They can be taken only after it.
   virtual void send_gathers() {}
+  /// Sends the reductions that have been started, if they fill a bucket.
+  virtual void send_reductions() {}
   /// Completes the reductions that have been started.
   virtual void settle() = 0;
   /// The reductions in flight will not touch their targets. It does not communicate.

@@ -55,8 +55,7 @@ void Engine::open(Traffic::Opening opening) {
 }
 
 void Engine::open_forward(Unit& root, comm::GatherFor purpose) {
-  if (phase_ == Phase::kBackward) abandon_backward();
-  close_failed_pass();
+  recover();
   const bool for_user = purpose == comm::GatherFor::kUser;
   const auto groups = for_user ? root.groups() : root.groups_in_tree();
   open({.operation = concat(for_user ? "unshard" : "forward", " of unit ", quote(root.name()), " #",
@@ -75,9 +74,15 @@ void Engine::open_forward(Unit& root, comm::GatherFor purpose) {
 }
 
 void Engine::close_forward() {
+  try {
+    if (!traffic_->is_over()) traffic_->close({});
+  } catch (...) {
+    traffic_->abandon();
+    phase_ = Phase::kFailed;
+    throw;
+  }
+  traffic_.reset();
   phase_ = Phase::kIdle;
-  const std::unique_ptr<Traffic> traffic = std::move(traffic_);
-  if (!traffic->is_derailed()) traffic->close({});
 }
 
 void Engine::review_forward(Unit& root) {
@@ -242,6 +247,12 @@ void Engine::unwind(const std::shared_ptr<Call>& call) noexcept {
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
     // The first exception says more. A broken channel will report itself at its next use.
   }
+}
+
+void Engine::recover() {
+  const std::scoped_lock lock(mutex_);
+  if (phase_ == Phase::kBackward && !autograd_is_running()) abandon_backward();
+  close_failed_pass();
 }
 
 void Engine::unshard(Unit& unit) {

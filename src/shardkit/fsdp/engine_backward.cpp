@@ -167,9 +167,10 @@ void Engine::abandon_backward() {
 
 void Engine::close_failed_pass() {
   if (phase_ != Phase::kFailed) return;
+  // If it runs out of memory, the pass stays for the next call to close.
+  if (!traffic_->is_over()) traffic_->close({true});
+  traffic_.reset();
   phase_ = Phase::kIdle;
-  const std::unique_ptr<Traffic> traffic = std::move(traffic_);
-  if (!traffic->is_derailed()) traffic->close({true});
 }
 
 }  // namespace shardkit::fsdp

@@ -2,9 +2,11 @@
 
 #include <torch/nn/pimpl.h>
 
+#include <array>
 #include <concepts>
 #include <functional>
 #include <memory>
+#include <tuple>
 #include <type_traits>
 #include <utility>
 #include <vector>
@@ -28,34 +30,66 @@ class Invoker : public ShardedModuleBase {
   /// Calls `function(module(), args...)` as forward is called: `invoke(&GptImpl::encode, tokens)`.
   template <typename Function, typename... Args>
   auto invoke(Function&& function, Args&&... args) {
+    return invoke_indexed(std::index_sequence_for<Args...>(), function,
+                          std::forward<Args>(args)...);
+  }
+
+ private:
+  /// Whether argument `kAt` holds tensors, and `Function` needs the caller's own, as it does if it
+  /// takes a reference that is not const.
+  template <size_t kAt, typename Function, typename... Args, size_t... kAll>
+  static constexpr bool is_written_to(std::index_sequence<kAll...> /*all*/) {
+    if constexpr (kIsCastable<
+                      std::remove_cvref_t<std::tuple_element_t<kAt, std::tuple<Args...>>>>) {
+      return !std::is_invocable_v<
+          Function, Impl&, std::conditional_t<kAll == kAt, std::remove_cvref_t<Args>, Args>...>;
+    } else {
+      return false;
+    }
+  }
+
+  template <size_t... kAt, typename Function, typename... Args>
+  auto invoke_indexed(std::index_sequence<kAt...> /*all*/, Function& function, Args&&... args) {
+    constexpr std::array<bool, sizeof...(Args)> kWritten = {
+        is_written_to<kAt, Function&, Args&&...>(std::index_sequence_for<Args...>())...};
     Scope scope(*this);
     const auto run = [&] {
-      return std::invoke(std::forward<Function>(function), module(),
-                         cast_input(std::forward<Args>(args))...);
+      const std::optional<at::ScalarType> dtype = precision().param_dtype;
+      if (!dtype || !precision().cast_forward_inputs) {
+        return std::invoke(function, module(), std::forward<Args>(args)...);
+      }
+      return std::invoke(function, module(),
+                         cast_input<kWritten[kAt]>(std::forward<Args>(args), *dtype)...);
     };
+    // Backward may come in through what was written to an argument, too.
+    std::vector<at::Tensor> outputs;
+    const auto add_output = [&](const at::Tensor& tensor) { outputs.push_back(tensor); };
     if constexpr (std::is_void_v<decltype(run())>) {
       run();
-      scope.finish({}, /*may_hide_more=*/true);
+      (add_if<kWritten[kAt]>(args, add_output), ...);
+      scope.finish(std::move(outputs), /*may_hide_more=*/true);
     } else {
       auto result = run();
       if (precision().output_dtype) cast_floating(result, *precision().output_dtype);
-      std::vector<at::Tensor> outputs;
-      const bool seen_all =
-          walk_tensors(result, [&](const at::Tensor& t) { outputs.push_back(t); });
+      const bool seen_all = walk_tensors(result, add_output);
+      (add_if<kWritten[kAt]>(args, add_output), ...);
       scope.finish(std::move(outputs), !seen_all);
       return result;
     }
   }
 
- private:
+  template <bool kWritten, typename Arg, typename Visit>
+  static void add_if(Arg& arg, const Visit& visit) {
+    if constexpr (kWritten) walk_tensors(arg, visit);
+  }
+
   /// Only a copy is cast, so the caller's own tensors are never replaced.
-  template <typename Arg>
-  decltype(auto) cast_input(Arg&& arg) const {
+  template <bool kWritten, typename Arg>
+  static decltype(auto) cast_input(Arg&& arg, at::ScalarType dtype) {
     using Plain = std::remove_cvref_t<Arg>;
-    if constexpr (kIsCastable<Plain>) {
+    if constexpr (kIsCastable<Plain> && !kWritten) {
       Plain copy = std::forward<Arg>(arg);
-      if (precision().cast_inputs && precision().param_dtype)
-        cast_floating(copy, *precision().param_dtype);
+      cast_floating(copy, dtype);
       return copy;
     } else {
       return std::forward<Arg>(arg);
@@ -71,7 +105,7 @@ class Forwarder : public Invoker<Impl> {
 
   Result forward(Args... args) {
     return this->invoke(
-        [&](Impl& module, auto&&... cast) { return module.forward(static_cast<Args&&>(cast)...); },
+        [](Impl& module, Args... cast) { return module.forward(std::forward<Args>(cast)...); },
         std::forward<Args>(args)...);
   }
 };
@@ -133,7 +167,8 @@ class Holder : public torch::nn::ModuleHolder<ShardedModule<Impl>> {
   template <typename... Args>
   auto operator()(Args&&... args) {
     return this->get()->invoke(
-        [](Impl& module, auto&&... cast) {
+        [](Impl& module,
+           auto&&... cast) -> decltype(module.forward(std::forward<decltype(cast)>(cast)...)) {
           return module.forward(std::forward<decltype(cast)>(cast)...);
         },
         std::forward<Args>(args)...);

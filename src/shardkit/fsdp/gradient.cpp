@@ -17,6 +17,15 @@ bool nobody_else_sees(const at::Tensor& tensor) {
   return tensor._base().use_count() == 1 && tensor.storage().use_count() == 2;
 }
 
+/// Transports read a gradient's memory, and autograd may give one that is sparse, or has a pending
+/// sign or conjugation, or is zeros with no memory at all.
+at::Tensor with_real_bytes(at::Tensor gradient) {
+  if (gradient.layout() != at::kStrided) return gradient.to_dense();
+  if (gradient._is_zerotensor()) return at::zeros(gradient.sizes(), gradient.options());
+  if (gradient.is_conj() || gradient.is_neg()) return gradient.resolve_conj().resolve_neg();
+  return gradient;
+}
+
 }  // namespace
 
 void run_post_accumulate_hooks(const at::Tensor& leaf) {
@@ -25,7 +34,7 @@ void run_post_accumulate_hooks(const at::Tensor& leaf) {
 
 void Gradient::collect(at::Tensor whole, at::ScalarType reduce_dtype) {
   collected_ = true;
-  if (whole.layout() != at::kStrided) whole = whole.to_dense();
+  whole = with_real_bytes(std::move(whole));
   if (!unreduced_.defined()) {
     unreduced_ = std::move(whole);
     owns_unreduced_ = false;

@@ -49,10 +49,10 @@ bool Group::inspect(std::string& signature) {
     param.face->refresh();
     const at::Tensor leaf = param.face->leaf();
     const at::Tensor local = param.face->local_of(leaf);
-    param.reduced |= leaf.requires_grad();
+    param.in_reductions |= leaf.requires_grad();
     param.edits = leaf.unsafeGetTensorImpl()->version_counter();
     param.inspected_edits = static_cast<uint32_t>(tensor::version_of(leaf));
-    signature += {static_cast<char>(param.reduced), static_cast<char>(local.scalar_type())};
+    signature += {static_cast<char>(param.in_reductions), static_cast<char>(local.scalar_type())};
     if (!param.shard.defined() || !local.is_alias_of(param.shard) || !local.is_contiguous() ||
         local.sizes() != param.shard.sizes() || local.dtype() != param.shard.dtype()) {
       check_shard(param, local);
@@ -220,7 +220,7 @@ void Group::pin(const std::shared_ptr<const Collect>& collect) {
       Param& param = params_[i];
       if (pins_ > 0 && param.collector) continue;
       const at::Tensor leaf = param.face->leaf();
-      const bool trainable = leaf.requires_grad() && param.reduced;
+      const bool trainable = leaf.requires_grad() && param.in_reductions;
       if (param.whole.requires_grad() != trainable) param.whole.set_requires_grad(trainable);
       follow_version(param, leaf);
       if (pins_ == 0) param.whole_version = tensor::version_of(param.whole);

@@ -141,9 +141,9 @@ class Group {
     std::string released_message;
     NodePtr collector;
     Gradient gradient;
-    /// Whether reductions carry it. A frozen parameter stays in until a backward has ended, since a
+    /// A frozen parameter stays in until a backward has ended, since a
     /// graph may still hold it.
-    bool reduced = false;
+    bool in_reductions = false;
     bool got_gradient = false;  ///< In the last backward.
     int64_t leaf_version = 0;
     int64_t whole_version = 0;

@@ -7,7 +7,7 @@ namespace shardkit::fsdp {
 
 void Group::collect(size_t index, at::Tensor gradient) {
   Param& param = params_[index];
-  if (!param.reduced) {
+  if (!param.in_reductions) {
     if (!param.face->leaf().requires_grad()) return;
     fail("backward: ", quote(param.name), " of unit ", quote(name_),
          " was frozen during an earlier backward of this graph; run forward again");
@@ -52,7 +52,7 @@ void Group::start_reduce(bool across_replicas, bool contribute) {
                             .across_replicas = across_replicas};
   for (size_t i = 0; i < params_.size(); ++i) {
     Param& param = params_[i];
-    if (!param.reduced) continue;
+    if (!param.in_reductions) continue;
     reduction.items.push_back(contribute
                                   ? param.gradient.take(*param.face, param.shard, *site_.pool)
                                   : comm::Reduction::Item());
@@ -84,7 +84,7 @@ bool Group::commit(const std::vector<bool>& marks, std::vector<at::Tensor>& comp
       complete.push_back(param.face->leaf());
     }
     if (concerned && !param.got_gradient && !param.gradient.is_pending()) {
-      param.reduced = param.reduced && param.face->leaf().requires_grad();
+      param.in_reductions = param.in_reductions && param.face->leaf().requires_grad();
       bank_->drop_held_back(i);
     }
   }

@@ -12,7 +12,7 @@ struct MixedPrecision {
   std::optional<at::ScalarType> param_dtype;   ///< Of the gathered floating-point parameters.
   std::optional<at::ScalarType> reduce_dtype;  ///< For summing gradients; by default `param_dtype`.
   std::optional<at::ScalarType> output_dtype;  ///< Floating-point outputs are cast to it.
-  bool cast_inputs = true;                     ///< Floating-point inputs go to `param_dtype`.
+  bool cast_forward_inputs = true;             ///< Floating-point inputs go to `param_dtype`.
 };
 
 struct ShardOptions {
@@ -20,10 +20,10 @@ struct ShardOptions {
   /// default all units do but the outermost, whose backward comes next.
   std::optional<bool> reshard_after_forward;
   MixedPrecision mixed_precision;
-  /// How many units are gathered ahead of their turn. The largest in a model counts, unless the
-  /// outermost unit's is 0.
+  /// How many buckets of units are gathered ahead of their turn. The largest in a model counts,
+  /// unless the outermost unit's is 0.
   int prefetch = 1;
-  /// Parameters that stay whole on every rank. Their gradients are not reduced.
+  /// Parameters that stay whole, on each rank's device. Their gradients are not reduced.
   std::vector<at::Tensor> ignored;
 };
 

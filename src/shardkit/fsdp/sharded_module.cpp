@@ -136,9 +136,11 @@ ShardedModuleBase::ShardedModuleBase(std::shared_ptr<Module> inner, const Mesh& 
     owners().set(whole, {unit_, face});
     owners().set(face->leaf(), {unit_, face});
   }
-  for (const at::Tensor& buffer : inner_->buffers()) {
-    if (buffer.defined() && buffer.device() != mesh.device())
-      buffer.set_data(buffer.to(mesh.device()));
+  for (const std::vector<at::Tensor>& unsharded : {inner_->buffers(), options.ignored}) {
+    for (const at::Tensor& tensor : unsharded) {
+      if (tensor.defined() && tensor.device() != mesh.device())
+        tensor.set_data(tensor.detach().to(mesh.device()));
+    }
   }
   Module::operator=(*inner_);
 }
@@ -164,8 +166,8 @@ void ShardedModuleBase::set_reshard_after_backward(bool reshard, bool recurse) {
       recurse, [&](fsdp::Unit& unit) { unit.group().settings.reshard_after_backward = reshard; });
 }
 
-void ShardedModuleBase::set_memory_budget(int64_t bytes) {
-  unit_->set_memory_budget(bytes);
+void ShardedModuleBase::set_memory_budget(int64_t spare_bytes) {
+  unit_->set_memory_budget(spare_bytes);
 }
 
 std::vector<UnitSummary> ShardedModuleBase::summary(bool reset) {
@@ -183,6 +185,10 @@ void ShardedModuleBase::unshard() {
 
 void ShardedModuleBase::reshard() {
   unit_->engine().reshard(*unit_);
+}
+
+void ShardedModuleBase::reset_iter_state() {
+  unit_->engine().recover();
 }
 
 const Mesh& ShardedModuleBase::mesh() const {

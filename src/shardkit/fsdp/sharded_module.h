@@ -33,9 +33,9 @@ class ShardedModuleBase : public torch::nn::Module {
   /// Staying gathered between microbatches saves a gather for each.
   void set_reshard_after_backward(bool reshard, bool recurse = true);
 
-  /// For the outermost unit: up to `bytes` of weights stay gathered from forward to backward, those
-  /// that save the most traffic. They are chosen anew after each forward, for the next.
-  void set_memory_budget(int64_t bytes);
+  /// For the outermost unit: up to `spare_bytes` of weights stay gathered from forward to backward,
+  /// those that save the most traffic. They are chosen anew after each forward, for the next.
+  void set_memory_budget(int64_t spare_bytes);
 
   /// What this unit and those inside it have cost this rank. `reset` starts the counts again.
   std::vector<UnitSummary> summary(bool reset = false);
@@ -44,6 +44,10 @@ class ShardedModuleBase : public torch::nn::Module {
   /// `reshard` or the next call. Every rank must call it.
   void unshard();
   void reshard();
+
+  /// After an exception in backward, other ranks may be waiting for this one. The model's next call
+  /// serves them; call this first if a collective of your own, or a save, comes before that.
+  void reset_iter_state();
 
   [[nodiscard]] const Mesh& mesh() const;
 

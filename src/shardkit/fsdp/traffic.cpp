@@ -160,23 +160,28 @@ void Traffic::reduce(Group& group) {
         group.id()});
 }
 
-void Traffic::need(Op op) {
+template <typename Action>
+auto Traffic::ending_on_error(const Action& action) {
   try {
-    pass_->need(op);
+    return action();
   } catch (const Error&) {
-    derailed_ = true;
+    over_ = true;
     throw;
   }
 }
 
+void Traffic::need(Op op) {
+  ending_on_error([&] { pass_->need(op); });
+}
+
 std::vector<bool> Traffic::close(const std::vector<bool>& marks) {
-  derailed_ = true;  // Whether or not it succeeds, it cannot be tried again.
   const OwnWork own_work;
   // What is left to wait for is the last reduction.
   double unattributed = 0;
   const Stopwatch stopwatch(last_reduced_ ? last_reduced_->costs.reduce_seconds : unattributed);
   RECORD_USER_SCOPE("shardkit::close_pass");
-  schedule::Pass::Outcome outcome = pass_->finish(marks);
+  schedule::Pass::Outcome outcome = ending_on_error([&] { return pass_->finish(marks); });
+  over_ = true;
   if (!abandoned_) *script_ = std::move(outcome.script);
   return std::move(outcome.marks);
 }
@@ -190,6 +195,7 @@ void Traffic::start(size_t line, Op op) {
   Group* group = retain(op.group);
   if (group == nullptr) fail("another rank is running a sharded model that this rank has dropped");
   const OwnWork own_work;
+  transport_.send_reductions();  // If `reach` ran out of memory, they must still go first.
   if (op.kind == Op::Kind::kGather) {
     gathers_[line] = group->start_gather(purpose_);
   } else {
@@ -205,9 +211,9 @@ void Traffic::send_gathers() {
 }
 
 void Traffic::reach(size_t line, Op op, bool wanted) {
-  if (op.kind != Op::Kind::kGather) return;
-  std::unique_ptr<comm::Gather> gather = std::move(gathers_.extract(line).mapped());
   const OwnWork own_work;
+  if (op.kind != Op::Kind::kGather) return transport_.send_reductions();
+  std::unique_ptr<comm::Gather> gather = std::move(gathers_.extract(line).mapped());
   gather->wait();
   if (wanted) reached_ = std::move(gather);
 }

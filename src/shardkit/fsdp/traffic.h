@@ -35,13 +35,14 @@ class Traffic final : private schedule::Performer {
   std::vector<at::Tensor> gather_copies(Group& group);
   void reduce(Group& group);
 
-  /// Returns the union of the ranks' marks. The reductions are complete.
+  /// Returns the union of the ranks' marks. The reductions are complete. If it runs out of memory,
+  /// it can be abandoned and closed again.
   std::vector<bool> close(const std::vector<bool>& marks);
 
   /// From now on this rank only takes part, with zeros. It does not communicate.
   void abandon();
-  /// Whether the ranks have lost step, so that there is nothing left to close.
-  [[nodiscard]] bool is_derailed() const { return derailed_; }
+  /// Whether there is nothing left to close: it is closed, or the ranks have lost step.
+  [[nodiscard]] bool is_over() const { return over_; }
 
  private:
   int64_t bytes_of(uint32_t group) override { return retain(group)->whole_bytes(); }
@@ -56,6 +57,8 @@ class Traffic final : private schedule::Performer {
   /// Waits for it.
   std::unique_ptr<comm::Gather> obtain(Group& group, comm::GatherFor local_purpose);
   void need(schedule::Op op);
+  template <typename Action>
+  auto ending_on_error(const Action& action);
 
   Channel& channel_;
   comm::Transport& transport_;
@@ -67,7 +70,7 @@ class Traffic final : private schedule::Performer {
   std::unique_ptr<comm::Gather> reached_;  ///< The gather that was just wanted.
   Group* last_reduced_ = nullptr;
   bool abandoned_ = false;
-  bool derailed_ = false;
+  bool over_ = false;
   std::optional<schedule::Pass> pass_;
 };
 

@@ -45,10 +45,18 @@ Unit::Unit(Mesh mesh, UnitInit init)
     : mesh_(std::move(mesh)),
       engine_(Engine::of(*mesh_.state())),
       own_(engine_->make_group(init.type_name, std::move(init.params), init.options)),
-      children_(std::move(init.children)) {
+      children_(init.children.begin(), init.children.end()) {
   if (own_->size() > 0) groups_.push_back(own_);
   for (const auto& lender : init.lenders) borrow_from(*lender);
-  for (const auto& [path, child] : children_) child->place_under(path);
+  for (const auto& [path, child] : children()) child->place_under(path);
+}
+
+Children Unit::children() const {
+  Children living;
+  for (const auto& [path, weak] : children_) {
+    if (auto child = weak.lock()) living.emplace_back(path, std::move(child));
+  }
+  return living;
 }
 
 void Unit::borrow_from(const Unit& lender) {
@@ -62,21 +70,21 @@ void Unit::borrow_from(const Unit& lender) {
 void Unit::place_under(const std::string& path) {
   nested_ = true;
   own_->set_name(path);
-  for (const auto& [child_path, child] : children_) child->place_under(path + '.' + child_path);
+  for (const auto& [child_path, child] : children()) child->place_under(path + '.' + child_path);
 }
 
 void Unit::for_each(bool recurse, const std::function<void(Unit&)>& visit) {
   visit(*this);
   if (!recurse) return;
-  for (const auto& [path, child] : children_) child->for_each(true, visit);
+  for (const auto& [path, child] : children()) child->for_each(true, visit);
 }
 
 std::vector<std::shared_ptr<Group>> Unit::groups_in_tree() const {
   std::vector<std::shared_ptr<Group>> groups;
   std::unordered_set<const Group*> seen;
-  std::vector<const Unit*> units = {this};
+  std::vector<std::shared_ptr<const Unit>> units = {shared_from_this()};
   for (size_t i = 0; i < units.size(); ++i) {
-    for (const auto& [path, child] : units[i]->children_) units.push_back(child.get());
+    for (const auto& [path, child] : units[i]->children()) units.push_back(child);
     if (units[i]->engine_ != engine_) continue;
     for (const auto& group : units[i]->groups_) {
       if (seen.insert(group.get()).second) groups.push_back(group);
@@ -119,7 +127,7 @@ void Unit::spend_memory_budget(uint64_t pass) {
 int Unit::prefetch_in_tree() const {
   if (prefetch == 0) return 0;
   int most = prefetch;
-  for (const auto& [path, child] : children_) most = std::max(most, child->prefetch_in_tree());
+  for (const auto& [path, child] : children()) most = std::max(most, child->prefetch_in_tree());
   return most;
 }
 

@@ -16,13 +16,15 @@ namespace shardkit::fsdp {
 class Engine;
 class Unit;
 
+/// The nearest units inside one, by path.
+using Children = std::vector<std::pair<std::string, std::shared_ptr<Unit>>>;
+
 struct UnitInit {
   std::string type_name;
   std::vector<ParamInit> params;
   /// The units that own weights which are tied to this one's modules.
   std::vector<std::shared_ptr<Unit>> lenders;
-  /// The nearest units inside this one, by path.
-  std::vector<std::pair<std::string, std::shared_ptr<Unit>>> children;
+  Children children;
   GroupOptions options;
 };
 
@@ -78,13 +80,15 @@ class Unit : public std::enable_shared_from_this<Unit> {
   std::weak_ptr<Unit> last_root;  ///< Of the last forward in which a compiled graph gathered it.
 
  private:
+  [[nodiscard]] Children children() const;
   void place_under(const std::string& path);
 
   Mesh mesh_;
   std::shared_ptr<Engine> engine_;
   std::shared_ptr<Group> own_;
   std::vector<std::shared_ptr<Group>> groups_;
-  std::vector<std::pair<std::string, std::shared_ptr<Unit>>> children_;
+  /// Weak, since the user may take a module out of the model.
+  std::vector<std::pair<std::string, std::weak_ptr<Unit>>> children_;
   std::array<std::shared_ptr<schedule::Script>, 3> scripts_;
   int64_t memory_budget_ = 0;
   bool nested_ = false;

@@ -38,10 +38,7 @@ void bind_mesh(py::module_& module) {
            py::arg("replicas"), py::arg("device"), py::arg("timeout"), py::arg("master_host"),
            py::arg("rank_0_hosts_store"), py::arg("make_backend"))
       .def_property_readonly("rank", &Mesh::rank)
-      .def_property_readonly("size", &Mesh::size)
-      .def_property_readonly("shards", &Mesh::shards)
-      .def_property_readonly("transport", &Mesh::transport)
-      .def("barrier", &Mesh::barrier, ReleaseGil());
+      .def_property_readonly("shards", &Mesh::shards);
 }
 
 }  // namespace shardkit::python

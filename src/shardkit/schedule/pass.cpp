@@ -64,7 +64,13 @@ Pass::Pass(Script script, Options options, Channel& channel, Performer& performe
       channel_(channel),
       performer_(performer) {
   form_buckets();
-  send_buckets(options_.prefetch);
+  try {
+    send_buckets(options_.prefetch);
+  } catch (const Error&) {
+    throw;
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+    // Out of memory. The first step tries again, when there is a pass that can be closed.
+  }
 }
 
 void Pass::need(Op op) {
@@ -128,6 +134,7 @@ void Pass::send_buckets(size_t count) {
 }
 
 void Pass::step(bool wanted) {
+  if (cursor_ == 0) send_buckets(options_.prefetch);
   const size_t line = cursor_;
   const Op op = script_.lines[line].op;
   op.kind == Op::Kind::kGather ? send_buckets(progress_[line].bucket + 1 + options_.prefetch)

@@ -1,0 +1,158 @@
+"""Mistakes and exceptions in training: what is refused or warned of, and what works afterwards."""
+
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import on_ranks
+from torch import nn
+from torch.distributed.tensor import DTensor
+from torch.testing._internal.two_tensor import TwoTensor
+from twins import WIDTH, Block, Net, Twins, batch, loss_of, sgd, shard_blocks, whole
+
+from shardkit.fsdp import fully_shard
+
+
+class ExpectedError(Exception):
+    pass
+
+
+def throw(*_):
+    raise ExpectedError
+
+
+@on_ranks(2)
+def test_skipping_a_unit_with_no_root_above_it_is_an_error():
+    first, second = fully_shard(Block()), fully_shard(nn.Linear(WIDTH, 2))
+    with pytest.raises(RuntimeError, match=r'out of step.*"Block".*"Linear"'):
+        (second if dist.get_rank() else first)(batch(0, 0))
+
+
+@on_ranks(2)
+def test_a_buffer_left_unset_after_meta_construction():
+    with torch.device("meta"):
+        model = Net()
+        for name in ("forgotten", "filled", "assigned"):
+            model.blocks[1].up.register_buffer(name, torch.ones(3), persistent=False)
+    shard_blocks(model)
+    with pytest.raises(RuntimeError, match="still on the meta device"):
+        model(batch(0, 0))
+    model.to_empty(device="cpu")
+    torch.manual_seed(0)
+    model.load_state_dict(Net().state_dict())
+    model.blocks[1].up.filled.fill_(1)
+    model.blocks[1].up.assigned = torch.ones(3)
+    with pytest.warns(UserWarning, match="buffer 'up.forgotten' of Linear was built on the meta"):
+        model(batch(0, 0))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        twins = Twins()
+        twins.sharded = model
+        twins.train()
+
+
+@on_ranks(2)
+def test_a_write_inside_forward_is_reported():
+    model = fully_shard(nn.Embedding(5, 4, max_norm=0.1))
+    before = whole(model.weight)
+    with pytest.warns(UserWarning, match='wrote to "weight"'):
+        assert model(torch.tensor([1, 4])).norm(dim=1).max() < 0.11
+    assert torch.equal(whole(model.weight), before)
+
+
+@on_ranks(2)
+def test_a_step_between_forward_and_backward_is_an_error():
+    model = shard_blocks(Net())
+    optimizer = sgd(model)
+    loss_of(model(batch(0, 0))).backward()
+    loss = loss_of(model(batch(0, 0)))
+    optimizer.step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@on_ranks(3)
+def test_models_that_differ():
+    model = nn.Linear(2, 3 + (dist.get_rank() == 2))
+    with pytest.raises(RuntimeError, match=r'rank 0 has "weight" float32 \[3, 2\] where rank 2'):
+        fully_shard(model)
+    assert type(model.weight) is nn.Parameter
+
+
+@on_ranks(2)
+def test_a_write_to_a_shard_inside_forward_is_refused():
+    def route(net, x, rank, step):
+        if step == 9:
+            with torch.no_grad():
+                net.blocks[1].up.weight.mul_(1)
+        return net.blocks[1](x)
+
+    twins = Twins(lambda: Net(route))
+    twins.train(1)
+    with pytest.raises(RuntimeError, match=r'"up.weight" of unit "blocks.1" was written to inside'):
+        twins.sharded_loss(9)
+    twins.train(2)
+
+
+@on_ranks(2)
+def test_a_weight_given_other_memory_in_forward_still_trains():
+    class Repacking(Block):
+        def forward(self, x):
+            self.up.weight.data = self.up.weight.data.clone()
+            return super().forward(x)
+
+    with pytest.warns(UserWarning, match=r'wrote to "up.weight"'):
+        Twins(lambda: Net(block=Repacking)).train()
+
+
+@on_ranks(3)
+def test_the_step_after_an_exception_is_clean():
+    def route(net, x, rank, step):
+        for index, block in enumerate(net.blocks):
+            x = block(x)
+            if index == rank and step == 100:
+                throw()
+            if index == rank and step == 101:
+                x.register_hook(throw)
+        return x
+
+    twins = Twins(lambda: Net(route))
+
+    def run(step):
+        twins.sharded.set_requires_gradient_sync(step < 2)
+        twins.sharded_loss(7).backward()
+        with pytest.raises(ExpectedError):
+            twins.sharded_loss(100 + step % 2).backward()
+        assert all(isinstance(p, DTensor) for p in twins.sharded.parameters())
+        twins.sharded.zero_grad(set_to_none=step % 2 == 0)
+        twins.sharded.set_requires_gradient_sync(True)
+        twins.backward(step)
+
+    twins.train(4, run)
+
+
+@on_ranks(3)
+def test_a_collective_of_the_users_after_a_failed_backward():
+    def route(net, x, rank, step):
+        for index, block in enumerate(net.blocks):
+            x = block(x)
+            if index == 1 and rank == 1 and step == 100:
+                x.register_hook(throw)
+        return x
+
+    twins = Twins(lambda: Net(route))
+    twins.train(1)
+    with pytest.raises(ExpectedError if dist.get_rank() == 1 else RuntimeError):
+        twins.sharded_loss(100).backward()
+    twins.sharded.reset_iter_state()
+    dist.barrier()
+    twins.train(2)
+
+
+@on_ranks(2)
+def test_a_parameter_that_keeps_its_data_elsewhere_is_refused():
+    model = nn.Linear(2, 3)
+    model.weight = nn.Parameter(TwoTensor(torch.ones(3, 2), torch.ones(3, 2)))
+    with pytest.raises(RuntimeError, match=r'"weight": it is a TwoTensor'):
+        fully_shard(model)
