@@ -9,6 +9,7 @@
 #include <filesystem>
 #include <fstream>
 
+#include "shardkit/checkpoint/arena.h"
 #include "shardkit/checkpoint/manager.h"
 #include "shardkit/checkpoint/saver.h"
 #include "shardkit/comm/mesh_state.h"
@@ -381,6 +382,96 @@ TEST_F(Checkpoint, SettersAreStrictUnlessToldOtherwise) {
   const state::IncompatibleKeys keys = state::set_model_state_dict(model, dict, {.strict = false});
   EXPECT_THAT(keys.missing_keys, ElementsAre("outer.inner.tiny"));
   EXPECT_THAT(keys.unexpected_keys, ElementsAre("stray"));
+}
+
+TEST_F(Checkpoint, ALoadFollowsEditsToAStateDict) {
+  save(Rows(&mesh, 0.3), path, options);
+  Rows model(&mesh, 0.7);
+  StateDict dict = state::get_model_state_dict(model);
+  dict.tree.as_dict().erase("unused");
+  load(dict, path, options);
+  EXPECT_TRUE(model.weight.equal(Rows(&mesh, 0.3).weight));
+  EXPECT_TRUE(model.unused.equal(Rows(&mesh, 0.7).unused));
+}
+
+TEST_F(Checkpoint, AStateRefersToConstantsToo) {
+  int64_t step = 1;
+  const State state{{"deep", {{"step", std::as_const(step)}, {"x", at::ones({2})}}}};
+  step = 2;
+  save(state, path, options);
+  const StateDict saved = read(path, {}, options);
+  EXPECT_EQ(saved.tree.as_dict().at("deep").as_dict().at("step").as_int(), 2);
+  EXPECT_TRUE(saved.tensor("deep.x").equal(at::ones({2})));
+}
+
+TEST_F(Checkpoint, AnOptimizersStateMayBeKeyedByPosition) {
+  Rows model(&mesh, 0.3);
+  torch::optim::Adam optimizer(std::vector{model.tiny, model.weight});
+  model.train_with(optimizer, 2);
+  StateDict dict = state::get_optimizer_state_dict(model, optimizer);
+  format::Dict& root = dict.tree.as_dict();
+  format::Dict by_position;
+  for (const auto& [name, fields] : root.at("state").as_dict())
+    by_position.set(std::ssize(by_position), fields);
+  root.set("state", by_position);
+  root.find("param_groups")->items()[0].as_dict().set("params", format::Value::list({0, 1}));
+  save({{"optimizer", dict}}, path, options);
+
+  Rows resumed(&mesh, 0.7);
+  state::set_model_state_dict(resumed, state::get_model_state_dict(model));
+  torch::optim::Adam fresh(std::vector{resumed.tiny, resumed.weight});
+  StateDict wanted = state::get_optimizer_state_dict(resumed, fresh);
+  load({{"optimizer", wanted}}, path, options);
+  state::set_optimizer_state_dict(resumed, fresh, wanted);
+  model.train_with(optimizer, 2);
+  resumed.train_with(fresh, 2);
+  expect_same_weights(model, resumed);
+}
+
+TEST_F(Checkpoint, WhatWouldBeLostIsRefused) {
+  struct Extended : torch::optim::AdamParamState {};
+  Rows model(&mesh, 0.3);
+  torch::optim::Adam optimizer(model.parameters());
+  optimizer.state()[model.weight.unsafeGetTensorImpl()] = std::make_unique<Extended>();
+  EXPECT_THAT([&] { state::get_optimizer_state_dict(model, optimizer); },
+              throws_with("Extended", "Stateful"));
+
+  torch::nn::Module empty;
+  empty.register_parameter("unused", at::empty({5}, at::kMeta));
+  const StateDict whole = state::get_model_state_dict(Rows(nullptr, 0.3));
+  EXPECT_THAT([&] { state::set_model_state_dict(empty, whole, {.strict = false}); },
+              throws_with("unused", "meta"));
+}
+
+TEST_F(Checkpoint, AConversionWaitsForTheBackgroundSave) {
+  const PendingSave pending = async_save({{"x", at::ones({100'000})}, {"y", 1}}, path, options);
+  const std::string copy = concat(root, "/", mesh.rank(), ".pt");
+  const ConvertResult result = convert(path, copy, {.include = {"x"}, .dtype = at::kBFloat16});
+  EXPECT_TRUE(pending.done());
+  EXPECT_EQ(result.format, Format::kTorch);
+  EXPECT_EQ(result.bytes, 200'000);
+}
+
+TEST(Arena, PinsLittleMoreThanItHolds) {
+  std::vector<int64_t> sizes(170, 1000);  // One block would be of 256 KiB.
+  sizes.push_back(3);
+  Arena arena;
+  const std::vector<Arena::Place> places = arena.reserve(sizes, /*pinned=*/false);
+  std::map<const void*, int64_t> blocks;
+  for (size_t i = 0; i < sizes.size(); ++i) {
+    const auto& [block, offset] = places[i];
+    EXPECT_TRUE(std::has_single_bit(block.nbytes()));
+    block.narrow(0, offset, sizes[i]).fill_(static_cast<int64_t>(i));
+    blocks[block.data_ptr()] = block.numel();
+  }
+  int64_t total = 0;
+  for (const auto& [address, bytes] : blocks) total += bytes;
+  EXPECT_LT(total, 180'000);
+  const std::vector<Arena::Place> again = arena.reserve(sizes, /*pinned=*/false);
+  for (size_t i = 0; i < sizes.size(); ++i) {
+    const auto& [block, offset] = again[i];
+    EXPECT_TRUE(block.narrow(0, offset, sizes[i]).eq(static_cast<int64_t>(i)).all().item<bool>());
+  }
 }
 
 TEST_F(Checkpoint, ABackgroundSaveKeepsTheValuesAtTheCall) {

@@ -78,8 +78,8 @@ void expect_to_outlive_every_failed_allocation(Twins<Impl> twins) {
       const at::Tensor loss = in_backward ? twins.sharded_loss(0) : at::Tensor();
       {
         const FailingAllocator allocator(victim ? failures : -1);
-        const std::string error =
-            error_of([&] { in_backward ? loss.backward() : (void)twins.sharded(x, world().rank(), 0); });
+        const std::string error = error_of(
+            [&] { in_backward ? loss.backward() : (void)twins.sharded(x, world().rank(), 0); });
         failed = allocator.has_failed();
         EXPECT_THAT(
             error, ::testing::ContainsRegex("no memory|failed on another rank|nothing was thrown"));

@@ -137,6 +137,23 @@ def test_a_loaders_workers_outlive_the_launchers_sigterm(tmp_path):
     assert worker.exitcode == 0
 
 
+@on_default(2)
+def test_a_reader_waits_for_the_background_save(tmp_path):
+    for step in range(3):
+        async_save({"x": sharded(step, 2_000_000), "step": step}, checkpoint_id=tmp_path)
+        assert read(tmp_path, "step") == {"step": step}
+
+
+def test_an_unheard_failure_does_not_cost_the_save_on_sigterm(tmp_path):
+    manager = Manager(tmp_path, background=True, catch_sigterm=True)
+    manager.path(1).touch()
+    manager.save({"x": 1}, 1)
+    signal.raise_signal(signal.SIGTERM)
+    with pytest.warns(UserWarning, match=r"step-1.* is a file"):
+        assert manager.save_if_terminated({"x": 2}, 2)
+    assert read(manager.path(2)) == {"x": 2}
+
+
 def test_a_step_whose_background_save_failed_is_saved_again_on_sigterm(tmp_path):
     manager = Manager(tmp_path, background=True, catch_sigterm=True)
     manager.path(1).touch()

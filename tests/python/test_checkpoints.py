@@ -20,6 +20,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 import shardkit
 from shardkit.checkpoint import PerRank, async_save, load, read, save
 from shardkit.checkpoint.state_dict import get_model_state_dict
+from shardkit.fsdp import fully_shard
 
 
 def test_plain_values_keep_their_types(tmp_path):
@@ -158,6 +159,14 @@ def test_values_that_differ_by_rank(tmp_path):
     with pytest.raises(shardkit.Error, match=r"rank 1: .*object"):
         save({"a": object() if rank == 1 else 0}, checkpoint_id=tmp_path)
 
+    for ignoring in (True, False):
+        experts = Net(0)
+        experts.unused.bias.data += rank
+        if ignoring:
+            fully_shard(experts, mesh=mesh_of(), ignored_params={experts.unused.bias})
+        with pytest.raises(shardkit.Error, match=r'"model.unused.bias".*PerRank'):
+            save({"model": experts}, checkpoint_id=tmp_path)
+
     norm = nn.BatchNorm1d(2)
     norm.running_mean += rank + 1
     net = Net(0)
@@ -284,8 +293,18 @@ def test_a_file_too_large_on_one_rank_is_raised_on_all(tmp_path):
     assert_same(newer, state(1.0))
 
 
+def test_a_tensor_of_ones_own_rank_is_filled_where_it_is(tmp_path):
+    save({"x": PerRank(torch.ones(3))}, checkpoint_id=tmp_path)
+    wider = torch.zeros(3, dtype=torch.float64)
+    load({"x": PerRank(wider)}, checkpoint_id=tmp_path)
+    assert wider.eq(1).all()
+    with pytest.raises(shardkit.Error, match=r"is \[3\] in .* but \[4\] here"):
+        load({"x": PerRank(torch.zeros(4))}, checkpoint_id=tmp_path)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["direct", "staged"])
 @on_default(2)
-def test_damage_is_named_on_every_rank(tmp_path):
+def test_damage_is_named_on_every_rank(dtype, tmp_path):
     state = {"x": distribute_tensor(torch.ones(10_000), mesh_of(), [Shard(0)])}
     save(state, checkpoint_id=tmp_path)
     file = max(tmp_path.glob("*.safetensors"))
@@ -296,7 +315,7 @@ def test_damage_is_named_on_every_rank(tmp_path):
         if dist.get_rank() == 0:
             file.write_bytes(damaged)
         dist.barrier()
-        state["x"].zero_()
+        state["x"] = torch.zeros_like(state["x"], dtype=dtype)
         with pytest.raises(shardkit.Error, match=file.name) as caught:
             load(state, checkpoint_id=tmp_path)
         assert '"x"' in str(caught.value) if damaged is data else not state["x"].to_local().any()

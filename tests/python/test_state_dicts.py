@@ -165,6 +165,7 @@ def test_a_frozen_parameters_state_comes_back_and_later_state_goes(tmp_path):
     model, optimizer = adamw("fsdp2", 0)
     save(model, optimizer, tmp_path / "before")
     train(model, optimizer, range(2))
+    model.first.bias.requires_grad_(False)
     save(model, optimizer, tmp_path / "after")
     resumed, fresh = adamw("fsdp2", 1)
     resumed.first.bias.requires_grad_(False)
@@ -283,6 +284,42 @@ def test_odd_state_is_neither_cast_nor_shared(tmp_path):
     for other in (loaded, copied):
         assert_same(other.state[model.weight], state)
         assert other.state[model.weight]["master"].data_ptr() != state["master"].data_ptr()
+
+
+class OwnForm(nn.Linear):
+    def state_dict(self, *args, **kwargs):
+        return super().state_dict(*args, **kwargs)
+
+
+class Detaching(nn.Linear):
+    def state_dict(self):
+        return super().state_dict()
+
+
+def test_a_module_with_its_own_state_dict_on_the_meta_device(tmp_path):
+    plain = nn.Linear(2, 3)
+    checkpoint.save(plain, checkpoint_id=tmp_path)
+    empty = OwnForm(2, 3, device="meta")
+    checkpoint.load(empty, checkpoint_id=tmp_path)
+    assert_same(empty.state_dict(), plain.state_dict())
+    with pytest.raises(shardkit.Error, match=r'"weight" is on the meta device.*to_empty'):
+        checkpoint.load(Detaching(2, 3, device="meta"), checkpoint_id=tmp_path)
+
+
+@on_default(2)
+def test_no_save_keeps_a_sharded_model_alive(tmp_path):
+    model, optimizer = adamw("shardkit", 0)
+    train(model, optimizer, [0])
+    state = {"model": model, "optimizer": optimizer}
+    future = checkpoint.async_save(state, checkpoint_id=tmp_path / "one")
+    manager = checkpoint.Manager(tmp_path, background=True)
+    manager.save(state, 1)
+    manager.resume(state)
+    gone = [weakref.ref(model), weakref.ref(optimizer.state[model.first.weight]["exp_avg"])]
+    del model, optimizer, state
+    gc.collect()
+    assert [reference() for reference in gone] == [None, None]
+    future.result()
 
 
 def test_nothing_keeps_a_model_alive_and_files_hold_no_class_of_ours(tmp_path):

@@ -27,6 +27,10 @@ BY_PREFIX = "shardkit.by_prefix"
 NOTHING = "shardkit.nothing"
 
 _NORM_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+_BY_POSITION = (
+    "{} of an optimizer's parameters, the first of {}, belong to no module in the state, so its "
+    "state is keyed by position and depends on their order; put them in a module to key it by name"
+)
 
 
 @dataclass
@@ -64,6 +68,7 @@ class Description:
     def __init__(self, state: object, rank: int, *, loading: bool, allow_pickle: bool) -> None:
         self.rank, self.loading, self.allow_pickle = rank, loading, allow_pickle
         self.tensors: list[torch.Tensor] = []
+        self.warnings: list[str] = []
         self.owners: dict[int, Owner] = {}
         # Whether a load cannot tell how some optimizer's state should be sharded.
         self.lacks_placements = False
@@ -125,7 +130,14 @@ class Description:
         if isinstance(value, Mapping):
             return self._mapping(value, path)
         if kind is PerRank:
-            return Mark(_values.PER_RANK, {self.rank: self._node(value.value, path)})
+            node = self._node(value.value, path)
+            if (
+                self.loading
+                and isinstance(value.value, torch.Tensor)
+                and not self._inside_an_owner()
+            ):
+                node = Mark(EXACT, node)  # The caller may keep only the tensor, so it is filled.
+            return Mark(_values.PER_RANK, {self.rank: node})
         if kind is deque:
             return Mark(_values.DEQUE, (self._items(value, path), value.maxlen))
         if (leaf := _values.encode_leaf(value)) is not None:
@@ -213,8 +225,9 @@ class Description:
         for key, node in entries.items():
             if isinstance(node, Mark) and node.tag == _values.TENSOR:
                 local, layout, _ = self._leaves[node.inner]
-                extra = key.endswith(_model.EXTRA_STATE)
-                if layout is None and not extra and (sharded or key.endswith(_NORM_STATISTICS)):
+                if key.endswith(_model.EXTRA_STATE) or state[key] in _hints.parameters:
+                    continue
+                if layout is None and (sharded or key.endswith(_NORM_STATISTICS)):
                     self._leaves[node.inner] = (local, None, True)
 
     def _optimizer_request(
@@ -255,7 +268,9 @@ class Description:
             return Owner(own, lambda loaded: lambda: value.load_state_dict(loaded), merged)
         models = {k: m for scope in self._scopes for k, m in _modules_in(scope, "").items()}
         names = _optimizer.Names(models, [value])
-        if names.unnamed([value]):
+        if unnamed := names.unnamed([value]):
+            if not self.loading and self.rank == 0:
+                self.warnings.append(_BY_POSITION.format(len(unnamed), list(unnamed[0].shape)))
             names = _optimizer.Names({}, [value])
         nested = _optimizer.get_state([value], names, own)
         state = _optimizer.with_hints(nested, [value], names, flat=False, full=False)

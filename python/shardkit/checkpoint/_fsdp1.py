@@ -16,11 +16,11 @@ def optim_state_dict(
 ) -> dict[str, Any]:
     names = _optimizer.Names({"": model}, [optimizer]).require_all([optimizer], "optim_state_dict")
     full = isinstance(config, FullOptimStateDictConfig)
-    keep = not getattr(config, "rank0_only", False) or _full.is_rank_zero()
+    rank0_only = getattr(config, "rank0_only", False)
     state = _optimizer.get_state([optimizer], names, own)
-    state = _full.gather(state, full=full, to_cpu=config.offload_to_cpu, keep=keep)
-    if not keep:
-        return _hints.OnRankZero()
+    state = _full.gather(state, full=full, to_cpu=config.offload_to_cpu, rank0_only=rank0_only)
+    if isinstance(state, _hints.OnRankZero):
+        return state
     return _optimizer.with_hints(state, [optimizer], names, flat=False, full=full)
 
 

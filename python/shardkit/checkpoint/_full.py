@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from shardkit import _C
+from shardkit._mesh import full_tensor
 from shardkit.checkpoint import _hints, _shards
 
 Path = tuple[Any, ...]
@@ -44,17 +45,18 @@ def rank_zero_says(answer: bool) -> bool:
     return message[0]
 
 
-def gather(state: dict[str, Any], *, full: bool, to_cpu: bool, keep: bool) -> dict[str, Any]:
-    """A rank that does not `keep` takes its part in the gathers, and gets None for each tensor."""
+def gather(state: dict[str, Any], *, full: bool, to_cpu: bool, rank0_only: bool) -> dict[str, Any]:
+    """With `rank0_only`, other ranks take their part in the gathers and get an `OnRankZero`."""
+    keep = not rank0_only or is_rank_zero()
 
     @torch.no_grad()
     def change(tensor: torch.Tensor, _: Path) -> torch.Tensor | None:
-        if full and isinstance(tensor, DTensor):
-            tensor = tensor.full_tensor()
+        if full:
+            tensor = full_tensor(tensor)
         return (tensor.cpu() if to_cpu else tensor) if keep else None
 
     gathered: dict[str, Any] = map_tensors(state, change) if full or to_cpu else state
-    return gathered
+    return gathered if keep else _hints.OnRankZero()
 
 
 def wire_device() -> torch.device:

@@ -91,7 +91,9 @@ class Manager:
         """Call it after every step. If SIGTERM has reached any rank, all save this step, wait
         until it is durable and return True; the caller should then exit."""
         with self._turn:
-            return self._native.save_if_terminated(step, lambda: self.save(state, step))
+            saved = self._native.save_if_terminated(step, lambda: self.save(state, step))
+            self._pass_on_warnings()
+            return saved
 
     @staticmethod
     def worker_init_fn(worker_id: int) -> None:

@@ -3,6 +3,7 @@
 These walks call the hooks that nn.Module's would, but pass through wrappers.
 """
 
+import inspect
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -14,6 +15,7 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from shardkit import _C
 from shardkit import _torch_private as private
+from shardkit._mesh import device_of
 from shardkit.checkpoint import _hints, _shards
 
 EXTRA_STATE = "_extra_state"
@@ -94,7 +96,10 @@ def _plain_keys(module: nn.Module, keys: Any) -> dict[str, str]:
 def _collect(module: nn.Module, out: dict[str, Any], prefix: str, keep_vars: bool) -> None:
     module = unwrap(module)
     if _overrides(module, "state_dict"):
-        own = module.state_dict()
+        lends = "keep_vars" in (takes := inspect.signature(module.state_dict).parameters) or any(
+            parameter.kind is parameter.VAR_KEYWORD for parameter in takes.values()
+        )
+        own = module.state_dict(keep_vars=keep_vars) if lends else module.state_dict()
         out.update({prefix + plain: own[key] for key, plain in _plain_keys(module, own).items()})
         return
     private.begin_state_dict(module, out, prefix, keep_vars)
@@ -181,6 +186,12 @@ class _Loader:
         real = {plain: key for key, plain in _plain_keys(module, own).items()}
         given = {real.get(k[len(prefix) :], k[len(prefix) :]): v for k, v in state.items()}
         given = {key: _placed_like(own.get(key), value) for key, value in given.items()}
+        self.errors += [
+            f'"{prefix}{key}" is on the meta device, and {type(module).__name__}.state_dict does '
+            "not give its own tensors; call to_empty first"
+            for key, target in own.items()
+            if getattr(target, "is_meta", False) and not getattr(given.get(key), "is_meta", True)
+        ]
         missing = [key for key in own if key not in given]
         unexpected = [key for key in given if key not in own]
         # The module knows best, since it may rename keys; but not every override answers.
@@ -245,14 +256,19 @@ def _placed_like(target: object, value: object) -> object:
 def _give_memory(live: Mapping[str, Any], given: dict[str, Any]) -> None:
     """To the meta tensors that `given` has values for."""
     meta = {k: t for k, t in live.items() if isinstance(t, torch.Tensor) and t.is_meta}
+    if not meta:
+        return
     offered = {k: v for k in meta if isinstance(v := given.get(k), torch.Tensor)}
     values = {id(meta[key]): value for key, value in offered.items() if not value.is_meta}
+    # What is not sharded goes where the shards compute.
+    sharded = next((t for t in live.values() if isinstance(t, DTensor)), None)
+    home = None if sharded is None else device_of(sharded.device_mesh)
     for key, value in offered.items():
         target = meta[key]
         # Published weights hold a tied weight under one name, and a load leaves the others meta.
         given[key] = real = values.get(id(target), value) if value.is_meta else value
         if target.is_meta and not real.is_meta and real.shape == target.shape:
-            materialise(target, real.device)
+            materialise(target, home or real.device)
 
 
 @torch.no_grad()

@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -22,49 +22,20 @@ from shardkit.checkpoint._optimizer import (
 )
 from shardkit.checkpoint._placer import Placer, follows_parameter
 
+# These choose the kernels, which is for the program that loads to do.
+_HOW_TO_STEP = frozenset({"foreach", "fused", "capturable"})
 # Options that C++ and older releases of torch may not have saved.
-_OPTIONAL = frozenset(
-    {"foreach", "fused", "capturable", "differentiable", "maximize", "decoupled_weight_decay"}
-)
+_OPTIONAL = _HOW_TO_STEP | {"differentiable", "maximize", "decoupled_weight_decay"}
 
 
 def _same_options(a: Mapping[str, Any], b: Mapping[str, Any]) -> bool:
-    return a is b or all(
+    return all(
         key in MEMBERSHIP
         or isinstance(value, torch.Tensor)  # A load may not have read it yet.
         or value is b.get(key)
         or value == b.get(key)
         for key, value in a.items()
     )
-
-
-def _by_name(saved: Mapping[str, Any], optimizers: Sequence[Optimizer], names: Names) -> Any:
-    """The nested form, with the names that `names` gives."""
-    if "param_groups" not in saved:
-        return unflatten(saved, names)
-    keys = [key for group in saved["param_groups"] for key in group["params"]]
-    renamed = names.aliases
-    if all(type(key) is int for key in keys):
-        # What `optimizer.state_dict()` gives. DCP turns the keys of its state into strings.
-        found = [len(group["params"]) for group in saved["param_groups"]]
-        expected = [len(g["params"]) for optimizer in optimizers for g in optimizer.param_groups]
-        if found != expected:
-            raise _C.Error(
-                f"the saved groups hold {found} parameters, by position, and the optimizer's "
-                f"hold {expected}"
-            )
-        own = [names.by_id[id(p)] for p in parameters_of(optimizers)]
-        renamed = dict(zip([*keys, *map(str, keys)], own * 2, strict=True))
-    elif not names.aliases:
-        raise _C.Error("the optimizer's state was saved by parameter name, so pass the model too")
-    return {
-        **saved,
-        "state": {renamed.get(key, key): value for key, value in saved.get("state", {}).items()},
-        "param_groups": [
-            {**group, "params": [renamed.get(key, key) for key in group["params"]]}
-            for group in saved["param_groups"]
-        ],
-    }
 
 
 class Assignment:
@@ -74,72 +45,67 @@ class Assignment:
         self, optimizers: Sequence[Optimizer], names: Names, saved: Mapping[str, Any], strict: bool
     ) -> None:
         self.optimizers, self.names = optimizers, names
-        nested = _by_name(saved, optimizers, names)
-        self.states: dict[Any, Any] = nested["state"]
+        nested = saved if "param_groups" in saved else unflatten(saved, names)
+        groups, states = nested["param_groups"], nested.get("state", {})
+        live = [group for optimizer in optimizers for group in optimizer.param_groups]
+        members = [[names.by_id[id(p)] for p in group["params"]] for group in live]
+        matched, problems = _C.match_groups(
+            members,
+            [list(group["params"]) for group in groups],
+            names.aliases,
+            lambda a, b: _same_options(groups[a], groups[b]),
+            strict,
+        )
         self.extras = {k: v for k, v in nested.items() if k not in ("state", "param_groups")}
-        self.problems: list[str] = []
-        self.unclaimed = {n: group for group in nested["param_groups"] for n in group["params"]}
-        self.saved_names = set(self.unclaimed)
-        self.empty_groups = [group for group in nested["param_groups"] if not group["params"]]
-        self.options = [
-            [self._claim(optimizer, group, strict) for group in optimizer.param_groups]
-            for optimizer in optimizers
+        # DCP turns positions into strings, as keys of the state.
+        keys = {form for group in groups for key in group["params"] for form in (key, str(key))}
+        # Some optimizers keep counters of their own beside the parameters' state.
+        self.counters = {key: state for key, state in states.items() if key not in keys}
+        # By name. None for a parameter that was saved with no state.
+        self.states: dict[Any, Any] = {
+            name: states.get(key, states.get(str(key)))
+            for own, (_, found) in zip(members, matched, strict=False)
+            for name, key in zip(own, found, strict=True)
+            if key is not None
+        }
+        options: Iterator[Mapping[str, Any]] = ({} if at is None else groups[at] for at, _ in matched)
+        self.options: list[list[Mapping[str, Any]]] = [
+            [next(options, {}) for _ in optimizer.param_groups] for optimizer in optimizers
         ]
-        # A whole group of this model's parameters may be another optimizer's.
-        claimed = {id(group) for groups in self.options for group in groups}
-        self.problems += [
-            f'"{name}" was saved, but is not in the optimizer; strict=False passes over it'
-            for name, group in self.unclaimed.items()
-            if strict and (id(group) in claimed or name not in names.aliases)
-        ]
-        if self.problems:
-            raise _C.Error("the optimizer's state does not fit:\n  " + "\n  ".join(self.problems))
-        self._check_nothing_was_skipped(saved)
+        problems += self._misfits()
+        if problems:
+            raise _C.Error("the optimizer's state does not fit:\n  " + "\n  ".join(problems))
+        self._check_nothing_was_skipped(saved, has_any=bool(states))
 
-    def _claim(self, optimizer: Optimizer, group: dict[str, Any], strict: bool) -> dict[str, Any]:
-        if not group["params"]:
-            return self.empty_groups.pop(0) if self.empty_groups else {}
-        options: dict[str, Any] = {}
-        elementwise = is_elementwise(optimizer)
-        for parameter in group["params"]:
-            name = self.names.by_id[id(parameter)]
-            if name not in self.saved_names and strict:
-                self.problems.append(
-                    f'"{name}" was not in the saved optimizer; strict=False leaves it as it is'
-                )
-            if (saved := self.unclaimed.pop(name, None)) is None:
+    def _groups(self) -> Iterator[tuple[Optimizer, dict[str, Any], Mapping[str, Any]]]:
+        """Each live group, with its saved options."""
+        for optimizer, saved in zip(self.optimizers, self.options, strict=True):
+            for group, options in zip(optimizer.param_groups, saved, strict=True):
+                yield optimizer, group, options
+
+    def _misfits(self) -> Iterator[str]:
+        for optimizer, group, options in self._groups():
+            if not is_elementwise(optimizer):
                 continue
-            options = options or saved
-            if strict and not _same_options(saved, options):
-                self.problems.append(f'"{name}" was saved with other options than its group\'s')
-            shape = parameter.shape
-            self.problems += [
-                f'"{name}" is {list(shape)} but its {key} is {list(value.shape)}'
-                for key, value in (self.states.get(name, {}).items() if elementwise else ())
-                if isinstance(value, torch.Tensor) and value.shape not in (shape, ())
-            ]
-        if (
-            options
-            and elementwise
-            and (lacking := optimizer.defaults.keys() - options.keys() - _OPTIONAL)
-        ):
-            self.problems.append(
-                f"{sorted(lacking)} were not saved: it was another kind of optimizer"
-            )
-        return options
+            for parameter in group["params"]:
+                name, shape = self.names.by_id[id(parameter)], parameter.shape
+                for key, value in (self.states.get(name) or {}).items():
+                    if isinstance(value, torch.Tensor) and value.shape not in (shape, ()):
+                        yield f'"{name}" is {list(shape)} but its {key} is {list(value.shape)}'
+            if options and (lacking := optimizer.defaults.keys() - options.keys() - _OPTIONAL):
+                yield f"{sorted(lacking)} were not saved: it was another kind of optimizer"
 
-    def _check_nothing_was_skipped(self, saved: Mapping[str, Any]) -> None:
+    def _check_nothing_was_skipped(self, saved: Mapping[str, Any], has_any: bool) -> None:
         """Other loaders fill only the entries that are there, and a fresh optimizer has none."""
         ours = isinstance(saved, _hints.OptimizerStateDict)
         if isinstance(saved, _hints.OptimizerStateDict) and not saved.passed_another_loader():
             return
         lacking = [
             self.names.by_id[id(p)]
-            for optimizer, saved_groups in zip(self.optimizers, self.options, strict=True)
-            for group, options in zip(optimizer.param_groups, saved_groups, strict=True)
+            for optimizer, group, options in self._groups()
             if not (isinstance(optimizer, torch.optim.SGD) and options.get("momentum") == 0)
             for p in group["params"]
-            if p.requires_grad and self.names.by_id[id(p)] not in self.states
+            if p.requires_grad and self.states.get(self.names.by_id[id(p)]) is None
         ]
         if not lacking:
             return
@@ -148,9 +114,9 @@ class Assignment:
             "a parameter has none before its first step. Use shardkit.checkpoint.load, which also "
             "reads DCP's checkpoints"
         )
-        if ours and not self.states:
+        if ours and not has_any:
             raise _C.Error(f"no state was loaded for the optimizer: {advice}")
-        if ours or not self.states:
+        if ours or not has_any:
             warnings.warn(
                 f"the state dict has no optimizer state for {len(lacking)} parameter(s), such as "
                 f'"{lacking[0]}". If the checkpoint has: {advice}',
@@ -164,19 +130,17 @@ class Assignment:
         groups, states = [], defaultdict[Any, Any](dict)
         elementwise = is_elementwise(optimizer)
         for live, saved in zip(optimizer.param_groups, self.options[position], strict=True):
-            options = {key: value for key, value in saved.items() if key not in MEMBERSHIP}
+            options = {k: v for k, v in saved.items() if k not in (*MEMBERSHIP, *_HOW_TO_STEP)}
             group = {**live, **copy.deepcopy(options)}
             groups.append(group)
             placer = Placer(elementwise, bool(group.get("fused") or group.get("capturable")))
             for p in group["params"]:
                 name, present = self.names.by_id[id(p)], optimizer.state.get(p)
-                if name in self.states:
+                if self.states.get(name) is not None:
                     states[p] = placer.place(self.states[name], present, p, None)
-                elif name not in self.saved_names and present is not None:
+                elif name not in self.states and present is not None:
                     states[p] = present
-        # Some optimizers keep counters of their own beside the parameters' state.
-        for key in self.states.keys() - self.saved_names:
-            states[key] = copy.deepcopy(self.states[key])
+        states.update(copy.deepcopy(self.counters))
         return groups, states
 
     def by_position(
@@ -206,11 +170,12 @@ class Assignment:
 
 def _receive(state: Mapping[str, Any], optimizers: Sequence[Optimizer], names: Names) -> Any:
     """This rank's part of rank 0's full state."""
-    parameters = {names.by_id[id(p)]: p for p in parameters_of(optimizers)}
+    by_name = {names.by_id[id(p)]: p for p in parameters_of(optimizers)}
+    parameters = {alias: by_name.get(name) for alias, name in names.aliases.items()}
+    parameters.update(enumerate(parameters_of(optimizers)))
 
     def target_for(meta: torch.Tensor, path: _full.Path) -> torch.Tensor | None:
-        name = names.aliases.get(path[1]) if len(path) > 2 and path[0] == "state" else None
-        parameter = parameters.get(name)
+        parameter = parameters.get(path[1]) if len(path) > 2 and path[0] == "state" else None
         if parameter is None or not follows_parameter(path[-1], meta, parameter):
             return None
         device = _shards.home_of(parameter, _full.wire_device())

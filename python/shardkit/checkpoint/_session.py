@@ -60,7 +60,9 @@ def warn_of(operation: str, lines: Iterable[str], stacklevel: int = 4) -> None:
 
 def describe(state: object, mesh: _C.Mesh, operation: str, allow_pickle: bool) -> _C.StateDict:
     with together(mesh, operation), collector_paused():
-        return Description(state, mesh.rank, loading=False, allow_pickle=allow_pickle).native
+        described = Description(state, mesh.rank, loading=False, allow_pickle=allow_pickle)
+        warn_of(operation, described.warnings)
+    return described.native
 
 
 def _loads_sharded_state_whole(asked: Description, match: _C.Match) -> bool:

@@ -8,6 +8,7 @@ from torch.distributed.tensor import DTensor
 
 from shardkit import _C
 from shardkit import _torch_private as private
+from shardkit._mesh import full_tensor
 
 Run = tuple[int, int]  # An offset and a size.
 Part = tuple[list[int], list[int], list[int]]  # Offsets, sizes, and offsets in the local tensor.
@@ -110,7 +111,7 @@ def copy_into(target: torch.Tensor, source: torch.Tensor) -> None:
     if isinstance(source, DTensor) and not (
         isinstance(target, DTensor) and same_placement(source, target)
     ):
-        source = source.full_tensor()
+        source = full_tensor(source)
     if not isinstance(target, DTensor):
         target.copy_(source)
         return

@@ -64,6 +64,11 @@ def _broadcasts(options: StateDictOptions) -> bool:
     return options.broadcast_from_rank0 and dist.is_initialized()
 
 
+def _gather(state: dict[str, Any], options: StateDictOptions) -> dict[str, Any]:
+    full, to_cpu = options.full_state_dict, options.cpu_offload
+    return _full.gather(state, full=full, to_cpu=to_cpu, rank0_only=full and to_cpu)
+
+
 def _ignored_keys(model: nn.Module, options: StateDictOptions) -> set[str]:
     if not options.ignore_frozen_params:
         return set()
@@ -77,7 +82,7 @@ def get_model_state_dict(
     submodules: set[nn.Module] | None = None,
     options: StateDictOptions | None = None,
 ) -> dict[str, Any]:
-    """Unless they are gathered or offloaded, the tensors share the model's memory."""
+    """Tensors that need no gathering and no moving share the model's memory."""
     options = options or StateDictOptions()
     state = _model.detached_state(model)
     for key in _ignored_keys(model, options):
@@ -88,10 +93,9 @@ def get_model_state_dict(
         prefixes = tuple(prefix for prefix, m in _model.plain_modules(model) if m in chosen)
         for key in [key for key in state if not key.startswith(prefixes)]:
             del state[key]
-    keep = not (options.full_state_dict and options.cpu_offload) or _full.is_rank_zero()
-    state = _full.gather(state, full=options.full_state_dict, to_cpu=options.cpu_offload, keep=keep)
-    if not keep:
-        return _hints.OnRankZero()
+    state = _gather(state, options)
+    if isinstance(state, _hints.OnRankZero):
+        return state
     _model.mark_members(model, state)
     if options.keep_submodule_prefixes or not prefixes:
         return state
@@ -117,10 +121,9 @@ def get_optimizer_state_dict(
     options, optimizers = options or StateDictOptions(), _listed(optimizers)
     names = _optimizer.Names({"": model}, optimizers)
     state = _optimizer.get_state(optimizers, names.require_all(optimizers, "get_state_dict"))
-    keep = not (options.full_state_dict and options.cpu_offload) or _full.is_rank_zero()
-    state = _full.gather(state, full=options.full_state_dict, to_cpu=options.cpu_offload, keep=keep)
-    if not keep:
-        return _hints.OnRankZero()
+    state = _gather(state, options)
+    if isinstance(state, _hints.OnRankZero):
+        return state
     flat = options.flatten_optimizer_state_dict
     return _optimizer.with_hints(state, optimizers, names, flat=flat, full=options.full_state_dict)
 

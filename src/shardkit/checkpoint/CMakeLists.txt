@@ -1,9 +1,10 @@
 shardkit_layer(checkpoint
   SOURCES
+    arena.cpp
     checkpoint.cpp
     convert.cpp
+    load.cpp
     manager.cpp
-    read.cpp
     run.cpp
     saver.cpp
     sigterm.cpp

@@ -1,6 +1,7 @@
 #include "shardkit/checkpoint/convert.h"
 
 #include "shardkit/base/fail.h"
+#include "shardkit/checkpoint/saver.h"
 #include "shardkit/store/convert.h"
 #include "shardkit/tensor/dtype.h"
 
@@ -11,6 +12,7 @@ ConvertResult convert(const std::string& source, const std::string& destination,
   const std::optional<DType> dtype =
       options.dtype ? tensor::to_dtype(*options.dtype) : std::nullopt;
   if (options.dtype && !dtype) fail("convert: a checkpoint cannot hold the dtype ", *options.dtype);
+  wait_for_saves();
   return store::convert(source, destination,
                         {.format = options.format,
                          .selection = {options.include, options.exclude, options.strip_prefix},

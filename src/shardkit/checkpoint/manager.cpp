@@ -1,6 +1,6 @@
 #include "shardkit/checkpoint/manager.h"
 
-#include "shardkit/checkpoint/read.h"
+#include "shardkit/checkpoint/load.h"
 #include "shardkit/checkpoint/run.h"
 
 namespace shardkit::checkpoint {

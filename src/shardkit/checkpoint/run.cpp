@@ -91,6 +91,14 @@ bool Run::save_if_terminated(int64_t step, const std::function<void()>& save_ste
   // A second save of the step would lose its metrics.
   const bool saved =
       last_saved_ == step && !(last_job_ && last_job_->outcome(/*interruptible=*/true));
+  try {
+    wait();
+  } catch (const PeerError&) {
+    throw;
+  } catch (const Error& earlier) {
+    // The last save must not be lost because an earlier one was.
+    warn({.warn = options_.warn}, mesh_, earlier.what());
+  }
   if (!saved) save_step();
   wait();
   return true;

@@ -11,6 +11,7 @@
 #include "shardkit/base/interrupt.h"
 #include "shardkit/checkpoint/staging.h"
 #include "shardkit/comm/mesh_state.h"
+#include "shardkit/state/describe.h"
 #include "shardkit/store/save.h"
 
 namespace shardkit::checkpoint {
@@ -45,10 +46,14 @@ void watch_until_exit(const std::shared_ptr<SaveJob>& job) {
   started.jobs.emplace_back(getpid(), job);
 }
 
-bool started_here(const std::shared_ptr<SaveJob>& job) {
+std::vector<std::shared_ptr<SaveJob>> jobs_started_here() {
   StartedJobs& started = started_jobs();
   const std::scoped_lock lock(started.mutex);
-  return std::ranges::count(started.jobs, std::pair(getpid(), job)) > 0;
+  std::vector<std::shared_ptr<SaveJob>> jobs;
+  for (const auto& [process, job] : started.jobs) {
+    if (process == getpid()) jobs.push_back(job);
+  }
+  return jobs;
 }
 
 std::vector<std::string> write_snapshot(const SaveTask& task, const store::Snapshot& snapshot,
@@ -110,18 +115,15 @@ Saver& Saver::of(const Mesh& mesh) {
 Saver::Saver(comm::MeshState& mesh) : mesh_(mesh), reused_(std::make_shared<Reused>()) {}
 
 Saver::~Saver() {
-  if (job_ && started_here(job_)) job_->outcome(/*interruptible=*/false);
-}
-
-void Saver::wait_for_job() {
-  if (job_) job_->outcome(/*interruptible=*/true);
+  if (job_ && std::ranges::count(jobs_started_here(), job_) > 0)
+    job_->outcome(/*interruptible=*/false);
 }
 
 void Saver::settle(std::string_view operation) {
-  wait_for_job();
+  const std::optional<std::string> failure =
+      job_ ? job_->outcome(/*interruptible=*/true) : std::nullopt;
   const std::shared_ptr<SaveJob> job = std::exchange(job_, nullptr);
   // All ranks had the same outcome, and one that was told is enough: often only rank 0 waits.
-  const std::optional<std::string> failure = job ? job->outcome(false) : std::nullopt;
   const bool untold = failure && job->mark_told();
   const std::string reason = mesh_.channel->combine(
       operation, untold ? *failure : "", [](std::string_view lower, std::string_view higher) {
@@ -173,19 +175,36 @@ std::shared_ptr<SaveJob> Saver::start(const SaveTask& task) {
 }
 
 bool finish_saves() {
-  StartedJobs& started = started_jobs();
-  std::unique_lock lock(started.mutex);
-  const auto jobs = started.jobs;
-  lock.unlock();
   bool all_known = true;
-  for (const auto& [process, job] : jobs) {
-    if (process != getpid()) continue;
+  for (const auto& job : jobs_started_here()) {
     const std::optional<std::string> failure = job->outcome(/*interruptible=*/false);
     if (!failure || !job->mark_told()) continue;
     std::cerr << concat("shardkit: ", *failure, "\n");
     all_known = false;
   }
   return all_known;
+}
+
+void wait_for_saves() {
+  for (const auto& job : jobs_started_here()) job->outcome(/*interruptible=*/true);
+}
+
+SaveTask task_for(const State& state, const Mesh& mesh, std::string path) {
+  const auto collect = [&state, rank = mesh.rank()] {
+    state::Walk walk{.modules = state::Describer::of(state).modules, .rank = rank};
+    format::Value tree = describe(state, walk, "").node;
+    walk.out.tree = std::move(tree);
+    return std::move(walk.out);
+  };
+  return {.collect = collect, .path = std::move(path)};
+}
+
+void warn(const Options& options, const Mesh& mesh, const std::string& warning) {
+  if (options.warn) {
+    options.warn(warning);
+  } else if (mesh.rank() == 0) {
+    std::cerr << concat("shardkit: warning: ", warning, "\n");
+  }
 }
 
 }  // namespace shardkit::checkpoint

@@ -64,8 +64,6 @@ class Saver {
  private:
   struct Reused;
 
-  void wait_for_job();
-
   comm::MeshState& mesh_;
   std::shared_ptr<Reused> reused_;  ///< Shared with the thread of a running save.
   std::shared_ptr<SaveJob> job_;
@@ -75,9 +73,12 @@ class Saver {
 /// why and returns false. It runs by itself at exit.
 bool finish_saves();
 
-/// The mesh that `options` and `state` imply, and the task that saves `state` on it.
-Mesh choose_mesh(const State& state, const Options& options);
+/// Waits for them too, so that a reader on another mesh finds what they write. It reports nothing.
+void wait_for_saves();
+
+/// The task that saves `state` on the mesh.
 SaveTask task_for(const State& state, const Mesh& mesh, std::string path);
+/// Tells the user, as `options` say.
 void warn(const Options& options, const Mesh& mesh, const std::string& warning);
 
 }  // namespace shardkit::checkpoint

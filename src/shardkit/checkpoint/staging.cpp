@@ -16,14 +16,12 @@ namespace shardkit::checkpoint {
 store::Snapshot Staging::take(state::StateDict dict, bool copy_all) {
   struct Copy {
     at::Tensor source;
-    int64_t offset;
     store::Piece* piece;
   };
   const at::NoGradGuard no_grad;
   store::Snapshot snapshot{.tensors = std::vector<store::LocalTensor>(dict.tensors.size())};
   std::vector<Copy> copies;
   std::unordered_set<at::Device> devices;
-  int64_t total = 0;
   format::for_each_tensor(dict.tree, [&](const std::string& path, const format::Value& node) {
     const state::Leaf& leaf = dict.leaf(node);
     store::LocalTensor& out = snapshot.tensors[node.tensor_index()];
@@ -45,23 +43,24 @@ store::Snapshot Staging::take(state::StateDict dict, bool copy_all) {
         continue;
       }
       if (!view.is_cpu()) devices.insert(view.device());
-      copies.push_back({view, total, &piece});
-      total += tensor::align(static_cast<int64_t>(view.nbytes()));
+      copies.push_back({view, &piece});
     }
   });
 
-  if (std::cmp_greater(total, bytes())) {
-    memory_.reset();  // Before the new one is made, so that the two are never held together.
-    memory_ = at::empty({total}, at::dtype(at::kByte).pinned_memory(copy_all && !devices.empty()));
-  }
-  for (const auto& [source, offset, piece] : copies) {
-    std::byte* target = static_cast<std::byte*>(memory_.mutable_data_ptr()) + offset;
+  std::vector<int64_t> sizes;
+  for (const Copy& copy : copies) sizes.push_back(static_cast<int64_t>(copy.source.nbytes()));
+  const std::vector<Arena::Place> places =
+      memory_.reserve(sizes, /*pinned=*/copy_all && !devices.empty());
+  for (size_t i = 0; i < copies.size(); ++i) {
+    const auto& [source, piece] = copies[i];
+    const auto& [block, offset] = places[i];
+    std::byte* target = static_cast<std::byte*>(block.mutable_data_ptr()) + offset;
     piece->data = target;
     if (tensor::is_plain_memory(source)) {
       std::memcpy(target, source.const_data_ptr(), source.nbytes());
     } else {
       // A view of the allocation, so that the allocator of pinned memory knows of the copy.
-      memory_.narrow(0, offset, static_cast<int64_t>(source.nbytes()))
+      block.narrow(0, offset, sizes[i])
           .view(source.scalar_type())
           .view(source.sizes())
           .copy_(source, /*non_blocking=*/true);

@@ -5,6 +5,7 @@
 #include <functional>
 #include <vector>
 
+#include "shardkit/checkpoint/arena.h"
 #include "shardkit/state/parts.h"
 #include "shardkit/store/snapshot.h"
 
@@ -20,10 +21,8 @@ class Staging {
   /// writes come after them. This waits for them, on any thread.
   void wait_for_devices();
 
-  [[nodiscard]] size_t bytes() const { return memory_.defined() ? memory_.nbytes() : 0; }
-
  private:
-  at::Tensor memory_;
+  Arena memory_;
   std::vector<at::Tensor> borrowed_;
   std::vector<std::function<void()>> downloads_;
 };

@@ -1,12 +1,13 @@
 #include "shardkit/checkpoint/checkpoint.h"
 #include "shardkit/checkpoint/convert.h"
-#include "shardkit/checkpoint/read.h"
+#include "shardkit/checkpoint/load.h"
 #include "shardkit/checkpoint/run.h"
 #include "shardkit/checkpoint/saver.h"
 #include "shardkit/comm/mesh_state.h"
 #include "shardkit/format/tree.h"
 #include "shardkit/python/binding.h"
 #include "shardkit/python/values.h"
+#include "shardkit/state/groups.h"
 #include "shardkit/store/convert.h"
 #include "shardkit/tensor/dtype.h"
 
@@ -96,6 +97,24 @@ at::Tensor read_box(store::Source& source, size_t position, const layout::Shape&
   return values;
 }
 
+/// For each live group its saved one and its keys, and then the problems.
+py::tuple match_saved_groups(py::handle live, py::handle saved, py::handle aliases,
+                             const py::function& have_same_options, bool strict) {
+  state::Groups groups{.aliases = to_value(aliases).as_dict(),
+                       .have_same_options = [&](size_t a, size_t b) {
+                         return have_same_options(a, b).cast<bool>();
+                       }};
+  for (const py::handle names : live) groups.live.push_back(to_value(names).items());
+  for (const py::handle keys : saved) groups.saved.push_back(to_value(keys).items());
+  state::GroupMatch match = state::match_groups(groups, strict);
+  py::list found;
+  for (auto& [options, keys] : match.groups) {
+    found.append(
+        py::make_tuple(options, from_value(format::Value::list(std::move(keys)), py::none())));
+  }
+  return py::make_tuple(found, match.problems);
+}
+
 void bind_loading(py::module_& module) {
   py::class_<store::Source>(module, "Source")
       .def("world_size", &store::Source::world_size)
@@ -131,6 +150,7 @@ void bind_loading(py::module_& module) {
             checkpoint::read_fills(match, source, *mesh.state()->channel);
           },
           ReleaseGil());
+  module.def("match_groups", &match_saved_groups);
   module.def("open_source", &checkpoint::open_source, ReleaseGil());
   module.def(
       "match",

@@ -4,6 +4,7 @@ shardkit_layer(state
     exchange.cpp
     findings.cpp
     flatten.cpp
+    groups.cpp
     match.cpp
     model.cpp
     optimizer.cpp

@@ -56,6 +56,8 @@ inline Described describe(const State& state, Walk& walk, const std::string& pat
 
 /// The mesh of the first shard, if there is one.
 std::optional<Mesh> find_mesh(const State& state);
+/// `given`, or else that one, or else the one from the environment.
+Mesh choose_mesh(const State& state, const std::optional<Mesh>& given);
 
 /// Calls `described.restore`, and turns what it throws into a problem.
 void restore_from(const Described& described, const Value& loaded, Restore& restore);

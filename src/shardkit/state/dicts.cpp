@@ -11,12 +11,6 @@
 namespace shardkit::state {
 namespace {
 
-Mesh mesh_for(const torch::nn::Module& model, const StateDictOptions& options) {
-  if (options.mesh) return *options.mesh;
-  if (std::optional<Mesh> mesh = find_mesh(model)) return *std::move(mesh);
-  return comm::default_mesh();
-}
-
 Walk walk_of(const torch::nn::Module& model, const StateDictOptions& options, bool loading) {
   const std::optional<Mesh> mesh = options.mesh ? options.mesh : find_mesh(model);
   return {.modules = {{"", &model}}, .rank = mesh ? mesh->rank() : 0, .loading = loading};
@@ -26,7 +20,7 @@ StateDict gather_or_offload(StateDict dict, const torch::nn::Module& model,
                             const StateDictOptions& options) {
   if (!options.full_state_dict && !options.cpu_offload) return dict;
   const std::optional<Mesh> mesh =
-      options.full_state_dict ? std::optional(mesh_for(model, options)) : std::nullopt;
+      options.full_state_dict ? std::optional(choose_mesh(model, options.mesh)) : std::nullopt;
   const bool keep = !mesh || !options.cpu_offload || mesh->rank() == 0;
   format::for_each_tensor(dict.tree, [&](const std::string& /*path*/, const Value& node) {
     Leaf& leaf = dict.tensors[node.tensor_index()];
@@ -51,7 +45,7 @@ class Setter {
  public:
   Setter(const torch::nn::Module& model, const StateDictOptions& options)
       : model_(model), options_(options) {
-    if (options.broadcast_from_rank0) mesh_ = mesh_for(model, options);
+    if (options.broadcast_from_rank0) mesh_ = choose_mesh(model, options.mesh);
   }
 
   IncompatibleKeys plan_model(const StateDict& given) {
@@ -136,6 +130,8 @@ class Setter {
     if (source.shape != target.shape) {
       report(name, concat("is ", layout::to_string(source.shape), " in the state dict but ",
                           layout::to_string(target.shape), " in the model"));
+    } else if (target.local.is_meta()) {
+      report(name, "is on the meta device in the model, with no memory to fill");
     } else if (mesh_) {
       changes_.emplace_back(
           [this, target, source] { scatter_whole(source.local, target, channel()); });
@@ -209,14 +205,7 @@ StateDict get_model_state_dict(const torch::nn::Module& model, const StateDictOp
   Walk walk = walk_of(model, options, /*loading=*/false);
   Value tree = describe_kept(model, options, walk);
   walk.out.tree = std::move(tree);
-  StateDict dict = gather_or_offload(std::move(walk.out), model, options);
-  if (dict.request == request::nothing()) return dict;
-  Dict wanted;
-  for (const auto& [key, node] : dict.tree.as_dict()) {
-    wanted.set(key, key.as_string().ends_with("_extra_state") ? request::as_saved(node) : node);
-  }
-  dict.request = std::move(wanted);
-  return dict;
+  return gather_or_offload(std::move(walk.out), model, options);
 }
 
 StateDict get_optimizer_state_dict(const torch::nn::Module& model, const Optimizers& optimizers,

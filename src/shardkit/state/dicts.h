@@ -48,7 +48,7 @@ struct StateDicts {
   StateDict optimizer;
 };
 
-/// Unless they are gathered or offloaded, the tensors share the model's or the optimizer's memory.
+/// Tensors that need no gathering and no moving share the model's or the optimizer's memory.
 StateDict get_model_state_dict(const torch::nn::Module& model,
                                const StateDictOptions& options = {});
 /// It takes no step: a fresh optimizer gives an empty "state", which `checkpoint::load` can fill.

@@ -6,6 +6,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "shardkit/state/groups.h"
 #include "shardkit/state/optimizer_kinds.h"
 
 namespace shardkit::state {
@@ -24,6 +25,11 @@ struct NamedGroup {
 
   [[nodiscard]] torch::optim::OptimizerParamGroup& live() const {
     return optimizer->param_groups()[position];
+  }
+  [[nodiscard]] format::List names() const {
+    format::List names;
+    for (const NamedParameter& parameter : parameters) names.emplace_back(parameter.name);
+    return names;
   }
   [[nodiscard]] const torch::optim::OptimizerOptions& options() const {
     return live().has_options() ? live().options() : optimizer->defaults();
@@ -71,6 +77,24 @@ std::vector<NamedGroup> name_groups(const std::vector<torch::optim::Optimizer*>&
   return groups;
 }
 
+/// See Groups::aliases.
+Dict aliases_of(const std::vector<NamedGroup>& groups, const Modules& modules) {
+  std::unordered_map<const void*, std::string_view> first_names;
+  for (const NamedGroup& group : groups) {
+    for (const auto& [name, tensor] : group.parameters)
+      first_names.emplace(tensor.unsafeGetTensorImpl(), name);
+  }
+  Dict aliases;
+  for (const auto& [module_path, module] : modules) {
+    for (const auto& item : module->named_parameters()) {
+      const auto first = first_names.find(item.value().unsafeGetTensorImpl());
+      aliases.set(item.key(), first != first_names.end() ? first->second : item.key());
+    }
+  }
+  for (const auto& [tensor, name] : first_names) aliases.set(name, name);
+  return aliases;
+}
+
 /// Python counts steps in a float32, which is exact up to 2^24.
 at::Tensor step_tensor(int64_t step) {
   return at::scalar_tensor(step, step <= (int64_t{1} << 24) ? at::kFloat : at::kDouble);
@@ -105,23 +129,28 @@ class OptimizerRestore {
   OptimizerRestore(Restore& restore, std::string path, OptimizerRules rules)
       : restore_(restore), path_(std::move(path)), rules_(rules) {}
 
-  void run(const std::vector<NamedGroup>& groups, const Value& loaded) {
+  void run(const std::vector<NamedGroup>& groups, const Dict& aliases, const Value& loaded) {
     const Value* saved_groups =
         loaded.is(Value::Kind::kDict) ? loaded.as_dict().find("param_groups") : nullptr;
     if (saved_groups == nullptr || !saved_groups->has_items()) {
       fail(quote(path_),
            " has no \"param_groups\", so it is not an optimizer's state in nested form");
     }
-    for (const Value& group : saved_groups->items()) {
-      for (const Value& name : group.as_dict().at("params").items()) {
-        unclaimed_.emplace(format::child_path("", name), &group.as_dict());
-      }
+    const format::List& saved = saved_groups->items();
+    Groups members{.aliases = aliases, .have_same_options = [&](size_t a, size_t b) {
+                     return same_options(saved[a].as_dict(), saved[b].as_dict());
+                   }};
+    for (const NamedGroup& group : groups) members.live.push_back(group.names());
+    for (const Value& group : saved) members.saved.push_back(group.as_dict().at("params").items());
+    const GroupMatch match = match_groups(members, rules_.strict);
+    for (const std::string& problem : match.problems) {
+      restore_.findings.problems.push_back(concat(quote(path_), ": ", problem));
     }
     states_ = loaded.as_dict().find("state");
-    for (const NamedGroup& group : groups) restore_group(group);
-    if (!rules_.strict) return;
-    for (const auto& [name, group] : unclaimed_)
-      report(name, " was saved, but is not in the optimizer");
+    for (size_t i = 0; i < match.groups.size(); ++i) {
+      const auto& [options, keys] = match.groups[i];
+      if (options) restore_group(groups[i], saved[*options].as_dict(), keys);
+    }
   }
 
  private:
@@ -131,26 +160,15 @@ class OptimizerRestore {
         concat(quote(path_), ": the parameter ", quote(name), parts...));
   }
 
-  void restore_group(const NamedGroup& group) {
-    const Dict* saved = nullptr;
-    std::shared_ptr<torch::optim::OptimizerOptions> options;
-    for (const NamedParameter& parameter : group.parameters) {
-      const auto found = unclaimed_.extract(parameter.name);
-      if (found.empty()) {
-        if (rules_.strict) report(parameter.name, " was not in the saved optimizer");
-        continue;
-      }
-      if (saved == nullptr) {
-        saved = found.mapped();
-        options = group.kind->read_options(*saved, concat(path_, ".param_groups.", group.position));
-        restore_.changes.emplace_back(
-            [&live = group.live(), options] { live.set_options(options->clone()); });
-      } else if (found.mapped() != saved && rules_.strict &&
-                 !same_options(*found.mapped(), *saved)) {
-        report(parameter.name, " was saved in another group than the rest of group ",
-               group.position);
-      }
-      restore_parameter(group, parameter, *options);
+  void restore_group(const NamedGroup& group, const Dict& saved, const format::List& keys) {
+    const std::shared_ptr<torch::optim::OptimizerOptions> options =
+        group.kind->read_options(saved, concat(path_, ".param_groups.", group.position));
+    restore_.changes.emplace_back(
+        [&live = group.live(), options] { live.set_options(options->clone()); });
+    for (size_t i = 0; i < keys.size(); ++i) {
+      if (keys[i].is(Value::Kind::kNone)) continue;
+      const Value* state = states_ != nullptr ? states_->as_dict().find(keys[i]) : nullptr;
+      restore_parameter(group, group.parameters[i], state, *options);
     }
   }
 
@@ -162,8 +180,7 @@ class OptimizerRestore {
   }
 
   void restore_parameter(const NamedGroup& group, const NamedParameter& parameter,
-                         const torch::optim::OptimizerOptions& options) {
-    const Value* saved = states_ != nullptr ? states_->as_dict().find(parameter.name) : nullptr;
+                         const Value* saved, const torch::optim::OptimizerOptions& options) {
     const Leaf pattern = Leaf::of(parameter.tensor);
     Leaf step;
     std::vector<std::pair<std::string, Leaf>> tensors;
@@ -215,7 +232,6 @@ class OptimizerRestore {
   std::string path_;
   OptimizerRules rules_;
   const Value* states_ = nullptr;
-  std::map<std::string, const Dict*> unclaimed_;  ///< Each saved name's group.
 };
 
 }  // namespace
@@ -226,17 +242,18 @@ Described describe_optimizers(const std::vector<torch::optim::Optimizer*>& optim
   format::List listed;
   for (const NamedGroup& group : groups) {
     Dict options = group.kind->write_options(group.options());
-    format::List names;
-    for (const NamedParameter& parameter : group.parameters) names.emplace_back(parameter.name);
-    options.set("params", Value::list(std::move(names)));
+    options.set("params", Value::list(group.names()));
     listed.emplace_back(std::move(options));
   }
   Dict nodes;
   nodes.set("state", describe_states(groups, walk));
   nodes.set("param_groups", Value::list(std::move(listed)));
-  return {walk.loading ? request::optimizer(std::move(nodes)) : Value(std::move(nodes)),
-          [groups = std::move(groups), path, rules](const Value& loaded, Restore& restore) {
-            OptimizerRestore(restore, path, rules).run(groups, loaded);
+  if (!walk.loading) return {std::move(nodes)};
+  Dict aliases = aliases_of(groups, walk.modules);
+  return {request::optimizer(std::move(nodes)),
+          [groups = std::move(groups), aliases = std::move(aliases), path, rules](
+              const Value& loaded, Restore& restore) {
+            OptimizerRestore(restore, path, rules).run(groups, aliases, loaded);
           }};
 }
 

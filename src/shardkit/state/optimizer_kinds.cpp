@@ -156,7 +156,11 @@ class KindWith final : public OptimizerKind {
   }
 
   ParameterState write_state(const lib::OptimizerParamState& state) const override {
-    const auto& own = dynamic_cast<const State&>(state);
+    if (typeid(state) != typeid(State)) {
+      fail("an optimizer keeps a ", c10::demangle(typeid(state).name()),
+           ", whose fields are unknown; list its state in a Stateful");
+    }
+    const auto& own = static_cast<const State&>(state);
     ParameterState out;
     if constexpr (kCountsSteps) out.step = own.step();
     Fields::tensors(own, [&](const char* name, const at::Tensor& field) {

@@ -147,7 +147,7 @@ struct Access {
       decode;
 };
 
-/// Refers to a variable, and copies anything else.
+/// Copies a temporary, and refers to anything else.
 template <typename T>
 Access access(T&& value) {
   if constexpr (std::is_lvalue_reference_v<T> && !std::is_const_v<std::remove_reference_t<T>>) {
@@ -157,6 +157,8 @@ Access access(T&& value) {
                 value = loaded;
               };
             }};
+  } else if constexpr (std::is_lvalue_reference_v<T>) {
+    return {[&value](StateDict& out) { return encode(value, out); }, nullptr};
   } else {
     return {[copy = std::forward<T>(value)](StateDict& out) { return encode(copy, out); }, nullptr};
   }

@@ -4,6 +4,7 @@
 
 #include <mutex>
 
+#include "shardkit/comm/mesh_state.h"
 #include "shardkit/comm/placement.h"
 #include "shardkit/state/describe.h"
 #include "shardkit/state/model.h"
@@ -61,9 +62,19 @@ Modules modules_of(const std::vector<Entry>& entries) {
   return modules;
 }
 
+Value request_for(const StateDict& dict) {
+  if (!dict.request.is(Value::Kind::kNone)) return dict.request;
+  if (!dict.tree.is(Value::Kind::kDict)) return dict.tree;
+  Dict wanted;
+  for (const auto& [key, node] : dict.tree.as_dict()) {
+    const bool is_extra = key.is(Value::Kind::kString) && key.as_string().ends_with("_extra_state");
+    wanted.set(key, is_extra ? request::as_saved(node) : node);
+  }
+  return wanted;
+}
+
 Described describe_dict(StateDict& dict, Walk& walk) {
-  const bool by_request = walk.loading && !dict.request.is(Value::Kind::kNone);
-  return {walk.out.adopt(by_request ? dict.request : dict.tree, dict),
+  return {walk.out.adopt(walk.loading ? request_for(dict) : dict.tree, dict),
           [&dict](const Value& loaded, Restore& restore) {
             StateDict result;
             result.tree = result.adopt(loaded, restore.loaded);
@@ -121,6 +132,12 @@ std::optional<Mesh> find_mesh(const State& state) {
     }
   }
   return std::nullopt;
+}
+
+Mesh choose_mesh(const State& state, const std::optional<Mesh>& given) {
+  if (given) return *given;
+  if (std::optional<Mesh> mesh = find_mesh(state)) return *std::move(mesh);
+  return comm::default_mesh();
 }
 
 State::State(std::initializer_list<Entry> entries) : State(std::vector<Entry>(entries)) {}

@@ -11,7 +11,7 @@
 // The steps of a load. Every rank must take them.
 namespace shardkit::checkpoint {
 
-/// Opens a checkpoint on every rank, once the mesh's background save has ended.
+/// Opens a checkpoint on every rank, once this process's background saves have ended.
 std::unique_ptr<store::Source> open_source(const std::string& path, const Mesh& mesh);
 
 /// Matches a request, lets `inspect` add its findings, and throws if any rank has a problem. The

@@ -1,4 +1,4 @@
-#include "shardkit/checkpoint/read.h"
+#include "shardkit/checkpoint/load.h"
 
 #include <ATen/ATen.h>
 
@@ -73,6 +73,7 @@ void read_fills(const state::Match& match, store::Source& source, Channel& chann
 
 std::unique_ptr<store::Source> open_source(const std::string& path, const Mesh& mesh) {
   Saver::of(mesh).settle("load");
+  wait_for_saves();
   return store::open(path, *mesh.state()->channel);
 }
 
