@@ -36,4 +36,20 @@ std::string quote(std::string_view text);
 /// "rank 2", "ranks 0, 3", or the first few of a long list.
 std::string name_ranks(const std::vector<int>& ranks);
 
+/// Runs `work`, and begins the message of any Error with `subject()`.
+template <typename Subject, typename Work>
+auto blaming(const Subject& subject, const Work& work) {
+  try {
+    return work();
+  } catch (const Error& error) {
+    fail(subject(), ": ", error.what());
+  }
+}
+
+/// `blaming` for work on one file.
+template <typename Work>
+auto in_file(const std::string& path, const Work& work) {
+  return blaming([&] { return quote(path); }, work);
+}
+
 }  // namespace shardkit

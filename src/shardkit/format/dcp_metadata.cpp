@@ -61,7 +61,8 @@ class DcpDecoder {
     std::vector<DcpEntry> entries;
     const auto add = [&](const PickleNode& key, const PickleNode* path) {
       if (const auto found = pending.extract(text(key))) {
-        entries.push_back(entry(found.key(), *found.mapped(), path));
+        entries.push_back(blaming([&] { return "the entry " + quote(found.key()); },
+                                  [&] { return entry(found.key(), *found.mapped(), path); }));
       }
     };
     // A planner that does not flatten leaves None here, and a custom one may leave anything.
@@ -95,7 +96,7 @@ class DcpDecoder {
     return sizes;
   }
 
-  DcpEntry entry(std::string_view key, const PickleNode& about, const PickleNode* path) try {
+  DcpEntry entry(std::string_view key, const PickleNode& about, const PickleNode* path) {
     DcpEntry entry{.key = std::string(key), .path = path != nullptr ? parts(*path) : List{key}};
     if (dcp_key(entry.path) != key) fail("its path is ", quote(dcp_key(entry.path)));
     if (about.is_call_of("torch.distributed.checkpoint.metadata.BytesStorageMetadata")) {
@@ -113,8 +114,6 @@ class DcpDecoder {
       if (layout::numel(box.sizes) > 0) entry.items.push_back(item(key, std::move(box)));
     }
     return entry;
-  } catch (const Error& error) {
-    fail("the entry ", quote(key), ": ", error.what());
   }
 
   List parts(const PickleNode& path) {

@@ -101,12 +101,11 @@ std::vector<StoredTensor> decode_stored_tensors(const List& items) {
   std::unordered_set<std::string_view> names(items.size());
   for (size_t i = 0; i < items.size(); ++i) {
     tensors[i].name = items[i].as_dict().at("name").as_string();
-    try {
-      if (!names.insert(tensors[i].name).second) fail("the name is repeated");
-      decode_tensor_layout(items[i].as_dict(), tensors[i]);
-    } catch (const Error& error) {
-      fail("tensor ", quote(tensors[i].name), ": ", error.what());
-    }
+    blaming([&] { return "tensor " + quote(tensors[i].name); },
+            [&] {
+              if (!names.insert(tensors[i].name).second) fail("the name is repeated");
+              decode_tensor_layout(items[i].as_dict(), tensors[i]);
+            });
   }
   return tensors;
 }

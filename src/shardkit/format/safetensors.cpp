@@ -151,18 +151,20 @@ int64_t decode_safetensors_length(std::string_view prefix, int64_t file_size) {
 SafetensorsHeader decode_safetensors_header(std::string_view json, int64_t data_size) {
   const Value root = parse_json(json);
   SafetensorsHeader header;
-  for (const auto& [name, fields] : root.as_dict()) {
-    try {
-      if (name.as_string() != "__metadata__") {
-        header.entries.push_back(decode_safetensors_entry(name.as_string(), fields.as_dict()));
-      } else if (!fields.is(Value::Kind::kNone)) {
-        for (const auto& [key, text] : fields.as_dict()) {
-          header.metadata[key.as_string()] = text.as_string();
-        }
-      }
-    } catch (const Error& error) {
-      fail("the header's entry ", to_string(name, 200), ": ", error.what());
-    }
+  for (const Dict::Entry& member : root.as_dict()) {
+    const Value& name = member.key;
+    const Value& fields = member.value;
+    blaming(
+        [&] { return "the header's entry " + to_string(name, 200); },
+        [&] {
+          if (name.as_string() != "__metadata__") {
+            header.entries.push_back(decode_safetensors_entry(name.as_string(), fields.as_dict()));
+          } else if (!fields.is(Value::Kind::kNone)) {
+            for (const auto& [key, text] : fields.as_dict()) {
+              header.metadata[key.as_string()] = text.as_string();
+            }
+          }
+        });
   }
   // An empty tensor shares its offset with the next one, and must come first.
   std::ranges::stable_sort(header.entries, {}, [](const SafetensorsEntry& entry) {

@@ -10,7 +10,6 @@
 #include "shardkit/format/pickle_value.h"
 #include "shardkit/format/tree.h"
 #include "shardkit/store/entries.h"
-#include "shardkit/store/foreign/chunked_source.h"
 #include "shardkit/store/foreign/readers.h"
 #include "shardkit/store/foreign/writers.h"
 #include "shardkit/store/save.h"
@@ -73,7 +72,7 @@ ConvertedSource apply_options(Source& source, const ConvertOptions& options) {
   if (list_entries(selected.tree).empty() && !list_entries(source.tree()).empty()) {
     fail("the selection leaves nothing of ", quote(source.path()));
   }
-  foreign::in_file(source.path(), [&] { format::refuse_unknown_classes(selected.tree); });
+  in_file(source.path(), [&] { format::refuse_unknown_classes(selected.tree); });
 
   Source::Contents contents{.format = source.format_name(),
                             .path = source.path(),

@@ -65,11 +65,7 @@ template <typename Decode>
 auto decode_manifest_file(io::FileSystem& files, const std::string& folder, const Decode& decode) {
   const std::string path = manifest_path(folder);
   const std::string text = io::read_file(files, path, format::kMaxManifestBytes);
-  try {
-    return decode(text);
-  } catch (const Error& error) {
-    fail("cannot use ", quote(path), ": ", error.what());
-  }
+  return blaming([&] { return "cannot use " + quote(path); }, [&] { return decode(text); });
 }
 
 uint64_t random_save_id() {

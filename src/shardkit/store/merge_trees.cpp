@@ -118,11 +118,8 @@ void check_snapshot(const Snapshot& snapshot, int rank) {
   format::check_tree(snapshot.tree, snapshot.tensors.size());
   check_own_rank(snapshot.tree, rank);
   format::for_each_tensor(snapshot.tree, [&](const std::string& path, const Value& leaf) {
-    try {
-      check_local_tensor(snapshot.tensors[leaf.tensor_index()]);
-    } catch (const Error& error) {
-      fail(quote(path), ": ", error.what());
-    }
+    blaming([&] { return quote(path); },
+            [&] { check_local_tensor(snapshot.tensors[leaf.tensor_index()]); });
   });
 }
 

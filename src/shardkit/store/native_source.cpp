@@ -187,13 +187,12 @@ class NativeSource final : public Source {
       return known->second;
     }
     DataFile file{number, data_file_path(path(), manifest_.id, number), record_of(number)};
-    try {
-      const std::string head = open_file(file).read_string(0, file.record.head_size);
-      count_bytes_read(std::ssize(head));
-      file.pieces = decode_pieces(file, head);
-    } catch (const Error& error) {
-      fail(quote(tensors()[tensor].name), " cannot be read: ", error.what());
-    }
+    blaming([&] { return quote(tensors()[tensor].name) + " cannot be read"; },
+            [&] {
+              const std::string head = open_file(file).read_string(0, file.record.head_size);
+              count_bytes_read(std::ssize(head));
+              file.pieces = decode_pieces(file, head);
+            });
     return data_files_.emplace(number, std::move(file)).first->second;
   }
 

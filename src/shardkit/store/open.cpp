@@ -2,7 +2,6 @@
 #include "shardkit/base/checksum.h"
 #include "shardkit/format/pickle_value.h"
 #include "shardkit/store/folder.h"
-#include "shardkit/store/foreign/chunked_source.h"
 #include "shardkit/store/foreign/readers.h"
 #include "shardkit/store/native_source.h"
 #include "shardkit/store/source.h"
@@ -24,7 +23,7 @@ std::unique_ptr<Source> open_with_unknown_classes(const std::string& path, io::F
 
 std::unique_ptr<Source> open(const std::string& path, io::FileSystem& files) {
   std::unique_ptr<Source> source = open_with_unknown_classes(path, files);
-  foreign::in_file(path, [&] { format::refuse_unknown_classes(source->tree()); });
+  in_file(path, [&] { format::refuse_unknown_classes(source->tree()); });
   return source;
 }
 

@@ -165,18 +165,19 @@ SavePlan plan_save(std::string_view all_holdings, std::span<const std::string> n
   }
   std::ranges::sort(order);
   std::vector<int64_t> loads(world_size, 0);
-  for (const auto& [negated_bytes, number] : order) {
+  for (const auto& entry : order) {
+    const int64_t number = entry.second;
     Holding& holding = holdings.at(number);
-    try {
-      const std::vector<Replicas> groups = covering_groups(holding);
-      plan.tensors[number] = {names[number], holding.dtype, holding.shape,
-                              choose_writers(holding, groups, loads)};
-      plan.any_replica_checks |=
-          !holding.lowest_rank_wins &&
-          std::ranges::any_of(groups, [](Replicas group) { return count_copies(group) > 1; });
-    } catch (const Error& error) {
-      fail(quote(names[number]), " cannot be put together from the ranks' shards: ", error.what());
-    }
+    blaming([&] { return quote(names[number]) + " cannot be put together from the ranks' shards"; },
+            [&] {
+              const std::vector<Replicas> groups = covering_groups(holding);
+              plan.tensors[number] = {names[number], holding.dtype, holding.shape,
+                                      choose_writers(holding, groups, loads)};
+              plan.any_replica_checks |=
+                  !holding.lowest_rank_wins && std::ranges::any_of(groups, [](Replicas group) {
+                    return count_copies(group) > 1;
+                  });
+            });
   }
   for (size_t leaf = 0; leaf < leaves.size(); ++leaf) {
     plan_own_pieces(plan, holdings.at(leaves[leaf].number), *leaves[leaf].tensor, leaf, rank);

@@ -42,20 +42,4 @@ struct Catalog {
   std::vector<std::vector<Chunk>> chunks;
 };
 
-/// Runs `work`, and begins the message of any Error with `subject()`.
-template <typename Subject, typename Work>
-auto blaming(const Subject& subject, const Work& work) {
-  try {
-    return work();
-  } catch (const Error& error) {
-    fail(subject(), ": ", error.what());
-  }
-}
-
-/// `blaming` for work on one file.
-template <typename Work>
-auto in_file(const std::string& path, const Work& work) {
-  return blaming([&] { return quote(path); }, work);
-}
-
 }  // namespace shardkit::store::foreign

@@ -4,8 +4,8 @@
 #include <charconv>
 #include <set>
 
+#include "shardkit/base/fail.h"
 #include "shardkit/store/folder.h"
-#include "shardkit/store/foreign/chunked_source.h"
 #include "shardkit/store/foreign/readers.h"
 
 namespace shardkit::store::foreign {
