@@ -131,17 +131,40 @@ TEST_F(Steps, ResumesFromTheNewestStepThatVerifies) {
             }));
 }
 
-TEST_F(Steps, AStoppedSearchPassesOverNothing) {
+TEST_F(Steps, AFailedReadAtAnyOperationPassesOverNothing) {
   SoloChannel solo;
   EXPECT_EQ(steps_.newest_intact(solo).step, std::nullopt);
   for (const int step : {1, 2}) save(step);
-  EXPECT_EQ(shared_error(2,
-                         [&](Channel& channel) {
-                           steps_.newest_intact(channel, [&](int64_t, int64_t) {
-                             if (channel.rank() == 1) fail("stopped");
-                           });
-                         }),
-            "resume: rank 1: stopped");
+  for (int at = 0;; ++at) {
+    std::atomic<int> count = 0;
+    files_.before = [&](std::string_view, const std::string&) {
+      if (count++ == at) fail_inconclusive("Input/output error");
+    };
+    const std::string error = shared_error(
+        2, [&](Channel& channel) { EXPECT_EQ(steps_.newest_intact(channel).step, 2); });
+    if (count <= at) break;
+    EXPECT_THAT(error, HasSubstr("Input/output error")) << at;
+  }
+}
+
+TEST_F(Steps, AStepThatOnlySomeHostsCanOpenIsNotPassedOver) {
+  for (const int step : {1, 2}) save(step);
+  const auto stale = files_.after_power_loss(0);
+  stale->remove(store::manifest_path(steps_.path(2)));
+  const auto resume = [&](Channel& channel) {
+    store::StepFolders("/run", channel.rank() == 0 ? files_ : *stale).newest_intact(channel);
+  };
+  EXPECT_THAT(shared_error(2, resume), HasSubstr("the ranks found different things"));
+}
+
+TEST_F(Steps, AManifestThatCannotBeReadDoesNotChangeTheBestStep) {
+  for (const int step : {1, 2}) save(step, {{"loss", step}});
+  int opened = 0;
+  files_.before = [&](std::string_view operation, const std::string& path) {
+    const bool is_best = operation == "open" && path == store::manifest_path(steps_.path(1));
+    if (is_best && ++opened == 2) fail_inconclusive("Input/output error");
+  };
+  EXPECT_THROW(static_cast<void>(steps_.best("loss", false)), InconclusiveError);
 }
 
 }  // namespace

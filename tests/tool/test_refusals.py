@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import pickle
+import resource
 import struct
 import zipfile
 
@@ -11,7 +12,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
-from states import assert_same, copy_of_sample, expected, read_by_tool, saved
+from states import assert_same, copy_of_sample, expected, read_by_tool, sample, saved
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:torch")
 
@@ -28,7 +29,14 @@ class MakesAFolder:
 
 def damage_report(tool, path):
     report = tool.json("verify", path, status=1)
-    assert report["ok"] is False
+    assert (report["ok"], report["damaged"]) == (False, True)
+    return report["error"]
+
+
+def refusal(tool, path, **options):
+    """Why `verify` cannot tell whether a checkpoint is sound."""
+    report = json.loads(tool("verify", path, "--json", status=2, **options).stdout)
+    assert (report["path"], report["ok"], report["damaged"]) == (str(path), False, False)
     return report["error"]
 
 
@@ -72,6 +80,13 @@ def test_a_missing_or_short_data_file(tool, tmp_path, harm, reason):
     assert reason in error
 
 
+def test_what_the_system_refuses_is_not_damage(tool):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (4, 4))
+
+    assert "Too many open files" in refusal(tool, sample("dcp-2.1"), preexec_fn=limit)
+
+
 def test_a_dcp_folder_without_its_index(tool, tmp_path):
     path = copy_of_sample("dcp-2.1", tmp_path)
     (path / ".metadata").unlink()
@@ -106,7 +121,7 @@ def test_a_compressed_dcp_item(tool, tmp_path):
     def edit(metadata):
         place_of(metadata, "model.embed.weight", 0).transform_descriptors = ["stream.zstd/1"]
 
-    assert "stream.zstd/1" in damage_report(tool, with_edited_metadata(tmp_path, edit))
+    assert "stream.zstd/1" in refusal(tool, with_edited_metadata(tmp_path, edit))
 
 
 @pytest.mark.parametrize("name", ["../outside", "a/../../outside", "{tmp}/outside"])
@@ -176,20 +191,20 @@ def cycle():
     ],
 )
 def test_what_torch_save_can_hold_and_we_cannot(tool, tmp_path, make, reason):
-    assert reason in damage_report(tool, saved({"x": make()}, tmp_path / "state.pt"))
+    assert reason in refusal(tool, saved({"x": make()}, tmp_path / "state.pt"))
 
 
 def test_other_containers(tool, tmp_path):
     old = saved(torch.zeros(1), tmp_path / "old.pt", _use_new_zipfile_serialization=False)
-    assert "before PyTorch 1.6" in damage_report(tool, old)
+    assert "before PyTorch 1.6" in refusal(tool, old)
 
     with zipfile.ZipFile(tmp_path / "packed.pt", "w", zipfile.ZIP_DEFLATED) as packed:
         packed.writestr("archive/data.pkl", pickle.dumps(1))
-    assert "compressed" in damage_report(tool, tmp_path / "packed.pt")
+    assert "compressed" in refusal(tool, tmp_path / "packed.pt")
 
     (tmp_path / "huge.safetensors").write_bytes(struct.pack("<Q", 2**40) + b"{}")
     assert "the limit is 100000000" in damage_report(tool, tmp_path / "huge.safetensors")
 
     (tmp_path / "notes.txt").write_text("no checkpoint")
     assert "no format" in damage_report(tool, tmp_path / "notes.txt")
-    assert "does not exist" in tool("verify", tmp_path / "absent", status=2).stderr
+    assert "does not exist" in refusal(tool, tmp_path / "absent")

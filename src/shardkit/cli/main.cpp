@@ -91,7 +91,8 @@ void define_commands(CLI::App& app, Arguments& to) {
 
   CLI::App* verify = app.add_subcommand("verify", "Read a whole checkpoint and check it");
   verify->add_option("PATH", to.first, "A checkpoint")->required();
-  verify->footer("Exits with 0 if it is sound, and with 1 if it would not load.");
+  verify->footer(
+      "Exits with 0 if it is sound, with 1 if it is damaged, and with 2 if it cannot tell.");
 
   CLI::App* diff = app.add_subcommand("diff", "Compare two checkpoints, entry by entry");
   diff->add_option("FIRST", to.first, "A checkpoint")->required();

@@ -5,17 +5,31 @@
 
 namespace shardkit::cli {
 
+namespace {
+
+int report_failure(const std::string& path, bool json, int status, const std::string& reason) {
+  if (json) {
+    print_json(json_object(
+        {{"path", path}, {"ok", false}, {"damaged", status == kExitFinding}, {"error", reason}}));
+  }
+  print_notice("verify: " + reason);
+  return status;
+}
+
+}  // namespace
+
 int verify(const std::string& path, bool json) {
-  if (!io::posix_file_system().status(path)) fail(quote(path), " does not exist");
   std::unique_ptr<store::Source> source;
   try {
-    ProgressBar bar("verify");
-    source = store::open(path);
-    source->verify({.progress = [&](int64_t done, int64_t total) { bar.update(done, total); }});
-  } catch (const Error& error) {
-    if (json) print_json(json_object({{"path", path}, {"ok", false}, {"error", error.what()}}));
-    print_notice(concat("verify: ", error.what()));
-    return kExitFinding;
+    if (!io::posix_file_system().status(path)) fail(quote(path), " does not exist");
+    const std::string damage = find_damage([&] {
+      ProgressBar bar("verify");
+      source = store::open(path);
+      source->verify({.progress = [&](int64_t done, int64_t total) { bar.update(done, total); }});
+    });
+    if (!damage.empty()) return report_failure(path, json, kExitFinding, damage);
+  } catch (const std::exception& error) {
+    return report_failure(path, json, kExitTrouble, error.what());
   }
 
   const int64_t tensors = std::ssize(source->tensors());

@@ -107,7 +107,7 @@ class DcpDecoder {
         about.as_call_of("torch.distributed.checkpoint.metadata.TensorStorageMetadata");
     const std::string_view dtype = tensor.attribute("properties").state().at(0).text();
     entry.dtype = dtype_of_global(dtype);
-    if (!entry.dtype) fail("the dtype ", quote(dtype), " is not supported");
+    if (!entry.dtype) fail_inconclusive("the dtype ", quote(dtype), " is not supported");
     entry.shape = shape(tensor.attribute("size"));
     for (const PickleNode* chunk : tensor.attribute("chunks").as(Kind::kList).items()) {
       layout::Box box{shape(chunk->attribute("offsets")), shape(chunk->attribute("sizes"))};
@@ -134,8 +134,9 @@ class DcpDecoder {
     const PickleNode& info = *place.mapped();
     const PickleNode& transforms = info.attribute("transform_descriptors");
     if (!transforms.is(Kind::kNone) && !transforms.items().empty()) {
-      fail("it was saved through the extension ", quote(transforms.at(0).string()),
-           ", which is not supported; load it with PyTorch and save it without `_extensions`");
+      fail_inconclusive(
+          "it was saved through the extension ", quote(transforms.at(0).string()),
+          ", which is not supported; load it with PyTorch and save it without `_extensions`");
     }
     DcpItem item{.box = std::move(box),
                  .file = std::string(text(info.attribute("relative_path"))),

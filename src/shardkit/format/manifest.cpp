@@ -75,12 +75,11 @@ layout::Grid decode_grid(const Value& json, const layout::Shape& shape) {
 
 void decode_tensor_layout(const Dict& fields, StoredTensor& tensor) {
   const std::optional<DType> dtype = dtype_from_name(fields.at("dtype").as_string());
-  if (!dtype) fail("the dtype ", to_string(fields.at("dtype")), " is unknown; upgrade shardkit");
+  if (!dtype)
+    fail_inconclusive("the dtype ", to_string(fields.at("dtype")), " is unknown; upgrade shardkit");
   tensor.dtype = *dtype;
   for (const Value& size : fields.at("shape").items()) tensor.shape.push_back(size.as_int());
-  if (tensor.shape.size() > layout::kMaxDimensions) {
-    fail("it has ", tensor.shape.size(), " dimensions; the limit is ", layout::kMaxDimensions);
-  }
+  layout::check_dimensions(tensor.shape.size());
   checked_mul(layout::numel(tensor.shape), dtype_size(tensor.dtype));
 
   std::vector<layout::Box> extents;

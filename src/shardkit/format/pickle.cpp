@@ -67,9 +67,7 @@ const PickleNode& PickleNode::at(size_t index) const {
 layout::Shape PickleNode::shape() const {
   const Items sizes =
       (is_call_of("torch.Size") ? arguments().at(0) : *this).as(Kind::kTuple).items();
-  if (sizes.size() > layout::kMaxDimensions) {
-    fail("a shape has ", sizes.size(), " dimensions, but the limit is ", layout::kMaxDimensions);
-  }
+  layout::check_dimensions(sizes.size());
   layout::Shape shape;
   shape.reserve(sizes.size());
   for (const PickleNode* size : sizes) shape.push_back(size->integer());
@@ -114,15 +112,16 @@ void PickleNode::refuse(std::string_view expected) const {
 
 void ExpansionBudget::spend(uint64_t bytes) {
   if (bytes > left_) {
-    fail("the pickle's shared references expand past the limit of ", kFreeBytes >> 20, " MiB plus ",
-         kBytesPerPickleByte, " times its size");
+    fail_inconclusive("the pickle's shared references expand past the limit of ", kFreeBytes >> 20,
+                      " MiB plus ", kBytesPerPickleByte, " times its size");
   }
   left_ -= bytes;
 }
 
 void refuse_pickled_class(std::string_view name) {
-  fail("the pickle names ", quote(name),
-       ", which shardkit does not know; pickles are read as data, and nothing in it was run");
+  fail_inconclusive(
+      "the pickle names ", quote(name),
+      ", which shardkit does not know; pickles are read as data, and nothing in it was run");
 }
 
 }  // namespace shardkit::format

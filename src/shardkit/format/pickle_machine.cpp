@@ -313,7 +313,8 @@ class PickleMachine {
 
 Pickle::Pickle(std::string bytes) : bytes_(std::move(bytes)) {
   if (bytes_.size() > kMaxPickleBytes) {
-    fail("the pickle has ", bytes_.size(), " bytes, but the limit is ", kMaxPickleBytes);
+    fail_inconclusive("the pickle has ", bytes_.size(), " bytes, but the limit is ",
+                      kMaxPickleBytes);
   }
   try {
     root_ = PickleMachine(*this).run();

@@ -86,7 +86,8 @@ class PickleDecoder {
 
   void descend(Place& place) {
     if (++place.depth > kMaxDepth) {
-      fail("the pickle contains itself, or is nested deeper than the limit of ", kMaxDepth);
+      fail_inconclusive("the pickle contains itself, or is nested deeper than the limit of ",
+                        kMaxDepth);
     }
     budget_.spend(place.path_bytes);
   }
@@ -182,9 +183,10 @@ void refuse_unknown_below(const Value& node, const std::string& path) {
     refuse_unknown_below(node.inner(), path);
   } else if (node.is(Value::Kind::kTagged)) {
     if (path.empty()) refuse_pickled_class(node.inner().as_string());
-    fail(quote(path), " is pickled with ", quote(node.inner().as_string()),
-         ", which shardkit does not know; pickles are read as data, and nothing was run. ",
-         "`shardkit convert --exclude KEY` makes a copy without it");
+    fail_inconclusive(
+        quote(path), " is pickled with ", quote(node.inner().as_string()),
+        ", which shardkit does not know; pickles are read as data, and nothing was run. ",
+        "`shardkit convert --exclude KEY` makes a copy without it");
   }
 }
 

@@ -64,13 +64,12 @@ SafetensorsEntry decode_safetensors_entry(const std::string& name, const Dict& f
   const Value& dtype = fields.at("dtype");
   const auto* known =
       std::ranges::find(kSafetensorsDTypes, dtype.as_string(), &SafetensorsDType::name);
-  if (known == kSafetensorsDTypes.end()) fail("the dtype ", to_string(dtype), " is not supported");
+  if (known == kSafetensorsDTypes.end())
+    fail_inconclusive("the dtype ", to_string(dtype), " is not supported");
 
   SafetensorsEntry entry{.name = name, .dtype = known->dtype};
   for (const Value& size : fields.at("shape").items()) entry.shape.push_back(size.as_int());
-  if (entry.shape.size() > layout::kMaxDimensions) {
-    fail("it has ", entry.shape.size(), " dimensions; the limit is ", layout::kMaxDimensions);
-  }
+  layout::check_dimensions(entry.shape.size());
   if (entry.dtype == DType::kFloat4E2M1FnX2) {
     if (entry.shape.empty() || entry.shape.back() % 2 != 0) {
       fail("the rows of F4 ", layout::to_string(entry.shape), " do not end on whole bytes");

@@ -32,7 +32,8 @@ class ArchiveEntries {
 
   [[nodiscard]] std::string read(std::string_view name, uint64_t max_bytes) const {
     const uint64_t size = at(name).size;
-    if (size > max_bytes) fail(name, " has ", size, " bytes, but the limit is ", max_bytes);
+    if (size > max_bytes)
+      fail_inconclusive(name, " has ", size, " bytes, but the limit is ", max_bytes);
     const TorchArchive::Storage place = locate(name);
     std::string bytes = read_(place.offset, size);
     if (place.crc) check_zip_crc(name, *place.crc, zip_crc(bytes));
@@ -55,7 +56,7 @@ class ArchiveEntries {
 TorchArchive TorchArchive::parse(const ReadRange& read, int64_t size, ExpansionBudget& budget) {
   const ArchiveEntries entries(read, size);
   if (entries.has("byteorder") && entries.read("byteorder", 16) != "little") {
-    fail("it was saved on a big-endian machine, which is not supported");
+    fail_inconclusive("it was saved on a big-endian machine, which is not supported");
   }
   std::string pickle = entries.read("data.pkl", kMaxPickleBytes);
   TorchArchive archive{.fingerprint = zip_crc(pickle)};

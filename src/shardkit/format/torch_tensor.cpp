@@ -68,8 +68,8 @@ void check_view(const TorchTensor& tensor) {
          tensor.storage_bytes / element_size);
   }
   if (bytes > std::max(tensor.storage_bytes, kMaxExpandedTensorBytes)) {
-    fail("a tensor expands a storage of ", tensor.storage_bytes, " bytes to ", bytes,
-         ", but the limit is ", kMaxExpandedTensorBytes);
+    fail_inconclusive("a tensor expands a storage of ", tensor.storage_bytes, " bytes to ", bytes,
+                      ", but the limit is ", kMaxExpandedTensorBytes);
   }
 }
 
@@ -93,13 +93,13 @@ std::optional<TorchTensor> decode_view(std::string_view function, const PickleNo
   if (function == kRebuildV3) {
     const std::string_view name = arguments.at(next++).as(Kind::kGlobal).text();
     const std::optional<DType> dtype = dtype_of_global(name);
-    if (!dtype) fail("the dtype ", quote(name), " is not supported");
+    if (!dtype) fail_inconclusive("the dtype ", quote(name), " is not supported");
     tensor.dtype = *dtype;
   }
   if (arguments.items().size() > next && !arguments.at(next).is(Kind::kNone) &&
       !arguments.at(next).items().empty()) {
-    fail("a tensor is a lazily conjugated or negated view, which is not supported; ",
-         "save its resolve_conj().resolve_neg()");
+    fail_inconclusive("a tensor is a lazily conjugated or negated view, which is not supported; ",
+                      "save its resolve_conj().resolve_neg()");
   }
   check_view(tensor);
   return tensor;

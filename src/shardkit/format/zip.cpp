@@ -86,9 +86,12 @@ std::pair<std::string_view, ZipEntry> read_zip_record(FieldReader& in) {
     }
   }
   in.bytes(comment_size);
-  if (encrypted || compressed || stored_size != entry.size) {
-    fail("the zip's entry ", quote(name),
-         " is compressed, encrypted or damaged; torch.save stores its entries as they are");
+  if (stored_size != entry.size && !encrypted && !compressed) {
+    fail("the sizes of the zip's entry ", quote(name), " disagree");
+  }
+  if (encrypted || compressed) {
+    fail_inconclusive("the zip's entry ", quote(name),
+                      " is compressed or encrypted; torch.save stores its entries as they are");
   }
   return {name, entry};
 }

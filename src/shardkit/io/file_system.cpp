@@ -49,7 +49,7 @@ void make_folders(FileSystem& files, const std::string& path) {
 std::string read_file(FileSystem& files, const std::string& path, int64_t max_bytes) {
   const std::unique_ptr<ReadableFile> file = files.open(path);
   if (file->size() > max_bytes) {
-    fail(quote(path), " has ", file->size(), " bytes; the limit is ", max_bytes);
+    fail_inconclusive(quote(path), " has ", file->size(), " bytes; the limit is ", max_bytes);
   }
   return file->read_string(0, file->size());
 }

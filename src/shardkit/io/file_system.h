@@ -18,7 +18,8 @@ inline Bytes as_bytes(std::string_view text) {
   return std::as_bytes(std::span(text));
 }
 
-// Every call below throws an Error that names the path and gives the system's reason.
+// Every call below throws an Error that names the path and gives the system's reason. It is an
+// InconclusiveError unless the file is missing, too short or of the wrong kind.
 
 /// Several threads may read at once.
 class ReadableFile {

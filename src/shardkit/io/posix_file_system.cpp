@@ -20,7 +20,10 @@ namespace {
 
 [[noreturn]] void fail_on(std::string_view action, const std::string& path) {
   const int code = errno;
-  fail("cannot ", action, " ", quote(path), ": ", std::generic_category().message(code));
+  const std::string text =
+      concat("cannot ", action, " ", quote(path), ": ", std::generic_category().message(code));
+  if (code == ENOENT || code == ENOTDIR) fail(text);
+  fail_inconclusive(text);
 }
 
 /// The system would stop reading the path at a NUL, and so act on another file.

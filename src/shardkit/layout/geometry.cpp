@@ -69,6 +69,12 @@ bool Box::empty() const {
   return std::ranges::find(sizes, 0) != sizes.end();
 }
 
+void check_dimensions(size_t count) {
+  if (count > kMaxDimensions) {
+    fail_inconclusive("a shape has ", count, " dimensions; the limit is ", kMaxDimensions);
+  }
+}
+
 int64_t numel(const Shape& shape) {
   // Zeros are left out of the product so that the strides of an empty tensor cannot overflow.
   int64_t product = 1;

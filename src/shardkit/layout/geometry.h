@@ -17,6 +17,9 @@ namespace shardkit::layout {
 /// The most dimensions that a stored tensor may have.
 inline constexpr size_t kMaxDimensions = 64;
 
+/// Throws if a shape of `count` dimensions exceeds that.
+void check_dimensions(size_t count);
+
 /// The product of the sizes. Throws if one is negative or the product overflows.
 int64_t numel(const Shape& shape);
 

@@ -98,9 +98,7 @@ void check_own_rank(const Value& node, int rank) {
 }
 
 void check_local_tensor(const LocalTensor& tensor) {
-  if (tensor.shape.size() > layout::kMaxDimensions) {
-    fail("it has ", tensor.shape.size(), " dimensions; the limit is ", layout::kMaxDimensions);
-  }
+  layout::check_dimensions(tensor.shape.size());
   checked_mul(layout::numel(tensor.shape), dtype_size(tensor.dtype));
   for (const Piece& piece : tensor.pieces) {
     if (piece.box.empty()) continue;

@@ -24,10 +24,7 @@ std::vector<std::vector<format::CellId>> deal_into_files(const Source& source,
   for (std::string& name : format::name_tensors(manifest.tree)) {
     const int64_t number = std::ssize(manifest.tensors);
     const TensorInfo& info = source.tensors()[origins[number]];
-    if (info.shape.size() > layout::kMaxDimensions) {
-      fail(quote(name), " has ", info.shape.size(), " dimensions; the limit is ",
-           layout::kMaxDimensions);
-    }
+    blaming([&] { return quote(name); }, [&] { layout::check_dimensions(info.shape.size()); });
     manifest.tensors.push_back({std::move(name), info.dtype, info.shape});
     if (info.bytes() == 0) continue;
     if (cells.empty() || checked_add(file_bytes, info.bytes()) > max_file_bytes ||

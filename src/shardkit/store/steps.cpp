@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <charconv>
 #include <cmath>
-#include <exception>
 #include <map>
 
+#include "shardkit/base/checksum.h"
 #include "shardkit/base/wire.h"
 #include "shardkit/store/folder.h"
 
@@ -22,14 +22,17 @@ bool is_link(io::FileSystem& files, const std::string& path) {
   return files.status(path).value_or(io::FileStatus{}).is_link;
 }
 
-/// The committed steps whose manifests can be read.
-MetricsByStep read_step_metrics(const StepFolders& steps, io::FileSystem& files) {
+enum class IfUnreadable : uint8_t { kThrow, kSkip };
+
+/// The committed steps whose manifests are intact.
+MetricsByStep read_step_metrics(const StepFolders& steps, io::FileSystem& files,
+                                IfUnreadable policy) {
   MetricsByStep metrics;
   for (const int64_t step : steps.committed()) {
     try {
-      metrics.emplace(step, read_manifest(files, steps.path(step)).metrics);
-    } catch (const Error&) {
-      continue;
+      find_damage([&] { metrics.emplace(step, read_manifest(files, steps.path(step)).metrics); });
+    } catch (const InconclusiveError&) {
+      if (policy == IfUnreadable::kThrow) throw;
     }
   }
   return metrics;
@@ -45,6 +48,44 @@ std::vector<int64_t> best_steps_first(const MetricsByStep& steps, const std::str
     return steps.at(step).at(metric) * (higher_is_better ? -1 : 1);
   });
   return ranked;
+}
+
+/// Runs `read` on every rank, and returns the damage that the lowest found, if any did.
+std::string agree_on_damage(const std::string& folder, Channel& channel,
+                            const std::function<void()>& read) {
+  std::string damage;
+  channel.together("resume", [&] {
+    try {
+      damage = find_damage(read);
+    } catch (const InconclusiveError& error) {
+      fail(error.what(), "; ", quote(folder), " may be intact, so it is not passed over; ",
+           "to resume from an earlier step, move it away");
+    }
+  });
+  return channel.combine("resume", damage, [](std::string_view lower, std::string_view higher) {
+    return std::string(lower.empty() ? higher : lower);
+  });
+}
+
+struct Verdict {
+  std::unique_ptr<Source> source;
+  std::string damage;  ///< Empty if the step is intact.
+};
+
+Verdict verify_step(const std::string& folder, Channel& channel, io::FileSystem& files) {
+  Verdict verdict;
+  verdict.damage = agree_on_damage(folder, channel, [&] { verdict.source = open(folder, files); });
+  // All have read the same files, so what only some see is not the step's fault.
+  if (!channel.all_say("resume", verdict.source ? to_hex(verdict.source->identity()) : "damaged")) {
+    fail("resume: the ranks found different things in ", quote(folder),
+         "; all must be given the same path, in a file system that they share",
+         verdict.damage.empty() ? "" : ": ", verdict.damage);
+  }
+  if (!verdict.source) return verdict;
+  verdict.damage = agree_on_damage(folder, channel, [&] {
+    verdict.source->verify({.part = channel.rank(), .parts = channel.size()});
+  });
+  return verdict;
 }
 
 }  // namespace
@@ -80,8 +121,8 @@ std::vector<int64_t> StepFolders::committed() const {
 }
 
 std::optional<int64_t> StepFolders::best(const std::string& metric, bool higher_is_better) const {
-  const std::vector<int64_t> ranked =
-      best_steps_first(read_step_metrics(*this, *files_), metric, higher_is_better);
+  const std::vector<int64_t> ranked = best_steps_first(
+      read_step_metrics(*this, *files_, IfUnreadable::kThrow), metric, higher_is_better);
   if (ranked.empty()) return std::nullopt;
   return ranked.front();
 }
@@ -91,7 +132,7 @@ std::vector<int64_t> StepFolders::prune(const Retention& retention, int64_t late
   if (retention.keep_best < 0) fail("keep_best is ", retention.keep_best, "; expected 0 or more");
   if (retention.keep_best > 0 && retention.metric.empty()) fail("keep_best needs a metric's name");
 
-  MetricsByStep steps = read_step_metrics(*this, *files_);
+  MetricsByStep steps = read_step_metrics(*this, *files_, IfUnreadable::kSkip);
   steps.erase(steps.begin(), steps.lower_bound(latest));
   std::vector<int64_t> best = best_steps_first(steps, retention.metric, retention.higher_is_better);
   best.resize(std::min<size_t>(best.size(), retention.keep_best));
@@ -125,7 +166,7 @@ void StepFolders::clear_interrupted() const {
   }
 }
 
-NewestStep StepFolders::newest_intact(Channel& channel, const Progress& progress) const {
+NewestStep StepFolders::newest_intact(Channel& channel) const {
   WireWriter listing;
   channel.together("resume", [&] {
     if (channel.rank() != 0) return;
@@ -140,33 +181,15 @@ NewestStep StepFolders::newest_intact(Channel& channel, const Progress& progress
   });
   const std::string steps = channel.broadcast("resume", listing.take());
 
-  // A callback that throws means to stop the search, not to pass over a step that may be intact.
-  std::exception_ptr stopped;
-  const Progress report = [&](int64_t done, int64_t total) {
-    try {
-      if (progress) progress(done, total);
-    } catch (...) {
-      stopped = std::current_exception();
-      throw;
-    }
-  };
   NewestStep newest;
   for (WireReader in(steps); !in.done() && !newest.step;) {
     const auto step = in.get<int64_t>();
-    try {
-      std::unique_ptr<Source> source = open(path(step), channel, *files_);
-      channel.together("verify", [&] {
-        source->verify({.part = channel.rank(), .parts = channel.size(), .progress = report});
-      });
+    Verdict verdict = verify_step(path(step), channel, *files_);
+    if (verdict.damage.empty()) {
       newest.step = step;
-      newest.source = std::move(source);
-    } catch (const PeerError&) {
-      throw;
-    } catch (const Error& error) {
-      channel.together("resume", [&] {
-        if (stopped) std::rethrow_exception(stopped);
-      });
-      newest.passed_over.push_back({step, error.what()});
+      newest.source = std::move(verdict.source);
+    } else {
+      newest.passed_over.push_back({step, std::move(verdict.damage)});
     }
   }
   return newest;

@@ -47,7 +47,8 @@ class StepFolders {
   /// The steps that have been committed, newest first. Their data is not verified.
   [[nodiscard]] std::vector<int64_t> committed() const;
 
-  /// The step with the best recorded metric; the newer wins a tie.
+  /// The step with the best recorded metric; the newer wins a tie. Damaged manifests are passed
+  /// over, and one that cannot be read for another reason throws.
   [[nodiscard]] std::optional<int64_t> best(const std::string& metric, bool higher_is_better) const;
 
   /// Deletes the steps that `retention` does not keep, and returns them. Pass the step that was
@@ -60,9 +61,9 @@ class StepFolders {
   void clear_interrupted() const;
 
   /// The newest step whose every byte verifies; here a step that DCP wrote counts too. Every rank
-  /// must call it; they share the reading and get the same answer. `progress` is told of this
-  /// rank's share.
-  NewestStep newest_intact(Channel& channel, const Progress& progress = {}) const;
+  /// must call it; they share the reading and get the same answer. Only damage passes over a step.
+  /// If one cannot be read for any other reason, all throw, since training would overwrite it.
+  NewestStep newest_intact(Channel& channel) const;
 
  private:
   /// Every step folder, committed or not, newest first.

@@ -167,9 +167,9 @@ class DcpReader {
   /// replicated.
   void merge(DcpEntry& into, const DcpEntry& other) {
     const auto differ = [&] {
-      fail("the ranks that saved ", quote(folder_),
-           " without collectives hold different values of ", quote(into.key),
-           "; load it with PyTorch on the same ranks");
+      fail_inconclusive("the ranks that saved ", quote(folder_),
+                        " without collectives hold different values of ", quote(into.key),
+                        "; load it with PyTorch on the same ranks");
     };
     if (into.dtype != other.dtype || into.shape != other.shape) differ();
     for (const DcpItem& item : other.items) {

@@ -31,8 +31,8 @@ std::unique_ptr<Source> open_foreign_file(const std::string& path, io::FileSyste
   const std::unique_ptr<io::ReadableFile> file = files.open(path);
   const std::string head = file->read_string(0, std::min<int64_t>(file->size(), 32));
   if (head.find(kLegacyTorchMagic) != std::string::npos) {
-    fail(quote(path), " is in the format that torch.save used before PyTorch 1.6; ",
-         "load it with torch.load and save it again");
+    fail_inconclusive(quote(path), " is in the format that torch.save used before PyTorch 1.6; ",
+                      "load it with torch.load and save it again");
   }
   // Byte 8 begins a safetensors header; in a zip it is 0, for "not compressed".
   if (head.size() > 8 && head[8] == '{' && head[7] == '\0')
@@ -102,8 +102,8 @@ std::unique_ptr<Source> open_foreign_folder(const std::string& folder, io::FileS
   Names indexes = named("model.safetensors.index.json");
   if (indexes.empty()) indexes = matching(is_safetensors_index);
   if (indexes.size() > 1) {
-    fail(quote(folder), " has several indexes, such as ", quote(indexes[0]), " and ",
-         quote(indexes[1]), "; give each model a folder of its own");
+    fail_inconclusive(quote(folder), " has several indexes, such as ", quote(indexes[0]), " and ",
+                      quote(indexes[1]), "; give each model a folder of its own");
   }
   if (!indexes.empty()) return open_indexed(folder, indexes[0], files, open_safetensors);
   if (const Names parts = named("pytorch_model.bin"); !parts.empty())

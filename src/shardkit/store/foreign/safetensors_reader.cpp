@@ -68,9 +68,9 @@ class SafetensorsGatherer {
     const layout::Box box{offsets, entry.shape};
     if (box.empty()) return;
     if (!chunks.empty() && chunks.front().box.offsets == offsets) {
-      fail(quote(entry.name), " is also in ",
-           quote(catalog_.files.path(chunks.front().view.storage.file)),
-           "; name the one file to read");
+      fail_inconclusive(quote(entry.name), " is also in ",
+                        quote(catalog_.files.path(chunks.front().view.storage.file)),
+                        "; name the one file to read");
     }
     storage.bytes = box.numel() * dtype_size(entry.dtype);
     chunks.push_back({box, {.storage = storage, .strides = layout::row_major_strides(box.sizes)}});
