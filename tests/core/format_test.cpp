@@ -179,6 +179,15 @@ TEST(Manifests, InconsistentOnesAreRefusedDespiteTheirChecksum) {
   EXPECT_THAT(reason("{\"tensor\":0}", "{\"tensor\":1}"), HasSubstr("tensor 1 of 1"));
 }
 
+TEST(Manifests, AFlippedBitIsDamageEvenInTheVersion) {
+  const std::string text = encode_manifest({});
+  for (size_t bit = 0; bit < 8 * text.size(); ++bit) {
+    std::string flipped = text;
+    flipped[bit / 8] ^= static_cast<char>(1 << (bit % 8));
+    EXPECT_THAT(find_damage([&] { decode_manifest(flipped); }), HasSubstr("damaged")) << bit;
+  }
+}
+
 /// What four ranks saved as tests/data/version1.
 void save_version1_sample(const std::string& path, Channel& channel, io::FileSystem& files) {
   const int rank = channel.rank();

@@ -167,5 +167,26 @@ TEST_F(Steps, AManifestThatCannotBeReadDoesNotChangeTheBestStep) {
   EXPECT_THROW(static_cast<void>(steps_.best("loss", false)), InconclusiveError);
 }
 
+TEST_F(Steps, ANewerVersionIsNeitherPassedOverNorReplacedNorDeleted) {
+  for (const int step : {1, 2, 3}) save(step);
+  const std::string newer = R"({"format":"shardkit","sha256":"00",)"
+                            "\n"
+                            R"("version":2,"more":1})";
+  for (const int step : {1, 3}) files_.contents(store::manifest_path(steps_.path(step))) = newer;
+  const auto advice = HasSubstr("version 2 and this release reads version 1; upgrade shardkit");
+  EXPECT_THAT(shared_error(2, [&](Channel& channel) { steps_.newest_intact(channel); }), advice);
+  EXPECT_THAT(shared_error(2,
+                           [&](Channel& channel) {
+                             save_version(steps_.path(3), 3, channel, {.files = &files_});
+                           }),
+              advice);
+  EXPECT_TRUE(steps_.prune({.keep_last = 1}, 3).empty());
+  steps_.clear_interrupted();
+  for (const int step : {1, 3}) {
+    EXPECT_EQ(files_.list(steps_.path(step)).size(), 3);
+    EXPECT_EQ(files_.contents(store::manifest_path(steps_.path(step))), newer);
+  }
+}
+
 }  // namespace
 }  // namespace shardkit::test

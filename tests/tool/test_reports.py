@@ -162,3 +162,15 @@ def test_help_and_wrong_usage(tool, command):
 
 def test_an_error_is_json_too(tool, tmp_path):
     assert "does not exist" in tool.json("inspect", tmp_path / "absent", status=2)["error"]
+
+
+def test_inspect_shows_the_writer_and_the_metrics_that_convert_keeps(tool, tmp_path):
+    first = SAMPLES.parent / "version1"
+    assert tool.json("inspect", first)["writer"] is None
+    tool("convert", first, tmp_path / "copy")
+    release = tool("--version").stdout.strip()
+    report = tool.json("inspect", tmp_path / "copy")
+    assert (report["writer"], report["metrics"]) == (release, {"loss": 2.5})
+    lines = tool("inspect", tmp_path / "copy").stdout.splitlines()
+    assert lines[0].endswith(f"written by {release}")
+    assert lines[1] == 'metrics: {"loss": 2.5}'

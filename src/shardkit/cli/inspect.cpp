@@ -97,11 +97,16 @@ int inspect(const std::string& path, bool json) {
     bytes = checked_add(bytes, tensor.bytes());
   const int ranks = source->world_size();
   format::List values = values_as_json(*source);
+  const std::string& writer = source->writer();
+  format::Dict metrics;
+  for (const auto& [name, number] : source->metrics()) metrics.set(name, number);
 
   if (json) {
     format::Value report = json_object({{"path", path},
                                         {"format", source->format_name()},
                                         {"world_size", ranks > 0 ? ranks : format::Value()},
+                                        {"writer", writer.empty() ? format::Value() : writer},
+                                        {"metrics", metrics},
                                         {"bytes", bytes}});
     report.as_dict().set("tensors", tensors_as_json(*source));
     report.as_dict().set("values", format::Value::list(std::move(values)));
@@ -111,7 +116,9 @@ int inspect(const std::string& path, bool json) {
   print_line(concat(path, ": ", source->format_name(), ", ",
                     count_text(std::ssize(source->tensors()), "tensor"), " (", size_text(bytes),
                     "), ", count_text(std::ssize(values), "other value"),
-                    ranks > 0 ? ", saved by " + count_text(ranks, "rank") : ""));
+                    ranks > 0 ? ", saved by " + count_text(ranks, "rank") : "",
+                    writer.empty() ? "" : ", written by " + writer));
+  if (!metrics.empty()) print_line("metrics: " + format::to_string(metrics, 1000));
   Rows rows;
   add_rows(*source, source->tree(), "", "", rows);
   print_table(rows);

@@ -22,3 +22,4 @@ shardkit_layer(format
     zip.cpp
   USES shardkit_layout
   PRIVATE_USES deflate_library nlohmann_json::nlohmann_json)
+target_compile_definitions(shardkit_format PRIVATE SHARDKIT_VERSION="${PROJECT_VERSION}")

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <charconv>
 #include <unordered_set>
 
 #include "shardkit/base/checked.h"
@@ -16,8 +17,26 @@ std::string manifest_first_line(uint64_t body_checksum) {
   return concat(kManifestMagic, R"("checksum":")", to_hex(body_checksum), "\",\n");
 }
 
+constexpr std::string_view kVersionKey = R"("version":)";
+
 std::string manifest_body_start() {
-  return concat(R"("version":)", kFormatVersion, R"(,"id":")");
+  return concat(kVersionKey, kFormatVersion, R"(,"id":")");
+}
+
+/// Relies only on what all versions share: the magic, and the version at the start of line two.
+void refuse_newer_version(std::string_view text) {
+  std::string_view rest = text.substr(text.find('\n') + 1);
+  if (!text.starts_with(kManifestMagic) || !rest.starts_with(kVersionKey)) return;
+  rest.remove_prefix(kVersionKey.size());
+  int64_t version = 0;
+  const auto [end, error] = std::from_chars(rest.data(), rest.data() + rest.size(), version);
+  if (error != std::errc() || version <= kFormatVersion) return;
+  rest.remove_prefix(end - rest.data());
+  // If the checksum is right for our version, then the number itself is what is damaged.
+  if (text.starts_with(manifest_first_line(checksum(concat(kVersionKey, kFormatVersion, rest)))))
+    return;
+  fail_inconclusive("it has format version ", version, " and this release reads version ",
+                    kFormatVersion, "; upgrade shardkit");
 }
 
 /// Starts the next element of an array or object on a line of its own.
@@ -129,6 +148,10 @@ std::map<int64_t, FileRecord> decode_file_records(const List& items) {
 
 }  // namespace
 
+std::string this_release() {
+  return "shardkit " SHARDKIT_VERSION;
+}
+
 std::string seal_manifest(std::string_view body) {
   return manifest_first_line(checksum(body)).append(body);
 }
@@ -136,6 +159,7 @@ std::string seal_manifest(std::string_view body) {
 std::string encode_manifest(const Manifest& manifest) {
   std::string out = manifest_body_start() + to_hex(manifest.id);
   append_json_int(out += R"(","world_size":)", manifest.world_size);
+  append_json_string(out += R"(,"writer":)", manifest.writer);
   out += ",\n\"metrics\":{";
   for (const auto& [name, number] : manifest.metrics) {
     if (!is_utf8(name)) fail("the name of the metric ", quote(name), " is not UTF-8");
@@ -165,6 +189,7 @@ std::string encode_manifest(const Manifest& manifest) {
 }
 
 uint64_t decode_manifest_id(std::string_view text) {
+  refuse_newer_version(text);
   const size_t line_size = manifest_first_line(0).size();
   if (text.size() < line_size) fail("it is cut short at ", text.size(), " bytes");
   const std::string_view body = text.substr(line_size);
@@ -175,8 +200,8 @@ uint64_t decode_manifest_id(std::string_view text) {
   }
   const std::string start = manifest_body_start();
   if (!body.starts_with(start)) {
-    fail("it begins ", quote(body.substr(0, std::min<size_t>(body.find(','), 40))),
-         " and this release reads format version ", kFormatVersion, "; upgrade shardkit");
+    fail("its second line begins ", quote(body.substr(0, start.size())), "; expected ",
+         quote(start));
   }
   const std::optional<uint64_t> id = from_hex(body.substr(start.size(), 16));
   if (!id) fail("its id is not 16 hexadecimal digits");
@@ -189,6 +214,8 @@ Manifest decode_manifest(std::string_view text) {
   const Dict& fields = root.as_dict();
   manifest.world_size =
       static_cast<int>(int_between(fields.at("world_size"), 0, INT32_MAX, "world_size"));
+  const Value* writer = fields.find("writer");
+  manifest.writer = writer != nullptr ? writer->as_string() : "";
   for (const auto& [name, number] : fields.at("metrics").as_dict()) {
     manifest.metrics[name.as_string()] = tree_from_json(number).as_float();
   }

@@ -38,6 +38,9 @@ struct FileRecord {
   bool operator==(const FileRecord&) const = default;
 };
 
+/// "shardkit 0.1.0".
+std::string this_release();
+
 /// What manifest.json holds. docs/format.md is the specification.
 struct Manifest {
   uint64_t id = 0;  ///< Drawn at random for each save; it is part of each data file's name.
@@ -46,14 +49,16 @@ struct Manifest {
   std::map<int64_t, FileRecord> files;
   std::vector<StoredTensor> tensors;
   Value tree;
+  std::string writer = this_release();  ///< Empty if a manifest does not say.
 };
 
 std::string encode_manifest(const Manifest& manifest);
 
-/// Throws unless the text is intact, of a known version and consistent in itself.
+/// Throws unless the text is intact, of a known version and consistent in itself. For a newer
+/// version the error is inconclusive, whatever the rest holds.
 Manifest decode_manifest(std::string_view text);
 
-/// Checks the checksum and the version, and parses nothing else.
+/// Checks the version and the checksum, and parses nothing else.
 uint64_t decode_manifest_id(std::string_view text);
 
 /// A manifest whose first line, which holds the checksum, is followed by `body`.

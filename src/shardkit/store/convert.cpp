@@ -77,7 +77,8 @@ ConvertedSource apply_options(Source& source, const ConvertOptions& options) {
   Source::Contents contents{.format = source.format_name(),
                             .path = source.path(),
                             .tree = std::move(selected.tree),
-                            .world_size = source.world_size()};
+                            .world_size = source.world_size(),
+                            .metrics = source.metrics()};
   std::vector<size_t> origins = format::renumber_tensors(contents.tree);
   for (std::string& name : format::name_tensors(contents.tree)) {
     TensorInfo tensor = source.tensors()[origins[contents.tensors.size()]];

@@ -68,6 +68,37 @@ auto decode_manifest_file(io::FileSystem& files, const std::string& folder, cons
   return blaming([&] { return "cannot use " + quote(path); }, [&] { return decode(text); });
 }
 
+/// Runs `work` on a path that another job may delete or rename. False if it failed and that is why.
+template <typename Work>
+bool unless_gone(io::FileSystem& files, const std::string& path, const Work& work) {
+  try {
+    work();
+    return true;
+  } catch (const Error&) {
+    if (files.status(path)) throw;
+    return false;
+  }
+}
+
+/// Nothing if there is no manifest. Throws if there is one that cannot be read.
+std::optional<uint64_t> committed_id(io::FileSystem& files, const std::string& folder) {
+  std::optional<uint64_t> id;
+  if (!files.status(manifest_path(folder))) return id;
+  unless_gone(files, manifest_path(folder),
+              [&] { id = decode_manifest_file(files, folder, format::decode_manifest_id); });
+  return id;
+}
+
+void check_manifest_may_be_replaced(io::FileSystem& files, const std::string& folder) {
+  if (files.status(manifest_path(folder)) && !has_manifest(files, folder)) {
+    fail(quote(manifest_path(folder)), " was not written by shardkit and will not be replaced; ",
+         "move it, or save to another folder");
+  }
+  // A damaged one may be, but not one that may belong to a newer release.
+  blaming([&] { return concat("the checkpoint in ", quote(folder), " will not be replaced"); },
+          [&] { find_damage([&] { committed_id(files, folder); }); });
+}
+
 uint64_t random_save_id() {
   // Not a seeded generator: two jobs often share every seed.
   std::random_device device;
@@ -104,12 +135,7 @@ bool has_manifest(io::FileSystem& files, const std::string& folder) {
   const std::optional<io::FileStatus> status = files.status(path);
   if (!status || status->is_folder) return false;
   std::unique_ptr<io::ReadableFile> file;
-  try {
-    file = files.open(path);
-  } catch (const Error&) {
-    if (files.status(path)) throw;
-    return false;  // Another job has just deleted it.
-  }
+  if (!unless_gone(files, path, [&] { file = files.open(path); })) return false;
   const int64_t length = std::min<int64_t>(file->size(), std::ssize(format::kManifestMagic));
   // The damage may be in the first bytes; then the files beside it show whose it is.
   return file->read_string(0, length) == format::kManifestMagic || has_save_files(files, folder);
@@ -125,10 +151,7 @@ format::Manifest read_manifest(io::FileSystem& files, const std::string& folder)
 
 Claim::Claim(io::FileSystem& files, std::string folder)
     : files_(&files), folder_(std::move(folder)) {
-  if (files.status(manifest_path(folder_)) && !has_manifest(files, folder_)) {
-    fail(quote(manifest_path(folder_)), " was not written by shardkit and will not be replaced; ",
-         "move it, or save to another folder");
-  }
+  check_manifest_may_be_replaced(files, folder_);
   // Before writing, or saves that keep being killed would fill the disk. A failure is reported
   // when the commit tries again.
   try_to_clear_leftovers(files, folder_);
@@ -144,12 +167,7 @@ bool Claim::try_claim() {
   io::make_folders(*files_, folder_);
   id_ = random_save_id();
   const std::string path = claim_path(folder_, id_);
-  try {
-    file_ = files_->create(path);
-  } catch (const Error&) {
-    if (files_->status(folder_)) throw;
-    return false;
-  }
+  if (!unless_gone(*files_, folder_, [&] { file_ = files_->create(path); })) return false;
   lock_ = files_->try_lock(path);
   return lock_ != nullptr && files_->status(path).has_value();
 }
@@ -194,11 +212,7 @@ std::vector<std::string> Claim::commit(const format::Manifest& manifest) {
 }
 
 void sync_if_present(io::FileSystem& files, const std::string& folder) {
-  try {
-    files.sync_folder(folder);
-  } catch (const Error&) {
-    if (files.status(folder)) throw;
-  }
+  unless_gone(files, folder, [&] { files.sync_folder(folder); });
 }
 
 void clear_leftovers(io::FileSystem& files, const std::string& folder) {

@@ -30,7 +30,7 @@ format::Manifest read_manifest(io::FileSystem& files, const std::string& folder)
 class Claim {
  public:
   /// Makes the folder if need be, and clears leftovers. Throws if someone else's manifest.json is
-  /// in the way.
+  /// in the way, or one of a newer version.
   Claim(io::FileSystem& files, std::string folder);
   Claim(const Claim&) = delete;
   Claim& operator=(const Claim&) = delete;

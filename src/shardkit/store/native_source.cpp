@@ -19,7 +19,9 @@ Source::Contents contents_of(const std::string& path, format::Manifest& manifest
   Source::Contents contents{.format = "shardkit",
                             .path = path,
                             .tree = std::move(manifest.tree),
-                            .world_size = manifest.world_size};
+                            .world_size = manifest.world_size,
+                            .metrics = manifest.metrics,
+                            .writer = manifest.writer};
   contents.tensors.reserve(manifest.tensors.size());
   for (const format::StoredTensor& tensor : manifest.tensors) {
     contents.tensors.push_back({tensor.name, tensor.dtype, tensor.shape});

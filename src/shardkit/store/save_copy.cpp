@@ -68,7 +68,8 @@ void stream_tensor(Source& source, size_t tensor, const format::StoredPiece& pie
 
 void save_copy(const std::string& path, Source& source, const CopyOptions& options) {
   format::check_tree(source.tree(), source.tensors().size());
-  format::Manifest manifest{.world_size = source.world_size(), .tree = source.tree()};
+  format::Manifest manifest{
+      .world_size = source.world_size(), .metrics = source.metrics(), .tree = source.tree()};
   const std::vector<size_t> origins = format::renumber_tensors(manifest.tree);
   const auto cells = deal_into_files(source, origins, options.max_file_bytes, manifest);
 

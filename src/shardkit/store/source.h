@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <span>
 #include <string>
@@ -51,6 +52,9 @@ class Source {
     format::Value tree;  ///< Its tensor leaves are positions in `tensors`.
     std::vector<TensorInfo> tensors;
     int world_size = 0;  ///< How many ranks saved it; 0 if the format does not say.
+    // Only shardkit's own format has these.
+    std::map<std::string, double> metrics;
+    std::string writer;  ///< The release that wrote it.
   };
 
   Source(const Source&) = delete;
@@ -62,6 +66,8 @@ class Source {
   [[nodiscard]] const format::Value& tree() const { return contents_.tree; }
   [[nodiscard]] const std::vector<TensorInfo>& tensors() const { return contents_.tensors; }
   [[nodiscard]] int world_size() const { return contents_.world_size; }
+  [[nodiscard]] const std::map<std::string, double>& metrics() const { return contents_.metrics; }
+  [[nodiscard]] const std::string& writer() const { return contents_.writer; }
 
   /// The boxes in which a tensor is stored. They cover it exactly.
   [[nodiscard]] virtual std::vector<layout::Box> stored_boxes(size_t tensor) const = 0;
