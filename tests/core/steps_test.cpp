@@ -188,5 +188,58 @@ TEST_F(Steps, ANewerVersionIsNeitherPassedOverNorReplacedNorDeleted) {
   }
 }
 
+TEST_F(Steps, ACopyThatStillLacksItsManifestIsLeftAlone) {
+  for (const int step : {1, 2}) save(step);
+  const std::string manifest = store::manifest_path(steps_.path(1));
+  files_.rename(manifest, "/in-transit");
+  files_.create(store::claim_path(steps_.path(1), 7));
+  files_.create(store::data_file_path(steps_.path(1), 7, 0));
+  steps_.clear_interrupted();
+  steps_.prune({.keep_last = 1}, 2);
+  files_.rename("/in-transit", manifest);
+  EXPECT_EQ(files_.list(steps_.path(1)).size(), 3);
+  EXPECT_EQ(load_version(steps_.path(1), files_), 1);
+}
+
+/// Calls `check` with every disk that losing power after an operation of `work` could leave.
+void on_each_power_loss(MemoryFileSystem& files, const std::function<void()>& work,
+                        const std::function<void(MemoryFileSystem&)>& check) {
+  files.after = [&](std::string_view, const std::string&) {
+    for (uint64_t survivors = 0; survivors < uint64_t{1} << files.unsynced_changes(); ++survivors) {
+      check(*files.after_power_loss(survivors));
+    }
+  };
+  work();
+  files.after = {};
+}
+
+void expect_only_whole_steps_after_clearing(MemoryFileSystem& disk) {
+  const store::StepFolders steps("/run", disk);
+  steps.clear_interrupted();
+  EXPECT_EQ(disk.list("/run").size(), steps.committed().size());
+  for (const int64_t step : steps.committed())
+    EXPECT_EQ(load_version(steps.path(step), disk), step);
+}
+
+TEST_F(Steps, AnInterruptedFirstSaveIsClearedEvenIfTheClearingIsInterrupted) {
+  SoloChannel channel;
+  const auto clear_twice = [](MemoryFileSystem& disk) {
+    on_each_power_loss(
+        disk, [&] { store::StepFolders("/run", disk).clear_interrupted(); },
+        expect_only_whole_steps_after_clearing);
+  };
+  on_each_power_loss(
+      files_, [&] { save_version(steps_.path(1), 1, channel, {.files = &files_}); }, clear_twice);
+}
+
+TEST_F(Steps, PruningAlsoDeletesWhatAStepReplaced) {
+  for (const int step : {1, 2}) save(step);
+  files_.create(store::data_file_path(steps_.path(1), 7, 0));
+  files_.sync_folder(steps_.path(1));
+  on_each_power_loss(
+      files_, [&] { steps_.prune({.keep_last = 1}, 2); }, expect_only_whole_steps_after_clearing);
+  EXPECT_THAT(files_.list("/run"), ElementsAre("step-2"));
+}
+
 }  // namespace
 }  // namespace shardkit::test

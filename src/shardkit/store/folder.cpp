@@ -1,7 +1,7 @@
 // The commit protocol. One process, the committer, does all but step 2.
 //
-// 1. Clear leftovers. Draw an id, create the empty file shardkit-ID.pending, the claim, and lock
-// it.
+// 1. Clear leftovers. Draw an id, create and lock the claim, an empty file shardkit-ID.pending.
+//    Sync the folder, so that no data file can outlast its claim.
 // 2. Each writer checks that it sees the claim, then writes and syncs shardkit-ID-N.safetensors.
 //    The writers agree that all succeeded.
 // 3. Check that every data file is here and has its size. Sync the folder.
@@ -12,11 +12,15 @@
 //
 // To clear leftovers, as anyone may at any time:
 //
-// a. For each id in the folder whose claim is not locked, delete the claim. That save can no longer
-//    commit, since step 5 has nothing to rename.
+// a. For each id in the folder whose claim is not locked, rename the claim to shardkit-ID.deleted,
+//    a tombstone. That save can no longer commit, since step 5 has nothing to rename.
 // b. Only then read the manifest's id: if one of those saves committed first, this shows it.
 // c. Sync the folder, so that a loss of power cannot bring back an earlier manifest.
-// d. Delete the data files of those ids, except the manifest's.
+// d. Delete the data files of those ids, except the manifest's. With no manifest, delete only those
+//    that have a tombstone: the others may be a copy whose manifest is still to come.
+// e. Sync the folder, and delete the tombstones.
+//
+// To delete a checkpoint, rename its manifest to its tombstone and clear leftovers.
 //
 // Safety rests on the atomic rename alone. The lock only keeps a running save from being cancelled;
 // where locks do not work, one of two concurrent saves may fail, and the folder stays whole.
@@ -35,6 +39,7 @@ namespace {
 
 constexpr std::string_view kSavePrefix = "shardkit-";
 constexpr std::string_view kClaimSuffix = ".pending";
+constexpr std::string_view kTombstoneSuffix = ".deleted";
 constexpr std::string_view kDataSuffix = ".safetensors";
 constexpr size_t kFileNumberDigits = 5;
 
@@ -55,7 +60,8 @@ std::map<uint64_t, std::vector<std::string>> list_saves(io::FileSystem& files,
   for (const std::string& name : files.list(folder)) {
     const std::optional<uint64_t> id = save_id_in(name);
     if (!id) continue;
-    if (after_save_id(name) == kClaimSuffix) saves.try_emplace(*id);
+    const std::string_view suffix = after_save_id(name);
+    if (suffix == kClaimSuffix || suffix == kTombstoneSuffix) saves.try_emplace(*id);
     if (is_data_file_name(name)) saves[*id].push_back(name);
   }
   return saves;
@@ -87,6 +93,24 @@ std::optional<uint64_t> committed_id(io::FileSystem& files, const std::string& f
   unless_gone(files, manifest_path(folder),
               [&] { id = decode_manifest_file(files, folder, format::decode_manifest_id); });
   return id;
+}
+
+std::string tombstone_path(const std::string& folder, uint64_t id) {
+  return io::join_path(folder, concat(kSavePrefix, to_hex(id), kTombstoneSuffix));
+}
+
+/// Makes a save's claim or manifest its tombstone, unless another job has been quicker.
+void bury(io::FileSystem& files, const std::string& path, const std::string& tombstone) {
+  unless_gone(files, path, [&] { files.rename(path, tombstone); });
+}
+
+/// Deletes a save's data files, and only then the claim or tombstone that shows them to be ours.
+void remove_save(io::FileSystem& files, const std::string& folder,
+                 const std::vector<std::string>& names, const std::string& evidence) {
+  for (const std::string& name : names) files.remove(io::join_path(folder, name));
+  if (!files.status(evidence)) return;
+  sync_if_present(files, folder);
+  files.remove(evidence);
 }
 
 void check_manifest_may_be_replaced(io::FileSystem& files, const std::string& folder) {
@@ -169,20 +193,22 @@ bool Claim::try_claim() {
   const std::string path = claim_path(folder_, id_);
   if (!unless_gone(*files_, folder_, [&] { file_ = files_->create(path); })) return false;
   lock_ = files_->try_lock(path);
-  return lock_ != nullptr && files_->status(path).has_value();
+  if (lock_ == nullptr || !files_->status(path)) return false;
+  sync_if_present(*files_, folder_);
+  return true;
 }
 
 Claim::~Claim() {
-  if (renamed_) return;
+  if (phase_ == Phase::kCommitted) return;
   // NFS keeps a deleted file under another name for as long as it is open.
   file_.reset();
   lock_.reset();
   try {
     // A rename can take effect and still report failure; only a claim that is still here proves
     // that it did not.
-    if (!files_->remove(claim_path(folder_, id_))) return;
-    auto saves = list_saves(*files_, folder_);
-    for (const std::string& name : saves[id_]) files_->remove(io::join_path(folder_, name));
+    const std::string claim = claim_path(folder_, id_);
+    if (phase_ == Phase::kRenaming && !files_->remove(claim)) return;
+    remove_save(*files_, folder_, list_saves(*files_, folder_)[id_], claim);
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the next save clears them
   }
 }
@@ -204,8 +230,9 @@ std::vector<std::string> Claim::commit(const format::Manifest& manifest) {
   files_->sync_folder(folder_);
   file_->append(io::as_bytes(format::encode_manifest(manifest)));
   file_->sync_and_close();
+  phase_ = Phase::kRenaming;
   files_->rename(path, manifest_path(folder_));
-  renamed_ = true;
+  phase_ = Phase::kCommitted;
   lock_.reset();
   files_->sync_folder(folder_);
   return try_to_clear_leftovers(*files_, folder_);
@@ -220,20 +247,23 @@ void clear_leftovers(io::FileSystem& files, const std::string& folder) {
   for (auto save = saves.begin(); save != saves.end();) {
     const std::string claim = claim_path(folder, save->first);
     if (const auto lock = files.try_lock(claim)) {
-      files.remove(claim);
+      bury(files, claim, tombstone_path(folder, save->first));
       ++save;
     } else {
       save = saves.erase(save);
     }
   }
-  if (!saves.empty() && files.status(manifest_path(folder))) {
-    saves.erase(decode_manifest_file(files, folder, format::decode_manifest_id));
-  }
+  if (saves.empty()) return;
+  const std::optional<uint64_t> committed = committed_id(files, folder);
+  if (committed) saves[*committed].clear();
+  std::erase_if(saves, [&](const auto& save) {
+    const bool replaced = committed && !save.second.empty();
+    return !replaced && !files.status(tombstone_path(folder, save.first));
+  });
   if (saves.empty()) return;
   sync_if_present(files, folder);
-  for (const auto& [id, names] : saves) {
-    for (const std::string& name : names) files.remove(io::join_path(folder, name));
-  }
+  for (const auto& [id, names] : saves)
+    remove_save(files, folder, names, tombstone_path(folder, id));
 }
 
 std::vector<std::string> try_to_clear_leftovers(io::FileSystem& files, const std::string& folder) {
@@ -246,7 +276,14 @@ std::vector<std::string> try_to_clear_leftovers(io::FileSystem& files, const std
 }
 
 void remove_checkpoint(io::FileSystem& files, const std::string& folder) {
-  if (has_manifest(files, folder)) files.remove(manifest_path(folder));
+  if (has_manifest(files, folder)) {
+    // Once the manifest is gone, nothing shows that the files which it replaced are leftovers.
+    clear_leftovers(files, folder);
+    sync_if_present(files, folder);
+    if (const std::optional<uint64_t> id = committed_id(files, folder)) {
+      bury(files, manifest_path(folder), tombstone_path(folder, *id));
+    }
+  }
   clear_leftovers(files, folder);
   files.remove_folder_if_empty(folder);
 }

@@ -9,7 +9,7 @@
 #include "shardkit/format/manifest.h"
 #include "shardkit/io/file_system.h"
 
-// The files in a checkpoint's folder, and the only code that renames or deletes them.
+// The files of a checkpoint in shardkit's own format: their names, the commit, and their deletion.
 
 namespace shardkit::store {
 
@@ -20,7 +20,7 @@ bool is_data_file_name(std::string_view name);
 
 /// Whether the folder has a manifest of ours, intact or not.
 bool has_manifest(io::FileSystem& files, const std::string& folder);
-/// Whether the folder has a data file or a claim of any save.
+/// Whether the folder has a data file, a claim or a tombstone of any save.
 bool has_save_files(io::FileSystem& files, const std::string& folder);
 
 format::Manifest read_manifest(io::FileSystem& files, const std::string& folder);
@@ -43,6 +43,8 @@ class Claim {
   std::vector<std::string> commit(const format::Manifest& manifest);
 
  private:
+  enum class Phase : uint8_t { kWriting, kRenaming, kCommitted };
+
   bool try_claim();
 
   io::FileSystem* files_;
@@ -50,12 +52,13 @@ class Claim {
   uint64_t id_ = 0;
   std::unique_ptr<io::WritableFile> file_;
   std::unique_ptr<io::FileLock> lock_;
-  bool renamed_ = false;
+  Phase phase_ = Phase::kWriting;
 };
 
 /// Deletes the files of saves that were replaced or interrupted. It spares the checkpoint, saves
-/// that are still running, and every file that shardkit did not write. If the manifest cannot be
-/// read, it throws and deletes no data.
+/// that are still running, and every file that shardkit did not write. With no manifest, it also
+/// spares data files that have neither a claim nor a tombstone, such as a copy in progress. If the
+/// manifest cannot be read, it throws and deletes no data.
 void clear_leftovers(io::FileSystem& files, const std::string& folder);
 
 /// The same, but it returns the reason for a failure.
@@ -65,7 +68,8 @@ std::vector<std::string> try_to_clear_leftovers(io::FileSystem& files, const std
 void sync_if_present(io::FileSystem& files, const std::string& folder);
 
 /// Deletes a checkpoint, and its folder if nothing else is in it. If it is interrupted, the
-/// checkpoint is whole or gone, and `clear_leftovers` finishes the work.
+/// checkpoint is whole or gone, and `clear_leftovers` finishes the work. If the manifest cannot be
+/// read, it throws and deletes no data.
 void remove_checkpoint(io::FileSystem& files, const std::string& folder);
 
 }  // namespace shardkit::store

@@ -16,7 +16,7 @@ std::unique_ptr<Source> open_with_unknown_classes(const std::string& path, io::F
   if (auto source = foreign::open(path, files)) return source;
   if (status->is_folder && has_save_files(files, path)) {
     fail("there is no checkpoint at ", quote(path), ": it has data files but no manifest.json, ",
-         "so a save is still running or was interrupted");
+         "so a save or a copy is still running or was interrupted");
   }
   fail("there is no checkpoint at ", quote(path), ": it is in no format that shardkit reads");
 }
