@@ -88,6 +88,7 @@ class HeadsOnly final : public io::FileSystem {
     if (!files.contains(path)) return io::FileStatus{.is_folder = true};
     return io::FileStatus{.size = files.at(path).size()};
   }
+  bool is_link(const std::string&) override { refuse(); }
   std::unique_ptr<io::WritableFile> create(const std::string&) override { refuse(); }
   std::vector<std::string> list(const std::string&) override { refuse(); }
   void rename(const std::string&, const std::string&) override { refuse(); }

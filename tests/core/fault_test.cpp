@@ -311,6 +311,12 @@ TEST(RealDisk, BadPathsGiveClearErrors) {
   EXPECT_THAT(save_on(2, 1, files, ""), HasSubstr("the path is empty"));
   EXPECT_THAT(save_on(2, 1, files, scratch.path() + '\0'), HasSubstr("holds a NUL"));
   EXPECT_THAT(thrown_by([&] { store::open(file + "2"); }), HasSubstr("does not exist"));
+
+  const std::string link = scratch.path() + "/link";
+  ASSERT_EQ(::symlink("nowhere", link.c_str()), 0);
+  for (const char* rest : {"", "/", "/below"}) {
+    EXPECT_THAT(save_on(2, 1, files, link + rest), HasSubstr("link to something that does not"));
+  }
 }
 
 }  // namespace

@@ -38,6 +38,7 @@ class MemoryFileSystem final : public io::FileSystem {
   std::unique_ptr<io::ReadableFile> open(const std::string& path) override;
   std::unique_ptr<io::WritableFile> create(const std::string& path) override;
   std::optional<io::FileStatus> status(const std::string& path) override;
+  bool is_link(const std::string& /*path*/) override { return false; }
   std::vector<std::string> list(const std::string& folder) override;
   void rename(const std::string& from, const std::string& to) override;
   bool remove(const std::string& path) override;

@@ -74,6 +74,19 @@ TEST_F(Steps, AStepLinkedFromAnotherRunIsNeverDeleted) {
   EXPECT_EQ(load_version(steps.path(1), io::posix_file_system()), 1);
 }
 
+TEST_F(Steps, ALinkedStepCannotBeSaved) {
+  const ScratchFolder scratch;
+  const store::StepFolders steps(scratch.path());
+  std::filesystem::create_directory(steps.path(1));
+  std::filesystem::create_directory_symlink("step-1", steps.path(2));
+  std::filesystem::create_directory_symlink("nowhere", steps.path(3));
+  for (const int step : {1, 4}) EXPECT_EQ(steps.path_to_save(step), steps.path(step));
+  for (const int step : {2, 3}) {
+    EXPECT_THAT(thrown_by([&] { static_cast<void>(steps.path_to_save(step)); }),
+                HasSubstr("is a symbolic link"));
+  }
+}
+
 TEST_F(Steps, LosingPowerWhilePruningLeavesEachStepWholeOrGone) {
   for (const int step : {1, 2, 3}) save(step);
   files_.after = [&](std::string_view, const std::string&) {

@@ -38,6 +38,10 @@ void make_folders(FileSystem& files, const std::string& path) {
   const std::string parent = parent_path(path);
   if (const std::optional<FileStatus> status = files.status(path)) {
     if (!status->is_folder) fail(quote(path), " is a file, but a folder is needed");
+  } else if (files.is_link(std::string(without_trailing_slashes(path)))) {
+    fail(quote(path),
+         " is a symbolic link to something that does not exist; remove the link, or make its "
+         "target");
   } else {
     if (parent != path) make_folders(files, parent);
     files.make_folder(path);

@@ -60,7 +60,6 @@ class FileLock {
 struct FileStatus {
   bool is_folder = false;
   int64_t size = 0;
-  bool is_link = false;  ///< The other fields describe what it points to.
 };
 
 /// The one way in which shardkit touches files, so that tests can fail any operation or forget
@@ -76,6 +75,9 @@ class FileSystem {
 
   /// Nothing if the path does not exist. Links are followed.
   virtual std::optional<FileStatus> status(const std::string& path) = 0;
+  /// Whether the path, which has no trailing slash, is a symbolic link, even one that leads
+  /// nowhere.
+  virtual bool is_link(const std::string& path) = 0;
   /// The names in a folder, sorted; none if it does not exist.
   virtual std::vector<std::string> list(const std::string& folder) = 0;
 

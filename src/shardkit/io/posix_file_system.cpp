@@ -175,14 +175,17 @@ class PosixFileSystem final : public FileSystem {
 
   std::optional<FileStatus> status(const std::string& path) override {
     struct stat facts{};
-    if (::lstat(system_path(path), &facts) == 0) {
-      const bool is_link = S_ISLNK(facts.st_mode);
-      if (!is_link || ::stat(path.c_str(), &facts) == 0) {
-        return FileStatus{S_ISDIR(facts.st_mode), facts.st_size, is_link};
-      }
-    }
+    if (::stat(system_path(path), &facts) == 0)
+      return FileStatus{S_ISDIR(facts.st_mode), facts.st_size};
     if (errno != ENOENT && errno != ENOTDIR) fail_on("look up", path);
     return std::nullopt;
+  }
+
+  bool is_link(const std::string& path) override {
+    struct stat facts{};
+    if (::lstat(system_path(path), &facts) == 0) return S_ISLNK(facts.st_mode);
+    if (errno != ENOENT && errno != ENOTDIR) fail_on("look up", path);
+    return false;
   }
 
   std::vector<std::string> list(const std::string& folder) override {

@@ -17,11 +17,6 @@ constexpr std::string_view kStepPrefix = "step-";
 using Metrics = std::map<std::string, double>;
 using MetricsByStep = std::map<int64_t, Metrics, std::greater<>>;
 
-/// A step that is a link belongs to another run, from which this one was started.
-bool is_link(io::FileSystem& files, const std::string& path) {
-  return files.status(path).value_or(io::FileStatus{}).is_link;
-}
-
 enum class IfUnreadable : uint8_t { kThrow, kSkip };
 
 /// The committed steps whose manifests are intact.
@@ -100,6 +95,15 @@ std::string StepFolders::path(int64_t step) const {
   return io::join_path(root_, std::string(kStepPrefix) + std::to_string(step));
 }
 
+std::string StepFolders::path_to_save(int64_t step) const {
+  std::string folder = path(step);
+  if (files_->is_link(folder)) {
+    fail(quote(folder), " is a symbolic link, and a save would replace the checkpoint that it ",
+         "points to; remove the link, or save another step");
+  }
+  return folder;
+}
+
 std::vector<int64_t> StepFolders::numbered() const {
   std::vector<int64_t> steps;
   for (const std::string& name : files_->list(root_)) {
@@ -141,7 +145,7 @@ std::vector<int64_t> StepFolders::prune(const Retention& retention, int64_t late
   int seen = 0;
   for (const auto& [step, metrics] : steps) {
     const bool kept = ++seen <= retention.keep_last || std::ranges::count(best, step) > 0;
-    if (!kept && !is_link(*files_, path(step))) doomed.push_back(step);
+    if (!kept && !files_->is_link(path(step))) doomed.push_back(step);
   }
   if (doomed.empty()) return doomed;
   // Another job may have renamed the manifest of a step that is kept, and not yet synced it.
@@ -155,7 +159,7 @@ std::vector<int64_t> StepFolders::prune(const Retention& retention, int64_t late
 void StepFolders::clear_interrupted() const {
   for (const int64_t step : numbered()) {
     const std::string folder = path(step);
-    if (is_link(*files_, folder)) continue;
+    if (files_->is_link(folder)) continue;
     if (has_manifest(*files_, folder)) {
       // A damaged manifest does not say which files are left over, and is for a resume to report.
       try_to_clear_leftovers(*files_, folder);

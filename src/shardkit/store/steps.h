@@ -41,8 +41,12 @@ class StepFolders {
  public:
   explicit StepFolders(std::string root, io::FileSystem& files = io::posix_file_system());
 
-  /// Where to save a step, which must not be negative.
+  /// A step's folder. The step must not be negative.
   [[nodiscard]] std::string path(int64_t step) const;
+
+  /// `path`, but it throws for a symbolic link. Such a step belongs to another run, from which this
+  /// one was started, and nothing here changes it.
+  [[nodiscard]] std::string path_to_save(int64_t step) const;
 
   /// The steps that have been committed, newest first. Their data is not verified.
   [[nodiscard]] std::vector<int64_t> committed() const;
