@@ -336,5 +336,18 @@ TEST_F(Save, RefusesAReadOutOfBounds) {
               HasSubstr("\"w\" is [4, 2] in \"/c\" and has no part [3:5, 0:2]"));
 }
 
+TEST_F(Save, WarnsOfADcpCheckpointInTheSameFolder) {
+  const auto warnings = [&] {
+    EXPECT_EQ("", save(2, [](RankState& state, const Channel&) { state.set("step", 1); }));
+    return results_[0].warnings;
+  };
+  EXPECT_TRUE(warnings().empty());
+  for (const char* index : {"/c/.metadata", "/c/__0.metadata"}) {
+    files_.create(index);
+    EXPECT_THAT(warnings(), ElementsAre(HasSubstr("also holds an older DCP checkpoint")));
+    EXPECT_TRUE(files_.remove(index));
+  }
+}
+
 }  // namespace
 }  // namespace shardkit::test

@@ -8,6 +8,7 @@
 #include "shardkit/format/tree.h"
 #include "shardkit/store/data_file_writer.h"
 #include "shardkit/store/folder.h"
+#include "shardkit/store/foreign/readers.h"
 #include "shardkit/store/holdings.h"
 #include "shardkit/store/save_plan.h"
 
@@ -156,12 +157,19 @@ SaveResult save(const std::string& path, const Snapshot& snapshot, Channel& chan
 
   channel.together(kSave, [&] {
     if (!claim) return;
+    const bool beside_dcp = foreign::has_dcp(path, files);
     result.warnings = claim->commit({.id = id,
                                      .world_size = channel.size(),
                                      .metrics = options.metrics,
                                      .files = std::move(records),
                                      .tensors = plan->tensors,
                                      .tree = std::move(merged.tree)});
+    if (beside_dcp) {
+      result.warnings.push_back(
+          concat(quote(path),
+                 " also holds an older DCP checkpoint, which torch.distributed.checkpoint.load "
+                 "still reads; delete its .metadata and .distcp files, or save to another folder"));
+    }
   });
   return result;
 }

@@ -8,6 +8,7 @@
 #include "shardkit/base/checksum.h"
 #include "shardkit/base/wire.h"
 #include "shardkit/store/folder.h"
+#include "shardkit/store/foreign/readers.h"
 
 namespace shardkit::store {
 namespace {
@@ -177,7 +178,7 @@ NewestStep StepFolders::newest_intact(Channel& channel) const {
     for (const int64_t step : numbered()) {
       const std::string folder = path(step);
       // A run that began with DCP must not start afresh.
-      const bool is_dcp = files_->status(io::join_path(folder, ".metadata")).has_value();
+      const bool is_dcp = foreign::has_dcp(folder, *files_);
       if (is_dcp || files_->status(manifest_path(folder)) || has_save_files(*files_, folder)) {
         listing.put(step);
       }

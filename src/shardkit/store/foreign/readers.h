@@ -17,6 +17,9 @@ std::unique_ptr<Source> open(const std::string& path, io::FileSystem& files);
 /// Whether a file of this name makes `open` take its folder for a checkpoint.
 bool marks_a_checkpoint(std::string_view name);
 
+/// Whether a folder has the index of a DCP checkpoint.
+bool has_dcp(const std::string& folder, io::FileSystem& files);
+
 // The readers that `open` chooses among. `parts` are the paths of the files that make up `path`.
 
 /// `parts` is the .metadata file, or those of all ranks if they saved without collectives.

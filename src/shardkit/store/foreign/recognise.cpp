@@ -137,6 +137,12 @@ bool marks_a_checkpoint(std::string_view name) {
          name == "pytorch_model.bin.index.json";
 }
 
+bool has_dcp(const std::string& folder, io::FileSystem& files) {
+  return std::ranges::any_of(files.list(folder), [](const std::string& name) {
+    return name == ".metadata" || is_rank_metadata(name);
+  });
+}
+
 void check_index_is_met(const format::WeightMap& index, const format::Dict& state) {
   for (const auto& [name, file] : index) {
     if (state.find(name) == nullptr) {
