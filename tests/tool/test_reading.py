@@ -153,6 +153,25 @@ def test_a_hub_folder_without_an_index(tool, tmp_path, hub_folder):
     assert "lacks file 3 of its 3" in tool("inspect", folder, status=2).stderr
 
 
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["model-1-of-2", "model-2-of-2"],
+        ["model-0001-of-0002", "model-0002-of-0002"],
+        ["1-of-2", "2-of-2"],
+        ["reward-best-of-8"],
+        ["gpt2-of-8"],
+    ],
+)
+def test_a_series_may_be_numbered_in_any_width(tool, tmp_path, names):
+    for name in names:
+        save_file({name: torch.zeros(1)}, tmp_path / f"{name}.safetensors")
+    assert tool.json("verify", tmp_path)["tensors"] == len(names)
+    if len(names) > 1:
+        (tmp_path / f"{names[0]}.safetensors").unlink()
+        assert "lacks file 1 of its 2" in tool("verify", tmp_path, status=1).stderr
+
+
 def test_a_hub_folder_with_a_lost_or_wrong_file(tool, tmp_path, hub_folder):
     folder, _ = hub_folder
     save_file({"another": torch.zeros(1)}, tmp_path / "blob-a.bias")

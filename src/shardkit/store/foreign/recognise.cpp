@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <optional>
 #include <set>
 
 #include "shardkit/base/fail.h"
@@ -41,20 +42,36 @@ std::unique_ptr<Source> open_foreign_file(const std::string& path, io::FileSyste
   return path.ends_with(".safetensors") ? open_safetensors(path, {path}, {}, files) : nullptr;
 }
 
+struct PlaceInSeries {
+  int number = 0;
+  int count = 0;
+};
+
+/// The two numbers in a name such as model-2-of-3.safetensors, however they are padded.
+std::optional<PlaceInSeries> place_in_series(std::string_view name) {
+  constexpr std::string_view kOf = "-of-";
+  const size_t of = name.rfind(kOf);
+  if (!is_safetensors_name(name) || of == std::string_view::npos) return std::nullopt;
+  const std::string_view before = name.substr(0, of);
+  const std::string_view word = before.substr(before.find_last_of("-_.") + 1);
+  const std::string_view after = name.substr(of + kOf.size());
+  PlaceInSeries place;
+  const auto number = std::from_chars(word.data(), word.data() + word.size(), place.number);
+  const auto count = std::from_chars(after.data(), after.data() + after.size(), place.count);
+  const bool parsed = number.ec == std::errc() && number.ptr == word.data() + word.size() &&
+                      count.ec == std::errc();
+  return parsed && place.number <= place.count ? std::optional(place) : std::nullopt;
+}
+
 /// With no index, only a name such as model-00002-of-00003.safetensors shows that a file is lost.
 void check_series_is_whole(const std::string& folder, const Names& names) {
   std::set<int> present;
   int expected = 0;
   for (const std::string& name : names) {
-    const size_t of = name.rfind("-of-");
-    int number = 0;
-    int count = 0;
-    if (!is_safetensors_name(name) || of == std::string::npos || of < 5) continue;
-    std::from_chars(&name[of - 5], &name[of], number);
-    std::from_chars(&name[of + 4], name.data() + name.size(), count);
-    if (number < 0 || number > count) continue;
-    present.insert(number);
-    expected = std::max(expected, count);
+    if (const std::optional<PlaceInSeries> place = place_in_series(name)) {
+      present.insert(place->number);
+      expected = std::max(expected, place->count);
+    }
   }
   // Some publishers count from 0, and then end at either the count or one less.
   const int first = present.contains(0) ? 0 : 1;
