@@ -228,5 +228,27 @@ TEST(Foreign, APerRankValueIsExportedUnderItsRanks) {
   }
 }
 
+TEST(Foreign, AValueWithNoPickledFormIsRefusedBeforeAnythingIsWritten) {
+  MemoryFileSystem files;
+  SoloChannel channel;
+  RankState state;
+  state.set("weight", state.whole(1, {4}));
+  state.set("object", format::Value::tagged("python.pickle", format::Value::bytes("N.")));
+  store::save("/source", state.snapshot, channel, {.files = &files});
+  files.before = [](std::string_view operation, const std::string&) {
+    EXPECT_NE(operation, "write");
+  };
+  for (const store::Format format : {store::Format::kDcp, store::Format::kTorch}) {
+    const auto copy = [&] {
+      store::convert("/source", "/out",
+                     {.format = format,
+                      .progress = [](int64_t, int64_t) { ADD_FAILURE() << "a tensor was copied"; },
+                      .files = &files});
+    };
+    EXPECT_THAT(thrown_by(copy),
+                testing::HasSubstr(R"("object" is a value of the kind "python.pickle")"));
+  }
+}
+
 }  // namespace
 }  // namespace shardkit::test

@@ -43,6 +43,7 @@ format::Value value_of_every_pickled_kind() {
       tagged(format::tags::kCounter, keys),
       tagged(format::tags::kByteArray, Value::bytes("")),
       tagged(format::tags::kBytesIo, Value::bytes("log")),
+      tagged(format::tags::kDeque, Value::tuple({Value::list({1, "a"}), 5})),
       tagged(format::tags::kDevice, "cuda:1"),
       tagged(format::tags::kDType, "bfloat16"),
       tagged(format::tags::kSize, Value::tuple({2, 3})),

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import time
 import zipfile
+from collections import deque
 
 import pytest
 import torch
@@ -61,6 +62,21 @@ def test_stock_dcp_restores_the_nesting_from_many_files(tool, tmp_path):
     assert max(file.stat().st_size for file in (tmp_path / "dcp").glob("*.distcp")) <= 8192
     dcp_to_torch_save(tmp_path / "dcp", tmp_path / "out.pt")
     assert_same(torch.load(tmp_path / "out.pt"), state)
+
+
+def test_a_deque_passes_through_every_format_that_holds_values(tool, tmp_path):
+    state = {"losses": deque([0.5, [1]], 5), "none": deque(), "past": deque([torch.ones(1)])}
+    tool("convert", saved(state, tmp_path / "in.pt"), tmp_path / "native")
+    manifest = (tmp_path / "native" / "manifest.json").read_text()
+    assert '{"tagged":["collections.deque",{"tuple":[[0.5,[1]],5]}]}' in manifest
+    tool("convert", tmp_path / "native", tmp_path / "dcp", "--format=dcp")
+    filled = dict.fromkeys(state)
+    dcp.load(filled, checkpoint_id=tmp_path / "dcp", no_dist=True)
+    for found in (filled, *(read_by_tool(tool, tmp_path / n, tmp_path) for n in ("native", "dcp"))):
+        assert_same(found, state)
+        assert [queue.maxlen for queue in found.values()] == [5, None, None]
+    part = read_by_tool(tool, tmp_path / "native", tmp_path, "--include=past.0")
+    assert_same(part, {"past": {0: [torch.ones(1)]}})
 
 
 def test_dcp_cannot_hold_keys_that_collide(tool, tmp_path):

@@ -114,6 +114,22 @@ class PickleDecoder {
     return dict;
   }
 
+  /// Python appends the items to an empty deque, and we pass them to its constructor.
+  Value deque(const PickleNode& call, Place place) {
+    const PickleNode::Items arguments = call.arguments().items();
+    List all;
+    if (!arguments.empty()) {
+      const PickleNode& given = *arguments[0];
+      all = items(given.is(Kind::kTuple) ? given : given.as(Kind::kList), place);
+    }
+    for (Value& item : items(call, place)) all.push_back(std::move(item));
+    const bool bounded = arguments.size() > 1 && !arguments[1]->is(Kind::kNone);
+    List parts;  // Not from braces, which would copy the items at each level of nesting.
+    parts.push_back(Value::list(std::move(all)));
+    parts.push_back(bounded ? Value(arguments[1]->integer()) : Value());
+    return tag(tags::kDeque, Value::tuple(std::move(parts)));
+  }
+
   Value global(std::string_view name) {
     const std::optional<DType> dtype = dtype_of_global(name);
     return dtype ? tag(tags::kDType, dtype_name(*dtype)) : unknown(name);
@@ -138,6 +154,7 @@ class PickleDecoder {
     if (name == "collections.Counter") {
       return tag(tags::kCounter, entries(arguments.at(0).as(Kind::kDict), place));
     }
+    if (name == "collections.deque" && count <= 2) return deque(node, place);
     if (name == "builtins.set") return Value::set(items(arguments.at(0).as(Kind::kList), place));
     if (name == "builtins.frozenset") {
       return Value::frozen_set(items(arguments.at(0).as(Kind::kList), place));
@@ -208,9 +225,10 @@ Value decode_pickled_value(const Pickle& pickle, std::vector<TorchTensor>& tenso
 
 bool is_value_global(std::string_view name) {
   constexpr auto kKnown = std::to_array<std::string_view>(
-      {"collections.OrderedDict", "collections.defaultdict", "collections.Counter", "builtins.set",
-       "builtins.frozenset", "builtins.complex", "builtins.bytes", "builtins.bytearray",
-       "_codecs.encode", "_io.BytesIO", "torch.Size", "torch.device",
+      {"collections.OrderedDict", "collections.defaultdict", "collections.Counter",
+       "collections.deque", "builtins.set", "builtins.frozenset", "builtins.complex",
+       "builtins.bytes", "builtins.bytearray", "_codecs.encode", "_io.BytesIO", "torch.Size",
+       "torch.device",
        // The usual factories of a defaultdict; protocol 2 calls int "long".
        "builtins.dict", "builtins.list", "builtins.int", "builtins.long", "builtins.float"});
   return is_torch_tensor_global(name) || is_numpy_global(name) ||

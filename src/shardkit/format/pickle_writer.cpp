@@ -189,6 +189,10 @@ PickleWriter& PickleWriter::tagged(const Value& tagged, const TensorLeaf& leaf,
   if (tag == tags::kCounter) return call("collections", "Counter");
   if (tag == tags::kDevice) return call("torch", "device");
   if (tag == tags::kSize) return call("torch", "Size");
+  if (tag == tags::kDeque && inner.items().size() == 2) {
+    begin_call("collections", "deque").value(inner.items()[0], leaf, child_path(path, 0));
+    return value(inner.items()[1], leaf, path).end_call();
+  }
   // The name comes from a file. Unchecked, it could name any function of torch.
   if (tag == tags::kDType && dtype_from_name(inner.as_string())) {
     return global("torch", inner.as_string());

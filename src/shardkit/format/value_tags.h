@@ -11,6 +11,8 @@ inline constexpr std::string_view kCounter = "collections.Counter";  ///< dict
 inline constexpr std::string_view kDevice = "torch.device";          ///< "cuda:0"
 inline constexpr std::string_view kDType = "torch.dtype";            ///< "float32"
 inline constexpr std::string_view kSize = "torch.Size";              ///< tuple of ints
+/// (the items as a list, `maxlen` as an int or None)
+inline constexpr std::string_view kDeque = "collections.deque";
 /// (`dtype.str` such as "<f4", the shape as a tuple, the elements as bytes in row-major order)
 inline constexpr std::string_view kNumpyArray = "numpy.ndarray";
 /// (`dtype.str`, bytes)

@@ -8,6 +8,7 @@
 
 #include "shardkit/base/fail.h"
 #include "shardkit/format/tree.h"
+#include "shardkit/format/value_tags.h"
 
 namespace shardkit::store {
 namespace {
@@ -47,6 +48,8 @@ class Selector {
     if (value.is(Kind::kTagged)) {
       std::optional<format::Value> inner = filter(value.inner(), key);
       if (!inner) return std::nullopt;
+      // What is left of a deque is a mapping from positions, like what is left of a list.
+      if (value.tag() == format::tags::kDeque && *inner != value.inner()) return inner;
       return format::Value::tagged(value.tag(), std::move(*inner));
     }
     format::Dict kept;

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "shardkit/format/dcp_metadata.h"
+#include "shardkit/format/pickle_writer.h"
 #include "shardkit/format/value_tags.h"
 #include "shardkit/store/foreign/staged_files.h"
 #include "shardkit/store/foreign/tensor_stream.h"
@@ -71,6 +72,8 @@ class DcpFlattener {
       if (!keys_.insert(key).second) {
         fail("two entries have the key ", quote(key), " once flattened, which DCP cannot hold");
       }
+      // A value with no pickled form should stop us now, and not after an hour of copying.
+      format::PickleWriter().value(value, [](size_t /*tensor*/) {}, key);
       leaves.push_back({{.key = std::move(key), .path = path_}, &value});
     }
   }
