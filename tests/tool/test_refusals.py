@@ -154,7 +154,8 @@ def test_no_pickle_is_run(tool, tmp_path):
         tmp_path / "item",
         tmp_path / "text",
     ):
-        assert '"posix.mkdir"' in tool("inspect", path, status=2).stderr
+        assert '"posix.mkdir"' in refusal(tool, path)
+    assert "posix.mkdir" in tool("inspect", tmp_path / "key.pt").stdout
     assert not (tmp_path / "ran").exists()
 
 
@@ -164,6 +165,9 @@ def test_an_unknown_class_can_be_left_out(tool, tmp_path):
     error = tool("convert", path, tmp_path / "copy", status=2).stderr
     assert '"args" is pickled with "argparse.Namespace"' in error
     assert_same(read_by_tool(tool, path, tmp_path, "--exclude", "args"), model)
+    assert 'unknown class("argparse.Namespace")' in tool("inspect", path).stdout
+    assert '"args" is pickled with' in tool("diff", path, path, status=2).stderr
+    assert tool.json("diff", path, path, "--exclude", "args")["same"] is True
 
 
 def nested(depth, width):

@@ -115,7 +115,9 @@ def test_diff_measures_each_tensor(tool, tmp_path):
     text = tool("diff", first, second, status=1).stdout
     assert "largest difference 0.5; 2 of 3000000 elements changed" in text
     assert "float32 [2] vs float32 [2, 1]" in text
-    near = ("--include=weight", "--include=dtype")
+    tool("diff", first, second, "--include=dtype", "--tolerance=1", status=1)
+    tool("diff", first, second, "--include=dtype", "--ignore-dtypes")
+    near = ("--include=weight", "--include=dtype", "--ignore-dtypes")
     tool("diff", first, second, *near, "--tolerance=0.51")
     tool("diff", first, second, *near, "--tolerance=0.49", status=1)
 
@@ -162,6 +164,8 @@ def test_help_and_wrong_usage(tool, command):
 
 def test_an_error_is_json_too(tool, tmp_path):
     assert "does not exist" in tool.json("inspect", tmp_path / "absent", status=2)["error"]
+    assert "is required" in tool.json("verify", status=2)["error"]
+    assert "--fast" in tool.json("diff", "a", "b", "--fast", status=2)["error"]
 
 
 def test_inspect_shows_the_writer_and_the_metrics_that_convert_keeps(tool, tmp_path):

@@ -21,8 +21,9 @@ int verify(const std::string& path, bool json);
 
 struct DiffOptions {
   store::Selection selection;
-  /// Tensors whose elements differ by no more than this are the same, whatever their dtypes.
-  std::optional<double> tolerance;
+  /// Tensors whose elements differ by no more than this are the same.
+  double tolerance = 0;
+  bool ignore_dtypes = false;
 };
 
 int diff(const std::string& first, const std::string& second, const DiffOptions& options,

@@ -6,6 +6,7 @@
 #include "shardkit/cli/progress_bar.h"
 #include "shardkit/cli/tensor_distance.h"
 #include "shardkit/format/elements.h"
+#include "shardkit/format/pickle_value.h"
 
 namespace shardkit::cli {
 namespace {
@@ -13,7 +14,11 @@ namespace {
 /// One of the two checkpoints, cut down to the selection.
 struct Side {
   Side(const std::string& path, const store::Selection& selection)
-      : source(store::open(path)), selected(store::select(source->tree(), selection)) {}
+      : source(store::open_with_unknown_classes(path)),
+        selected(store::select(source->tree(), selection)) {
+    // Two objects of which only the class is known would pass for equal.
+    in_file(path, [&] { format::refuse_unknown_classes(selected.tree); });
+  }
 
   /// Null for a plain value.
   [[nodiscard]] const store::TensorInfo* tensor(const format::Value& value) const {
@@ -77,7 +82,7 @@ std::string_view outward_difference(const Match& match, const Side& first, const
 }
 
 void find_differences(std::vector<Match>& matches, const Side& first, const Side& second,
-                      std::optional<double> tolerance) {
+                      const DiffOptions& options) {
   int64_t total = 0;
   for (Match& match : matches) {
     match.difference = outward_difference(match, first, second);
@@ -91,9 +96,10 @@ void find_differences(std::vector<Match>& matches, const Side& first, const Side
   for (Match& match : matches) {
     if (match.difference != "elements") continue;
     match.distance = comparer.measure(match.first->tensor_index(), match.second->tensor_index());
-    if (!tolerance && first.tensor(*match.first)->dtype != second.tensor(*match.second)->dtype) {
+    if (!options.ignore_dtypes &&
+        first.tensor(*match.first)->dtype != second.tensor(*match.second)->dtype) {
       match.difference = "dtype";
-    } else if (match.distance->largest <= tolerance.value_or(0)) {
+    } else if (match.distance->largest <= options.tolerance) {
       match.difference = "";
     }
   }
@@ -137,7 +143,7 @@ int diff(const std::string& first, const std::string& second, const DiffOptions&
   const int64_t compared = std::ssize(matches);
   if (compared == 0 && !store::list_entries(a.source->tree()).empty())
     fail("the selection leaves nothing to compare");
-  find_differences(matches, a, b, options.tolerance);
+  find_differences(matches, a, b, options);
   double largest = 0;
   for (const Match& match : matches)
     largest = std::max(largest, match.distance.value_or(Distance()).largest);

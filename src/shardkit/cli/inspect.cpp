@@ -91,7 +91,7 @@ format::List values_as_json(const store::Source& source) {
 }  // namespace
 
 int inspect(const std::string& path, bool json) {
-  const std::unique_ptr<store::Source> source = store::open(path);
+  const std::unique_ptr<store::Source> source = store::open_with_unknown_classes(path);
   int64_t bytes = 0;
   for (const store::TensorInfo& tensor : source->tensors())
     bytes = checked_add(bytes, tensor.bytes());

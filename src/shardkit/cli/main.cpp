@@ -33,6 +33,11 @@ size_t count_own_words(std::span<char*> words) {
   return words.size();
 }
 
+/// For a command line that the parser has refused.
+bool asks_for_json(std::span<char*> words) {
+  return std::ranges::any_of(words, [](std::string_view word) { return word == "--json"; });
+}
+
 /// "5GB" is 5,000,000,000 bytes, as on the Hugging Face hub, and "5GiB" is 5 << 30.
 int64_t parse_size(const std::string& text) {
   const std::map<std::string, double> units = {
@@ -55,7 +60,8 @@ struct Arguments {
   bool json = false;
   int ranks = 0;
   store::Selection selection;
-  std::optional<double> tolerance;
+  double tolerance = 0;
+  bool ignore_dtypes = false;
   std::optional<std::string> format;
   std::optional<std::string> dtype;
   std::optional<std::string> max_file_size;
@@ -97,8 +103,8 @@ void define_commands(CLI::App& app, Arguments& to) {
   CLI::App* diff = app.add_subcommand("diff", "Compare two checkpoints, entry by entry");
   diff->add_option("FIRST", to.first, "A checkpoint")->required();
   diff->add_option("SECOND", to.second, "Another, in any format")->required();
-  diff->add_option("--tolerance", to.tolerance,
-                   "Accept absolute differences up to this, and different dtypes");
+  diff->add_option("--tolerance", to.tolerance, "Accept absolute differences up to this");
+  diff->add_flag("--ignore-dtypes", to.ignore_dtypes, "Compare tensors by their values alone");
   define_selection(*diff, to.selection);
   diff->footer("Exits with 0 if they are the same, and with 1 if they differ.");
 
@@ -151,10 +157,11 @@ int work_on_checkpoints(std::string_view command, const Arguments& given) {
   if (command == "verify") return verify(given.first, given.json);
   if (command == "convert")
     return convert(given.first, given.second, convert_options(given), given.json);
-  if (given.tolerance && (*given.tolerance < 0 || std::isnan(*given.tolerance))) {
-    fail("the tolerance must be 0 or more, but is ", *given.tolerance);
+  if (given.tolerance < 0 || std::isnan(given.tolerance)) {
+    fail("the tolerance must be 0 or more, but is ", given.tolerance);
   }
-  return diff(given.first, given.second, {given.selection, given.tolerance}, given.json);
+  return diff(given.first, given.second, {given.selection, given.tolerance, given.ignore_dtypes},
+              given.json);
 }
 
 int dispatch(std::span<char*> words) {
@@ -168,7 +175,9 @@ int dispatch(std::span<char*> words) {
   try {
     app.parse(static_cast<int>(own), words.data());
   } catch (const CLI::ParseError& error) {
-    return app.exit(error) == 0 ? 0 : kExitTrouble;
+    if (app.exit(error) == 0) return 0;
+    if (asks_for_json(words.first(own))) print_json(json_object({{"error", error.what()}}));
+    return kExitTrouble;
   }
   if (app.get_subcommands().empty()) {
     std::cerr << app.help();

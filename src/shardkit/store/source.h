@@ -113,8 +113,9 @@ std::unique_ptr<Source> open(const std::string& path,
                              io::FileSystem& files = io::posix_file_system());
 
 /// `open`, but a pickled object of an unknown class stays in the tree, as a tagged class name. For
-/// a caller that will drop it.
-std::unique_ptr<Source> open_with_unknown_classes(const std::string& path, io::FileSystem& files);
+/// a caller that will only list it, or drop it.
+std::unique_ptr<Source> open_with_unknown_classes(const std::string& path,
+                                                  io::FileSystem& files = io::posix_file_system());
 
 /// Every rank must call it. All get the same checkpoint, or all throw the same error.
 std::unique_ptr<Source> open(const std::string& path, Channel& channel,
