@@ -190,6 +190,14 @@ def test_casts_round_as_torch_does(tool, tmp_path, name):
     assert set(report["overflowed"]) == overflowed
 
 
+@pytest.mark.parametrize("name", ["model.ckpt", "x.pth.tar", "x.safetensors/", "x.pt//"])
+def test_a_misleading_ending_needs_a_format(tool, tmp_path, name):
+    arguments = ("convert", sample("dcp-2.1"), f"{tmp_path}/{name}")
+    assert "--format" in tool(*arguments, status=2).stderr
+    assert not any(tmp_path.iterdir())
+    assert tool.json(*arguments, "--format=shardkit")["format"] == "shardkit"
+
+
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 

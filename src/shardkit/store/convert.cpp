@@ -93,9 +93,21 @@ ConvertedSource apply_options(Source& source, const ConvertOptions& options) {
 }
 
 Format implied_format(std::string_view path) {
-  if (path.ends_with(".safetensors")) return Format::kSafetensors;
-  const bool is_torch = path.ends_with(".pt") || path.ends_with(".pth") || path.ends_with(".bin");
-  return is_torch ? Format::kTorch : Format::kShardkit;
+  constexpr auto kTorchEndings = std::to_array<std::string_view>({".pt", ".pth", ".bin"});
+  // Whoever writes one of these expects something other than a folder of our own.
+  constexpr auto kOtherEndings = std::to_array<std::string_view>(
+      {".safetensors", ".ckpt", ".tar", ".zip", ".gz", ".pkl", ".pickle", ".dcp", ".distcp",
+       ".gguf", ".onnx", ".h5", ".npy", ".npz", ".msgpack"});
+  const auto ends_it = [&](std::string_view ending) { return path.ends_with(ending); };
+  if (ends_it(".safetensors")) return Format::kSafetensors;
+  if (std::ranges::any_of(kTorchEndings, ends_it)) return Format::kTorch;
+  const std::string_view given = path;
+  while (path.ends_with('/')) path.remove_suffix(1);
+  if (std::ranges::any_of(kTorchEndings, ends_it) || std::ranges::any_of(kOtherEndings, ends_it)) {
+    fail("the ending of ", quote(given),
+         " leaves the format in doubt; name one (--format): shardkit, dcp, safetensors or torch");
+  }
+  return Format::kShardkit;
 }
 
 void check_convert_options(const std::string& destination, Format format,
@@ -146,7 +158,7 @@ Format format_from_name(std::string_view name) {
 
 ConvertResult convert(const std::string& source, const std::string& destination,
                       const ConvertOptions& options) {
-  ConvertResult result{.format = options.format.value_or(implied_format(destination))};
+  ConvertResult result{.format = options.format ? *options.format : implied_format(destination)};
   check_convert_options(destination, result.format, options);
   const std::unique_ptr<Source> original = open_with_unknown_classes(source, *options.files);
   ConvertedSource converted = apply_options(*original, options);

@@ -20,7 +20,8 @@ Format format_from_name(std::string_view name);
 
 struct ConvertOptions {
   /// By default what the destination's ending implies: safetensors for ".safetensors", torch for
-  /// ".pt", ".pth" and ".bin", and otherwise shardkit.
+  /// ".pt", ".pth" and ".bin", and otherwise shardkit. It is required for an ending that suggests
+  /// something else, such as ".ckpt" or ".safetensors/".
   std::optional<Format> format;
   /// A pattern or a prefix that matches nothing is an error.
   Selection selection;
