@@ -79,6 +79,23 @@ def test_a_deque_passes_through_every_format_that_holds_values(tool, tmp_path):
     assert_same(part, {"past": {0: [torch.ones(1)]}})
 
 
+def test_dcp_names_a_key_as_python_prints_it(tool, tmp_path):
+    floats = [0.5, -0.0, 1e-4, 9.9e-5, 1e5, 1e15, 1e16, 1.2345678901234567e20, float("-inf")]
+    keys = [*floats, 7, None, True, (), ("a",), (1, ('b "c"', 1e-4))]
+    source = saved({"k": dict.fromkeys(keys, 1)}, tmp_path / "in.pt")
+    tool("convert", source, tmp_path / "dcp", "--format=dcp")
+    state = {"k": dict.fromkeys(keys)}
+    dcp.load(state, checkpoint_id=tmp_path / "dcp", no_dist=True)
+    assert list(read_by_tool(tool, tmp_path / "dcp", tmp_path)["k"]) == [str(key) for key in keys]
+
+
+@pytest.mark.parametrize("key", [b"x", 2**70, 1j, ("it's",), torch.float32])
+def test_dcp_refuses_a_key_that_it_would_not_find(tool, tmp_path, key):
+    source = saved({"k": {key: 1}}, tmp_path / "in.pt")
+    error = tool("convert", source, tmp_path / "dcp", "--format=dcp", status=2).stderr
+    assert 'in "k" cannot be written as DCP names it' in error
+
+
 def test_dcp_cannot_hold_keys_that_collide(tool, tmp_path):
     source = saved({"a.b": 1, "a": {"b": 2}}, tmp_path / "in.pt")
     assert '"a.b"' in tool("convert", source, tmp_path / "dcp", "--format=dcp", status=2).stderr

@@ -12,6 +12,7 @@ shardkit_layer(format
     pickle_machine.cpp
     pickle_value.cpp
     pickle_writer.cpp
+    python_str.cpp
     safetensors.cpp
     torch_archive.cpp
     torch_tensor.cpp

@@ -172,7 +172,7 @@ PickleWriter& PickleWriter::entries(const Value& mapping, const TensorLeaf& leaf
   const bool per_rank = mapping.is(Value::Kind::kPerRank);
   op(PickleOp::kEmptyDict).op(PickleOp::kMark);
   for (const auto& [key, entry] : per_rank ? mapping.by_rank() : mapping.as_dict()) {
-    const Value name = per_rank ? Value(concat("rank", key.as_int())) : key;
+    const Value name = per_rank ? Value(rank_key(key)) : key;
     value(name, leaf, path).value(entry, leaf, child_path(path, name));
   }
   return op(PickleOp::kSetItems);

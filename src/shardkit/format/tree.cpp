@@ -27,7 +27,7 @@ void for_each_branch(const Value& node, const std::string& path, const Visit& vi
     }
   } else if (node.is(Value::Kind::kPerRank)) {
     for (const auto& [rank, value] : node.by_rank()) {
-      if (is_branch(value)) visit(child_path(path, "rank" + std::to_string(rank.as_int())), value);
+      if (is_branch(value)) visit(child_path(path, rank_key(rank)), value);
     }
   } else if (node.is(Value::Kind::kTagged)) {
     visit(path, node.inner());
@@ -91,6 +91,10 @@ std::string child_path(const std::string& path, const Value& key) {
   if (!child.empty()) child += '.';
   if (key.is(Value::Kind::kString)) return child += key.as_string();
   return child += to_string(key);
+}
+
+std::string rank_key(const Value& rank) {
+  return "rank" + std::to_string(rank.as_int());
 }
 
 void for_each_tensor(const Value& tree, const TensorVisitor& visit) {

@@ -13,6 +13,9 @@ namespace shardkit::format {
 /// any other key or position as it prints. The root's path is empty.
 std::string child_path(const std::string& path, const Value& key);
 
+/// "rank3": the key that stands for a rank of a per-rank value, in paths and in other formats.
+std::string rank_key(const Value& rank);
+
 /// Visits the tensor leaves in order, with their dotted paths. What rank 3 put in the per-rank
 /// value "rng" has the path "rng.rank3"; a tag adds nothing.
 void for_each_tensor(const Value& tree,

@@ -142,7 +142,7 @@ std::vector<Branch> branches_of(const format::Value& value) {
     for (const auto& [key, child] : bare.as_dict()) branches.push_back({key, &child});
   } else if (bare.is(format::Value::Kind::kPerRank)) {
     for (const auto& [rank, child] : bare.by_rank())
-      branches.push_back({concat("rank", rank.as_int()), &child});
+      branches.push_back({format::rank_key(rank), &child});
   } else if (is_list_or_tuple(bare) && has_structure(bare)) {
     for (const format::Value& item : bare.items())
       branches.push_back({std::ssize(branches), &item});

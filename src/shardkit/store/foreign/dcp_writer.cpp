@@ -4,6 +4,8 @@
 
 #include "shardkit/format/dcp_metadata.h"
 #include "shardkit/format/pickle_writer.h"
+#include "shardkit/format/python_str.h"
+#include "shardkit/format/tree.h"
 #include "shardkit/format/value_tags.h"
 #include "shardkit/store/foreign/staged_files.h"
 #include "shardkit/store/foreign/tensor_stream.h"
@@ -48,10 +50,14 @@ class DcpFlattener {
            });
   }
 
-  /// Python's `str(key)`.
-  static std::string key_text(const format::Value& key) {
-    if (key.is(Kind::kString)) return key.as_string();
-    return to_string(key, std::string::npos - 1);
+  /// DCP looks an entry up by `str(key)`, so any other text would hide it.
+  [[nodiscard]] std::string key_text(const format::Value& key) const {
+    std::optional<std::string> text = format::python_str(key);
+    if (!text) {
+      fail("the key ", to_string(key), path_.empty() ? "" : " in " + quote(format::dcp_key(path_)),
+           " cannot be written as DCP names it; exclude it, or choose another format");
+    }
+    return std::move(*text);
   }
 
   void visit(const format::Value& value) {
@@ -62,8 +68,9 @@ class DcpFlattener {
     };
     if (const format::Dict* mapping = mapping_of(value)) {
       if (mapping->empty() && !path_.empty()) empty_mappings.push_back(format::dcp_key(path_));
-      const std::string prefix = value.is(Kind::kPerRank) ? "rank" : "";
-      for (const auto& [key, child] : *mapping) descend(prefix + key_text(key), child);
+      for (const auto& [key, child] : *mapping) {
+        descend(value.is(Kind::kPerRank) ? format::rank_key(key) : key_text(key), child);
+      }
     } else if (is_entered_list(value)) {
       int64_t position = 0;
       for (const format::Value& item : value.items()) descend(position++, item);
