@@ -4,8 +4,10 @@
 
 #include <cmath>
 #include <filesystem>
+#include <thread>
 
 #include "memory_file_system.h"
+#include "shardkit/base/interrupt.h"
 #include "shardkit/store/folder.h"
 #include "store_fixtures.h"
 
@@ -252,6 +254,16 @@ TEST_F(Steps, PruningAlsoDeletesWhatAStepReplaced) {
   on_each_power_loss(
       files_, [&] { steps_.prune({.keep_last = 1}, 2); }, expect_only_whole_steps_after_clearing);
   EXPECT_THAT(files_.list("/run"), ElementsAre("step-2"));
+}
+
+TEST_F(Steps, AnInterruptStopsTheReadingAndPassesOverNothing) {
+  for (const int step : {1, 2}) save(step);
+  std::this_thread::sleep_for(kPollInterval);
+  set_interrupt_check([] { throw std::runtime_error("Ctrl-C"); });
+  const std::string error =
+      shared_error(2, [&](Channel& channel) { steps_.newest_intact(channel); });
+  set_interrupt_check(nullptr);
+  EXPECT_EQ(error, "resume: rank 0: Ctrl-C");
 }
 
 }  // namespace

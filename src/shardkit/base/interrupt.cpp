@@ -20,4 +20,11 @@ void check_interrupt() {
   if (const auto check = installed_check().load()) check();
 }
 
+void poll_interrupt() {
+  thread_local std::chrono::steady_clock::time_point due;
+  if (std::chrono::steady_clock::now() < due) return;
+  check_interrupt();
+  due = std::chrono::steady_clock::now() + kPollInterval;
+}
+
 }  // namespace shardkit

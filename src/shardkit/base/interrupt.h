@@ -13,4 +13,8 @@ void set_interrupt_check(void (*check)());
 
 void check_interrupt();
 
+/// `check_interrupt`, at most once a kPollInterval on each thread. For busy loops, since the
+/// installed check may have to wait for Python's lock.
+void poll_interrupt();
+
 }  // namespace shardkit

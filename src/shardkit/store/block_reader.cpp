@@ -5,6 +5,7 @@
 
 #include "shardkit/base/checksum.h"
 #include "shardkit/base/fail.h"
+#include "shardkit/base/interrupt.h"
 
 namespace shardkit::store {
 namespace {
@@ -68,6 +69,7 @@ void BlockReader::add_block(const format::StoredPiece& piece, int64_t number, in
 
 void BlockReader::flush() {
   if (blocks_.empty()) return;
+  poll_interrupt();
   checksums_.resize(blocks_.size());
   file_->read(checksums_offset_, std::as_writable_bytes(std::span(checksums_)));
   file_->read_scattered(blocks_.front().offset, buffers_);
