@@ -188,6 +188,24 @@ TEST(Manifests, AFlippedBitIsDamageEvenInTheVersion) {
   }
 }
 
+TEST(Manifests, SeveralLeavesMayNameOneTensor) {
+  test::MemoryFileSystem files;
+  SoloChannel channel;
+  test::save_version("/c", 1, channel, {.files = &files});
+  std::string& text = files.contents("/c/manifest.json");
+  Manifest manifest = decode_manifest(text);
+  manifest.tree.as_dict().set("tied", Value::tensor(0));
+  text = encode_manifest(manifest);
+
+  const auto source = store::open("/c", files);
+  source->verify({});
+  EXPECT_EQ(source->tree().as_dict().at("tied").tensor_index(), 0);
+  store::save_copy("/copy", *source, {.files = &files});
+  const auto copy = store::open("/copy", files);
+  EXPECT_EQ(copy->tree().as_dict().at("tied").tensor_index(), 2);
+  EXPECT_TRUE(test::holds_pattern(*copy, 0, 1) && test::holds_pattern(*copy, 2, 1));
+}
+
 /// What four ranks saved as tests/data/version1.
 void save_version1_sample(const std::string& path, Channel& channel, io::FileSystem& files) {
   const int rank = channel.rank();
