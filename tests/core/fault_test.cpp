@@ -229,7 +229,7 @@ TEST(Damage, ABadFileIsNamedBeforeAnyRankWritesATarget) {
     const std::string error = shared_error(2, [&](Channel& channel) {
       const layout::Box box = layout::chunk(layout::Box::whole({5, 30}), 0, 2, channel.rank());
       const store::ReadRequest request{0, box, &target[box.offsets[0] * 30 * 4]};
-      store::read(*store::open(kRun, channel, files), {&request, 1}, channel);
+      read_together(*store::open(kRun, channel, files), {&request, 1}, channel);
     });
     EXPECT_THAT(error,
                 AllOf(HasSubstr("load: rank 1: \"weight\""), HasSubstr(path), HasSubstr(reason)));

@@ -35,7 +35,7 @@ TEST(Numel, RefusesNegativeAndOverflowingShapes) {
   EXPECT_FALSE(fits({{INT64_MAX}, {INT64_MAX}}, {4}));
 }
 
-TEST(CopyOverlap, CopiesTheSharedElementsAndNoOthers) {
+TEST(Runs, HoldTheSharedElementsAndNoOthers) {
   std::mt19937 random(1);
   const Shape shape{4, 3, 5};
   for (int round = 0; round < 200; ++round) {
@@ -44,7 +44,11 @@ TEST(CopyOverlap, CopiesTheSharedElementsAndNoOthers) {
     const auto source = test::pattern_bytes(1, DType::kInt64, shape, from);
     const auto wanted = test::pattern_bytes(1, DType::kInt64, shape, to);
     std::vector<int64_t> target(to.numel(), 0);
-    copy_overlap(from, source.data(), to, reinterpret_cast<std::byte*>(target.data()), 8);
+    if (const std::optional<Box> shared = intersect(from, to)) {
+      for_each_run(*shared, from, to, [&](int64_t from_at, int64_t to_at, int64_t length) {
+        std::memcpy(&target[to_at], &source[from_at * 8], length * 8);
+      });
+    }
     int64_t copied = 0;
     for (size_t i = 0; i < target.size(); ++i) {
       if (target[i] == 0) continue;

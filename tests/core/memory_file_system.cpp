@@ -23,6 +23,7 @@ class MemoryFileSystem::Reader final : public io::ReadableFile {
         if (offset + buffer.size() > node_->bytes.size()) fail(quote(path_), " ends early");
         if (!buffer.empty()) std::memcpy(buffer.data(), &node_->bytes[offset], buffer.size());
         offset += std::ssize(buffer);
+        files_->bytes_read += std::ssize(buffer);
       }
     });
   }

@@ -23,6 +23,7 @@ class MemoryFileSystem final : public io::FileSystem {
   Hook before;  ///< If it throws, the operation has no effect.
   Hook after;   ///< If it throws, the operation has taken effect all the same.
   bool has_locks = true;
+  std::atomic<int64_t> bytes_read = 0;
 
   MemoryFileSystem();
 

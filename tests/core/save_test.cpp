@@ -110,7 +110,7 @@ TEST_F(Save, AnyLayoutLoadsAsAnyOther) {
                     requests.push_back({t, box, targets.back().data()});
                   }
                 }
-                store::read(*source, requests, channel);
+                read_together(*source, requests, channel);
                 for (size_t i = 0; i < requests.size(); ++i) {
                   const size_t t = requests[i].tensor;
                   EXPECT_TRUE(targets[i] ==
@@ -126,11 +126,12 @@ TEST_F(Save, ReshardedRowsCostLittleMoreThanTheirBytes) {
               for (int t = 0; t < 4; ++t) state.set(t, state.rows(t, {301, 250}, channel));
             }));
   for (int rank = 0; rank < 7; ++rank) {
+    files_.bytes_read = 0;
     const auto source = open();
     const Box box = layout::chunk(Box::whole({301, 250}), 0, 7, rank);
     for (size_t t = 0; t < 4; ++t) read_box(*source, t, box);
-    EXPECT_GE(source->bytes_read(), 4 * 4 * box.numel());
-    EXPECT_LE(source->bytes_read(), 1.1 * 4 * 4 * box.numel());
+    EXPECT_GE(files_.bytes_read.load(), 4 * 4 * box.numel());
+    EXPECT_LE(files_.bytes_read.load(), 1.1 * 4 * 4 * box.numel());
   }
 }
 
@@ -255,7 +256,10 @@ TEST_F(Save, ReplicasShareTheWriting) {
   ASSERT_EQ("", save(4, [](RankState& state, const Channel&) {
               for (int t = 0; t < 8; ++t) state.set(t, state.whole(t, {1000}));
             }));
-  for (const store::SaveResult& result : results_) EXPECT_NEAR(result.bytes_written, 8500, 500);
+  const uint64_t id = open()->identity();
+  for (int rank = 0; rank < 4; ++rank) {
+    EXPECT_NEAR(files_.contents(store::data_file_path("/c", id, rank)).size(), 8500, 500);
+  }
 }
 
 TEST_F(Save, ReusesThePlanOnlyWhileEveryRanksLayoutStands) {

@@ -67,6 +67,12 @@ void RankState::set(format::Value key, format::Value value) {
   snapshot.tree.as_dict().set(std::move(key), std::move(value));
 }
 
+void read_together(store::Source& source, std::span<const store::ReadRequest> requests,
+                   Channel& channel) {
+  channel.together("load", [&] { source.check(requests); });
+  channel.together("load", [&] { source.read(requests); });
+}
+
 std::vector<std::byte> read_box(store::Source& source, size_t tensor, const layout::Box& box) {
   std::vector<std::byte> bytes(box.numel() * dtype_size(source.tensors().at(tensor).dtype));
   const store::ReadRequest request{tensor, box, bytes.data()};

@@ -39,6 +39,10 @@ struct RankState {
   void set(format::Value key, format::Value value);
 };
 
+/// Reads as a load does: no rank writes a target until all have passed `check`.
+void read_together(store::Source& source, std::span<const store::ReadRequest> requests,
+                   Channel& channel);
+
 std::vector<std::byte> read_box(store::Source& source, size_t tensor, const layout::Box& box);
 /// Whether all of a tensor equals the pattern of `seed`.
 bool holds_pattern(store::Source& source, size_t tensor, uint64_t seed);

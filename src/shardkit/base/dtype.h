@@ -6,7 +6,8 @@
 
 namespace shardkit {
 
-/// The type of a tensor's elements. Files hold the names, so the order here is free to change.
+/// The type of a tensor's elements. Files hold the names and not these numbers, but dtype.cpp
+/// relies on the order.
 enum class DType : uint8_t {
   kBool,
   kUInt8,

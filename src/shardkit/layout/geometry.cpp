@@ -1,7 +1,6 @@
 #include "shardkit/layout/geometry.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "shardkit/base/checked.h"
 
@@ -187,16 +186,6 @@ void for_each_run(const Box& region, const Box& from, const Box& to,
     }
     visit(from_at, to_at, length);
   }
-}
-
-void copy_overlap(const Box& from, const std::byte* source, const Box& to, std::byte* target,
-                  int64_t element_size) {
-  const std::optional<Box> region = intersect(from, to);
-  if (!region) return;
-  for_each_run(*region, from, to, [&](int64_t from_at, int64_t to_at, int64_t length) {
-    std::memcpy(target + (to_at * element_size), source + (from_at * element_size),
-                length * element_size);
-  });
 }
 
 std::vector<Box> split_into_slabs(const Box& box, int64_t max_elements) {

@@ -58,10 +58,6 @@ void check_cover(const Shape& shape, std::span<const Box> boxes);
 void for_each_run(const Box& region, const Box& from, const Box& to,
                   const std::function<void(int64_t from_at, int64_t to_at, int64_t length)>& visit);
 
-/// Copies the elements that `from` and `to` share. Each buffer holds its box, row-major.
-void copy_overlap(const Box& from, const std::byte* source, const Box& to, std::byte* target,
-                  int64_t element_size);
-
 /// Cuts `box` into boxes of at most `max_elements` whose elements, laid end to end, are those of
 /// `box` in row-major order. It lets a tensor of any size pass through a buffer of a fixed size.
 std::vector<Box> split_into_slabs(const Box& box, int64_t max_elements);

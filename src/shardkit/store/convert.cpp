@@ -30,6 +30,8 @@ class ConvertedSource final : public Source {
     return original_.stored_boxes(origins_[tensor]);
   }
 
+  void verify(const VerifyOptions& options) override { original_.verify(options); }
+
   [[nodiscard]] const std::set<std::string>& overflowed() const { return overflowed_; }
 
  private:

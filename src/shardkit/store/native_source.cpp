@@ -44,9 +44,7 @@ void for_each_stored_cell(const format::StoredTensor& tensor, const layout::Box&
 class NativeSource final : public Source {
  public:
   NativeSource(const std::string& path, format::Manifest manifest, io::FileSystem& files)
-      : Source(contents_of(path, manifest)), manifest_(std::move(manifest)), files_(&files) {
-    count_bytes_read(files.status(manifest_path(path)).value_or(io::FileStatus{}).size);
-  }
+      : Source(contents_of(path, manifest)), manifest_(std::move(manifest)), files_(&files) {}
 
   [[nodiscard]] uint64_t identity() const override { return manifest_.id; }
 
@@ -109,7 +107,6 @@ class NativeSource final : public Source {
       BlockReader reader(open_file(file), file.path, file.record.head_checksum, manifest_.tensors);
       for (; next != overlaps.end() && next->file == &file; ++next) read_overlap(*next, reader);
       reader.flush();
-      count_bytes_read(reader.bytes_read());
     }
   }
 
@@ -171,7 +168,6 @@ class NativeSource final : public Source {
       }
     }
     reader.flush();
-    count_bytes_read(reader.bytes_read());
     report(file.record.size);
   }
 
@@ -192,7 +188,6 @@ class NativeSource final : public Source {
     blaming([&] { return quote(tensors()[tensor].name) + " cannot be read"; },
             [&] {
               const std::string head = open_file(file).read_string(0, file.record.head_size);
-              count_bytes_read(std::ssize(head));
               file.pieces = decode_pieces(file, head);
             });
     return data_files_.emplace(number, std::move(file)).first->second;

@@ -152,7 +152,6 @@ SaveResult save(const std::string& path, const Snapshot& snapshot, Channel& chan
     if (plan->writes.empty()) return;
     record = write_data_file(files, path, id, rank, *plan, merged.leaves);
   });
-  result.bytes_written = record.size;
   std::map<int64_t, format::FileRecord> records = gather_records(record, *plan, channel);
 
   channel.together(kSave, [&] {

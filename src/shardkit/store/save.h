@@ -29,7 +29,6 @@ struct SaveOptions {
 };
 
 struct SaveResult {
-  int64_t bytes_written = 0;  ///< The size of this rank's data file.
   bool reused_plan = false;
   /// On rank 0, what stays in the folder and should not: old files that could not be deleted, or a
   /// DCP checkpoint. The save stands.

@@ -48,30 +48,4 @@ void Source::read(std::span<const ReadRequest> requests) {
   read_boxes(kept);
 }
 
-void Source::verify(const VerifyOptions& options) {
-  constexpr int64_t kBufferBytes = int64_t{8} << 20;
-  int64_t total = 0;
-  for (size_t i = options.part; i < tensors().size(); i += options.parts) {
-    total = checked_add(total, tensors()[i].bytes());
-  }
-  std::vector<std::byte> buffer(std::min(total, kBufferBytes));
-  int64_t done = 0;
-  for (size_t i = options.part; i < tensors().size(); i += options.parts) {
-    const int64_t element_size = dtype_size(tensors()[i].dtype);
-    for (const layout::Box& box : stored_boxes(i)) {
-      for (const layout::Box& slab : layout::split_into_slabs(box, kBufferBytes / element_size)) {
-        const ReadRequest request{i, slab, buffer.data()};
-        read({&request, 1});
-        done += slab.numel() * element_size;
-        if (options.progress) options.progress(done, total);
-      }
-    }
-  }
-}
-
-void read(Source& source, std::span<const ReadRequest> requests, Channel& channel) {
-  channel.together("load", [&] { source.check(requests); });
-  channel.together("load", [&] { source.read(requests); });
-}
-
 }  // namespace shardkit::store

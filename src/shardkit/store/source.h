@@ -85,12 +85,8 @@ class Source {
   /// If a checksum fails, what the targets hold is unspecified.
   void read(std::span<const ReadRequest> requests);
 
-  /// Reads every byte, in bounded memory, and throws at the first damage. By default, it reads
-  /// each stored box.
-  virtual void verify(const VerifyOptions& options);
-
-  /// The bytes taken from files so far.
-  [[nodiscard]] int64_t bytes_read() const { return bytes_read_; }
+  /// Reads every byte, in bounded memory, and throws at the first damage.
+  virtual void verify(const VerifyOptions& options) = 0;
 
  protected:
   explicit Source(Contents contents) : contents_(std::move(contents)) {}
@@ -99,13 +95,10 @@ class Source {
   virtual void check_files(std::span<const ReadRequest> requests) = 0;
   virtual void read_boxes(std::span<const ReadRequest> requests) = 0;
 
-  void count_bytes_read(int64_t bytes) { bytes_read_ += bytes; }
-
  private:
   [[nodiscard]] std::vector<ReadRequest> in_bounds(std::span<const ReadRequest> requests) const;
 
   Contents contents_;
-  int64_t bytes_read_ = 0;
 };
 
 /// Opens the checkpoint at `path`, whatever its format. `files` must outlive the source.
@@ -120,9 +113,5 @@ std::unique_ptr<Source> open_with_unknown_classes(const std::string& path,
 /// Every rank must call it. All get the same checkpoint, or all throw the same error.
 std::unique_ptr<Source> open(const std::string& path, Channel& channel,
                              io::FileSystem& files = io::posix_file_system());
-
-/// Every rank must call it, with its own requests. No target is written on any rank until all have
-/// passed `check`, and a failure on one rank is thrown on all.
-void read(Source& source, std::span<const ReadRequest> requests, Channel& channel);
 
 }  // namespace shardkit::store

@@ -89,7 +89,6 @@ class ChunkedSource final : public Source {
                         quote(files_.path(chunk.view.storage.file)));
         };
         blaming(subject, [&] { visit(request, chunk); });
-        count_bytes_read(reader_.take_bytes_read());
       }
     }
   }

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cstring>
 #include <span>
-#include <utility>
 
 #include "shardkit/base/interrupt.h"
 #include "shardkit/format/zip.h"
@@ -71,10 +70,6 @@ void ViewReader::verify(const io::ReadableFile& file, const Storage& storage,
   if (!verified_.contains(storage)) scan(file, storage, nullptr, progress);
 }
 
-int64_t ViewReader::take_bytes_read() {
-  return std::exchange(bytes_read_, 0);
-}
-
 /// Reads the stretch of the file that the block spans, if that is small and mostly wanted.
 /// Otherwise halves the block along its widest stride, which is what makes the gaps.
 void ViewReader::copy(const io::ReadableFile& file, Block& block) {
@@ -87,10 +82,10 @@ void ViewReader::copy(const io::ReadableFile& file, Block& block) {
     wanted *= axis.size;
     if (widest == nullptr || axis.from_stride > widest->from_stride) widest = &axis;
   }
-  if (widest == nullptr) return fetch(file, block.from, block.to, block.run);
+  if (widest == nullptr) return file.read(block.from, io::MutableBytes(block.to, block.run));
   const int64_t gaps = span - wanted;
   if (span <= kViewPieceBytes && gaps <= wanted / 8 + widest->size * kWorthASystemCall) {
-    fetch(file, block.from, scratch(span), span);
+    file.read(block.from, io::MutableBytes(scratch(span), span));
     return gather_runs<Block::Axis>(scratch_.data(), block.to, block.run, block.axes);
   }
   const int64_t size = widest->size;
@@ -119,7 +114,7 @@ void ViewReader::scan(const io::ReadableFile& file, const Storage& storage, cons
     const int64_t stop = at < keep_begin ? keep_begin : (kept ? keep_end : end);
     const int64_t size = std::min(kViewPieceBytes, stop - at);
     std::byte* piece = kept ? keep->to + (at - keep_begin) : scratch(size);
-    fetch(file, at, piece, size);
+    file.read(at, io::MutableBytes(piece, size));
     if (storage.crc) {
       crc = format::zip_crc({reinterpret_cast<const char*>(piece), static_cast<size_t>(size)}, crc);
     }
@@ -129,12 +124,6 @@ void ViewReader::scan(const io::ReadableFile& file, const Storage& storage, cons
   }
   if (storage.crc) format::check_zip_crc("its data", *storage.crc, crc);
   verified_.insert(storage);
-}
-
-void ViewReader::fetch(const io::ReadableFile& file, int64_t offset, std::byte* target,
-                       int64_t size) {
-  file.read(offset, {target, static_cast<size_t>(size)});
-  bytes_read_ += size;
 }
 
 std::byte* ViewReader::scratch(int64_t size) {

@@ -43,9 +43,6 @@ class ViewReader {
   void verify(const io::ReadableFile& file, const Storage& storage,
               const std::function<void(double)>& progress);
 
-  /// The bytes read since the last call.
-  int64_t take_bytes_read();
-
  private:
   /// A block of elements to copy. Positions and strides are in bytes.
   struct Block {
@@ -63,12 +60,10 @@ class ViewReader {
   void copy(const io::ReadableFile& file, Block& block);
   void scan(const io::ReadableFile& file, const Storage& storage, const Block* keep,
             const std::function<void(double)>& progress);
-  void fetch(const io::ReadableFile& file, int64_t offset, std::byte* target, int64_t size);
   std::byte* scratch(int64_t size);
 
   std::set<Storage> verified_;
   std::vector<std::byte> scratch_;
-  int64_t bytes_read_ = 0;
 };
 
 }  // namespace shardkit::store::foreign
