@@ -323,6 +323,18 @@ TEST_F(Save, CopiesASourceThroughASmallBuffer) {
   EXPECT_TRUE(holds_pattern(*copy, 1, 2));
 }
 
+TEST_F(Save, ACopysFilesStayWithinTheLimitWithTheirHeadsAndChecksums) {
+  ASSERT_EQ("", save(1, [](RankState& state, const Channel&) {
+              for (int t = 0; t < 12; ++t) state.set(t, state.whole(t, {250}));
+            }));
+  for (int64_t limit = 2000; limit < 6000; limit += 50) {
+    store::save_copy("/copy", *open(), {.max_file_bytes = limit, .files = &files_});
+    for (const auto& [number, file] : store::read_manifest(files_, "/copy").files) {
+      ASSERT_LE(file.size, limit);
+    }
+  }
+}
+
 TEST_F(Save, LoadsMoreFilesThanItKeepsOpen) {
   ASSERT_EQ("", save(70, [](RankState& state, const Channel& channel) {
               state.set("w", state.rows(1, {139, 2}, channel));

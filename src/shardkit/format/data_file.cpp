@@ -89,6 +89,13 @@ void rename_further_cells(std::span<SafetensorsEntry> entries, std::span<const C
 
 }  // namespace
 
+int64_t max_piece_bytes(const StoredTensor& tensor) {
+  const int64_t bytes = checked_mul(layout::numel(tensor.shape), dtype_size(tensor.dtype));
+  const int64_t head =
+      max_safetensors_entry_bytes(tensor.name, tensor.shape.size()) + int64_t{sizeof(IndexRow)};
+  return checked_add(bytes, head + (ceil_div(bytes, block_size_for(bytes)) * kChecksumBytes));
+}
+
 DataFileHead encode_data_file_head(uint64_t id, int64_t number,
                                    std::span<const StoredTensor> tensors,
                                    std::vector<CellId> cells) {

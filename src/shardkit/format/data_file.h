@@ -46,6 +46,12 @@ struct DataFileHead {
   std::vector<StoredPiece> pieces;  ///< In the order in which their bytes must follow.
 };
 
+/// No less than a data file takes apart from what its pieces add.
+inline constexpr int64_t kMaxDataFileOverhead = 384;
+
+/// No less than a tensor adds to a data file as one piece, with its entries and checksums.
+int64_t max_piece_bytes(const StoredTensor& tensor);
+
 /// Lays out the data file `number` of the save `id`, holding `cells`.
 DataFileHead encode_data_file_head(uint64_t id, int64_t number,
                                    std::span<const StoredTensor> tensors,

@@ -134,6 +134,13 @@ std::string encode_safetensors_header(const SafetensorsHeader& header) {
   return out;
 }
 
+int64_t max_safetensors_entry_bytes(std::string_view name, size_t dimensions) {
+  // An entry is its name, some 80 bytes, and its shape.
+  std::string quoted;
+  append_json_string(quoted, name);
+  return static_cast<int64_t>(quoted.size() + 128 + (20 * dimensions));
+}
+
 int64_t decode_safetensors_length(std::string_view prefix, int64_t file_size) {
   uint64_t length = 0;
   if (prefix.size() < sizeof length) fail("it has ", file_size, " bytes, too few for safetensors");

@@ -38,6 +38,9 @@ bool safetensors_has(DType dtype);
 /// a last dimension of 2.
 std::string encode_safetensors_header(const SafetensorsHeader& header);
 
+/// No less than a tensor adds to the header.
+int64_t max_safetensors_entry_bytes(std::string_view name, size_t dimensions);
+
 /// The length of the JSON header, from a file's first 8 bytes. Throws if the file cannot hold it.
 int64_t decode_safetensors_length(std::string_view prefix, int64_t file_size);
 

@@ -174,7 +174,7 @@ ConvertResult convert(const std::string& source, const std::string& destination,
   result.tensors = std::ssize(everything);
   converted.check(everything);
 
-  const CopyOptions copy{.max_file_bytes = options.max_file_bytes.value_or(5'000'000'000),
+  const CopyOptions copy{.max_file_bytes = options.max_file_bytes.value_or(kDefaultMaxFileBytes),
                          .progress = options.progress,
                          .files = options.files};
   switch (result.format) {

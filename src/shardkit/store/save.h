@@ -48,9 +48,11 @@ struct SaveResult {
 SaveResult save(const std::string& path, const Snapshot& snapshot, Channel& channel,
                 const SaveOptions& options = {});
 
+inline constexpr int64_t kDefaultMaxFileBytes = 5'000'000'000;
+
 struct CopyOptions {
-  /// A new data file is begun at this size. A tensor is never split between files.
-  int64_t max_file_bytes = int64_t{5} << 30;
+  /// No data file is larger, unless it holds a single tensor that is.
+  int64_t max_file_bytes = kDefaultMaxFileBytes;
   /// Counts the tensors' bytes.
   Progress progress;
   io::FileSystem* files = &io::posix_file_system();

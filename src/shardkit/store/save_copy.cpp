@@ -27,12 +27,13 @@ std::vector<std::vector<format::CellId>> deal_into_files(const Source& source,
     blaming([&] { return quote(name); }, [&] { layout::check_dimensions(info.shape.size()); });
     manifest.tensors.push_back({std::move(name), info.dtype, info.shape});
     if (info.bytes() == 0) continue;
-    if (cells.empty() || checked_add(file_bytes, info.bytes()) > max_file_bytes ||
+    const int64_t bytes = format::max_piece_bytes(manifest.tensors.back());
+    if (cells.empty() || checked_add(file_bytes, bytes) > max_file_bytes ||
         cells.back().size() == kMaxTensorsPerFile) {
       cells.emplace_back();
-      file_bytes = 0;
+      file_bytes = format::kMaxDataFileOverhead;
     }
-    file_bytes += info.bytes();
+    file_bytes = checked_add(file_bytes, bytes);
     cells.back().push_back({number, 0});
     manifest.tensors.back().grids = {
         layout::Grid::of(layout::Box::whole(info.shape), std::ssize(cells) - 1)};

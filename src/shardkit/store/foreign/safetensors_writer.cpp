@@ -19,9 +19,8 @@ std::vector<std::vector<size_t>> deal_into_files(const Source& source, int64_t m
   int64_t size = 0;
   for (size_t i = 0; i < source.tensors().size(); ++i) {
     const TensorInfo& tensor = source.tensors()[i];
-    // The header counts too. An entry is its name, some 80 bytes, and its shape.
     const int64_t bytes = checked_add(
-        tensor.bytes(), std::ssize(quote(tensor.name)) + 128 + 20 * std::ssize(tensor.shape));
+        tensor.bytes(), format::max_safetensors_entry_bytes(tensor.name, tensor.shape.size()));
     if (!files.back().empty() && bytes > max_bytes - size) {
       files.emplace_back();
       size = 0;
