@@ -13,5 +13,5 @@ set_target_properties(shardkit_cli PROPERTIES
   OUTPUT_NAME shardkit
   RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 target_compile_definitions(shardkit_cli PRIVATE SHARDKIT_VERSION="${PROJECT_VERSION}")
-target_link_libraries(shardkit_cli PRIVATE shardkit_store CLI11::CLI11)
+target_link_libraries(shardkit_cli PRIVATE shardkit_store CLI11::CLI11 nlohmann_json::nlohmann_json)
 shardkit_warnings(shardkit_cli)

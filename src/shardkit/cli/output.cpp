@@ -6,9 +6,11 @@
 #include <cmath>
 #include <iomanip>
 #include <iostream>
+#include <nlohmann/json.hpp>
 
 #include "shardkit/base/fail.h"
 #include "shardkit/format/json.h"
+#include "shardkit/format/tree.h"
 
 namespace shardkit::cli {
 namespace {
@@ -42,51 +44,24 @@ size_t count_code_points(std::string_view text) {
   return std::ranges::count_if(text, [](char c) { return (c & 0xc0) != 0x80; });
 }
 
-void write_json_string(std::string& out, std::string_view text) {
-  out += '"';
-  while (!text.empty()) {
-    const CodePoint point = first_code_point(text);
-    const uint32_t c = point.valid ? point.number : 0xfffd;
-    text.remove_prefix(point.size);
-    if (c >= 0x10000) {
-      out += hex_escape("\\u", 0xd7c0 + (c >> 10), 4) + hex_escape("\\u", 0xdc00 + (c & 0x3ff), 4);
-    } else if (c < 0x20 || c >= 0x7f) {
-      out += hex_escape("\\u", c, 4);
-    } else {
-      if (c == '"' || c == '\\') out += '\\';
-      out += static_cast<char>(c);
-    }
-  }
-  out += '"';
-}
-
-void write_json(std::string& out, const format::Value& value) {
+nlohmann::ordered_json to_json(const format::Value& value) {
   using Kind = format::Value::Kind;
-  if (value.is(Kind::kNone)) {
-    out += "null";
-  } else if (value.is(Kind::kBool)) {
-    out += value.as_bool() ? "true" : "false";
-  } else if (value.is(Kind::kInt) || (value.is(Kind::kFloat) && std::isfinite(value.as_float()))) {
-    out += to_string(value);
-  } else if (value.has_items()) {
-    out += '[';
-    for (const format::Value& item : value.items()) {
-      if (&item != value.items().data()) out += ", ";
-      write_json(out, item);
-    }
-    out += ']';
-  } else if (value.is(Kind::kDict)) {
-    out += '{';
-    for (const format::Dict::Entry& entry : value.as_dict()) {
-      if (&entry != value.as_dict().begin()) out += ", ";
-      write_json_string(out,
-                        entry.key.is(Kind::kString) ? entry.key.as_string() : to_string(entry.key));
-      write_json(out += ": ", entry.value);
-    }
-    out += '}';
-  } else {
-    write_json_string(out, value.is(Kind::kString) ? value.as_string() : to_string(value, 1000));
+  if (value.is(Kind::kNone)) return nullptr;
+  if (value.is(Kind::kBool)) return value.as_bool();
+  if (value.is(Kind::kInt)) return value.as_int();
+  if (value.is(Kind::kFloat) && std::isfinite(value.as_float())) return value.as_float();
+  if (value.has_items()) {
+    auto items = nlohmann::ordered_json::array();
+    for (const format::Value& item : value.items()) items.push_back(to_json(item));
+    return items;
   }
+  if (value.is(Kind::kDict)) {
+    auto members = nlohmann::ordered_json::object();
+    for (const auto& [key, member] : value.as_dict())
+      members[format::child_path("", key)] = to_json(member);
+    return members;
+  }
+  return value.is(Kind::kString) ? value.as_string() : to_string(value, 1000);
 }
 
 }  // namespace
@@ -137,9 +112,9 @@ void print_table(const std::vector<std::vector<std::string>>& rows) {
 }
 
 void print_json(const format::Value& value) {
-  std::string out;
-  write_json(out, value);
-  std::cout << out << '\n';
+  std::cout << to_json(value).dump(-1, ' ', /*ensure_ascii=*/true,
+                                   nlohmann::ordered_json::error_handler_t::replace)
+            << '\n';
 }
 
 format::Value json_object(std::initializer_list<std::pair<const char*, format::Value>> members) {
