@@ -10,6 +10,7 @@ shardkit_layer(format
     pickle.cpp
     pickle_bytes.cpp
     pickle_machine.cpp
+    pickle_numpy.cpp
     pickle_value.cpp
     pickle_writer.cpp
     python_str.cpp

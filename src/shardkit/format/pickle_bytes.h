@@ -1,8 +1,7 @@
 #pragma once
 
-// The pickled values that are raw bytes at heart: bytes, big integers, NumPy arrays and scalars.
+// The pickled values that are raw bytes at heart: bytes and big integers.
 
-#include <optional>
 #include <string>
 #include <string_view>
 
@@ -19,10 +18,5 @@ std::string latin1_to_utf8(std::string_view bytes);
 // An integer as little-endian two's complement.
 Value decode_big_integer(std::string_view bytes);
 std::string encode_big_integer(const Value& integer);
-
-/// The array or scalar that a call builds, tagged. Nothing if it builds something else, or if the
-/// elements are objects or records.
-std::optional<Value> decode_numpy(const PickleNode& call, ExpansionBudget& budget);
-bool is_numpy_global(std::string_view name);
 
 }  // namespace shardkit::format

@@ -5,6 +5,7 @@
 
 #include "shardkit/base/fail.h"
 #include "shardkit/format/pickle_bytes.h"
+#include "shardkit/format/pickle_numpy.h"
 #include "shardkit/format/tree.h"
 #include "shardkit/format/value_tags.h"
 

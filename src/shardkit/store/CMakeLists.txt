@@ -24,6 +24,7 @@ shardkit_layer(store
     save.cpp
     save_copy.cpp
     save_plan.cpp
+    snapshot.cpp
     source.cpp
     steps.cpp
   USES shardkit_format shardkit_io)

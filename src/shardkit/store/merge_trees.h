@@ -23,7 +23,4 @@ struct MergedTree {
 /// different values under one key, all throw.
 MergedTree merge_trees(const Snapshot& snapshot, Channel& channel);
 
-/// Throws, naming the key, if the snapshot of `rank` is malformed or exceeds the format's limits.
-void check_snapshot(const Snapshot& snapshot, int rank);
-
 }  // namespace shardkit::store

@@ -30,4 +30,7 @@ struct Snapshot {
   std::vector<LocalTensor> tensors;
 };
 
+/// Throws, naming the key, if the snapshot of `rank` is malformed or exceeds the format's limits.
+void check_snapshot(const Snapshot& snapshot, int rank);
+
 }  // namespace shardkit::store
