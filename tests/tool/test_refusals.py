@@ -152,9 +152,9 @@ def test_no_pickle_is_run(tool, tmp_path):
         saved(tensor, tmp_path / "attribute.pt"),
         with_edited_metadata(tmp_path, lambda m: setattr(m, "extra", trap)),
         tmp_path / "item",
-        tmp_path / "text",
     ):
         assert '"posix.mkdir"' in refusal(tool, path)
+    assert '"posix.mkdir"' in damage_report(tool, tmp_path / "text")
     assert "posix.mkdir" in tool("inspect", tmp_path / "key.pt").stdout
     assert not (tmp_path / "ran").exists()
 
