@@ -266,5 +266,20 @@ TEST_F(Steps, AnInterruptStopsTheReadingAndPassesOverNothing) {
   EXPECT_EQ(error, "resume: rank 0: Ctrl-C");
 }
 
+TEST_F(Steps, ClearingUpBesideADeletionThatDiesKeepsItsTombstone) {
+  save(1);
+  const std::string manifest = store::manifest_path(steps_.path(1));
+  std::string tombstone =
+      store::claim_path(steps_.path(1), store::read_manifest(files_, steps_.path(1)).id);
+  tombstone.replace(tombstone.rfind('.'), std::string::npos, ".deleted");
+  files_.after = [&](std::string_view operation, const std::string& path) {
+    if (operation == "read" && path == manifest) files_.rename(manifest, tombstone);
+  };
+  store::clear_leftovers(files_, steps_.path(1));
+  files_.after = {};
+  steps_.clear_interrupted();
+  EXPECT_TRUE(files_.list("/run").empty());
+}
+
 }  // namespace
 }  // namespace shardkit::test

@@ -255,10 +255,8 @@ void clear_leftovers(io::FileSystem& files, const std::string& folder) {
   }
   if (saves.empty()) return;
   const std::optional<uint64_t> committed = committed_id(files, folder);
-  if (committed) saves[*committed].clear();
   std::erase_if(saves, [&](const auto& save) {
-    const bool replaced = committed && !save.second.empty();
-    return !replaced && !files.status(tombstone_path(folder, save.first));
+    return committed ? save.first == *committed : !files.status(tombstone_path(folder, save.first));
   });
   if (saves.empty()) return;
   sync_if_present(files, folder);
