@@ -229,7 +229,7 @@ TEST(Damage, ABadFileIsNamedBeforeAnyRankWritesATarget) {
     const std::string error = shared_error(2, [&](Channel& channel) {
       const layout::Box box = layout::chunk(layout::Box::whole({5, 30}), 0, 2, channel.rank());
       const store::ReadRequest request{0, box, &target[box.offsets[0] * 30 * 4]};
-      store::read(*store::open(kRun, channel, files), {&request, 1}, channel);
+      read_together(*store::open(kRun, channel, files), {&request, 1}, channel);
     });
     EXPECT_THAT(error,
                 AllOf(HasSubstr("load: rank 1: \"weight\""), HasSubstr(path), HasSubstr(reason)));
@@ -311,6 +311,12 @@ TEST(RealDisk, BadPathsGiveClearErrors) {
   EXPECT_THAT(save_on(2, 1, files, ""), HasSubstr("the path is empty"));
   EXPECT_THAT(save_on(2, 1, files, scratch.path() + '\0'), HasSubstr("holds a NUL"));
   EXPECT_THAT(thrown_by([&] { store::open(file + "2"); }), HasSubstr("does not exist"));
+
+  const std::string link = scratch.path() + "/link";
+  ASSERT_EQ(::symlink("nowhere", link.c_str()), 0);
+  for (const char* rest : {"", "/", "/below"}) {
+    EXPECT_THAT(save_on(2, 1, files, link + rest), HasSubstr("link to something that does not"));
+  }
 }
 
 }  // namespace

@@ -110,7 +110,7 @@ TEST_F(Save, AnyLayoutLoadsAsAnyOther) {
                     requests.push_back({t, box, targets.back().data()});
                   }
                 }
-                store::read(*source, requests, channel);
+                read_together(*source, requests, channel);
                 for (size_t i = 0; i < requests.size(); ++i) {
                   const size_t t = requests[i].tensor;
                   EXPECT_TRUE(targets[i] ==
@@ -126,11 +126,12 @@ TEST_F(Save, ReshardedRowsCostLittleMoreThanTheirBytes) {
               for (int t = 0; t < 4; ++t) state.set(t, state.rows(t, {301, 250}, channel));
             }));
   for (int rank = 0; rank < 7; ++rank) {
+    files_.bytes_read = 0;
     const auto source = open();
     const Box box = layout::chunk(Box::whole({301, 250}), 0, 7, rank);
     for (size_t t = 0; t < 4; ++t) read_box(*source, t, box);
-    EXPECT_GE(source->bytes_read(), 4 * 4 * box.numel());
-    EXPECT_LE(source->bytes_read(), 1.1 * 4 * 4 * box.numel());
+    EXPECT_GE(files_.bytes_read.load(), 4 * 4 * box.numel());
+    EXPECT_LE(files_.bytes_read.load(), 1.1 * 4 * 4 * box.numel());
   }
 }
 
@@ -255,7 +256,10 @@ TEST_F(Save, ReplicasShareTheWriting) {
   ASSERT_EQ("", save(4, [](RankState& state, const Channel&) {
               for (int t = 0; t < 8; ++t) state.set(t, state.whole(t, {1000}));
             }));
-  for (const store::SaveResult& result : results_) EXPECT_NEAR(result.bytes_written, 8500, 500);
+  const uint64_t id = open()->identity();
+  for (int rank = 0; rank < 4; ++rank) {
+    EXPECT_NEAR(files_.contents(store::data_file_path("/c", id, rank)).size(), 8500, 500);
+  }
 }
 
 TEST_F(Save, ReusesThePlanOnlyWhileEveryRanksLayoutStands) {
@@ -319,6 +323,18 @@ TEST_F(Save, CopiesASourceThroughASmallBuffer) {
   EXPECT_TRUE(holds_pattern(*copy, 1, 2));
 }
 
+TEST_F(Save, ACopysFilesStayWithinTheLimitWithTheirHeadsAndChecksums) {
+  ASSERT_EQ("", save(1, [](RankState& state, const Channel&) {
+              for (int t = 0; t < 12; ++t) state.set(t, state.whole(t, {250}));
+            }));
+  for (int64_t limit = 2000; limit < 6000; limit += 50) {
+    store::save_copy("/copy", *open(), {.max_file_bytes = limit, .files = &files_});
+    for (const auto& [number, file] : store::read_manifest(files_, "/copy").files) {
+      ASSERT_LE(file.size, limit);
+    }
+  }
+}
+
 TEST_F(Save, LoadsMoreFilesThanItKeepsOpen) {
   ASSERT_EQ("", save(70, [](RankState& state, const Channel& channel) {
               state.set("w", state.rows(1, {139, 2}, channel));
@@ -334,6 +350,19 @@ TEST_F(Save, RefusesAReadOutOfBounds) {
             }));
   EXPECT_THAT(thrown_by([&] { read_box(*open(), 0, {{3, 0}, {2, 2}}); }),
               HasSubstr("\"w\" is [4, 2] in \"/c\" and has no part [3:5, 0:2]"));
+}
+
+TEST_F(Save, WarnsOfADcpCheckpointInTheSameFolder) {
+  const auto warnings = [&] {
+    EXPECT_EQ("", save(2, [](RankState& state, const Channel&) { state.set("step", 1); }));
+    return results_[0].warnings;
+  };
+  EXPECT_TRUE(warnings().empty());
+  for (const char* index : {"/c/.metadata", "/c/__0.metadata"}) {
+    files_.create(index);
+    EXPECT_THAT(warnings(), ElementsAre(HasSubstr("also holds an older DCP checkpoint")));
+    EXPECT_TRUE(files_.remove(index));
+  }
 }
 
 }  // namespace

@@ -4,8 +4,10 @@
 
 #include <cmath>
 #include <filesystem>
+#include <thread>
 
 #include "memory_file_system.h"
+#include "shardkit/base/interrupt.h"
 #include "shardkit/store/folder.h"
 #include "store_fixtures.h"
 
@@ -74,6 +76,19 @@ TEST_F(Steps, AStepLinkedFromAnotherRunIsNeverDeleted) {
   EXPECT_EQ(load_version(steps.path(1), io::posix_file_system()), 1);
 }
 
+TEST_F(Steps, ALinkedStepCannotBeSaved) {
+  const ScratchFolder scratch;
+  const store::StepFolders steps(scratch.path());
+  std::filesystem::create_directory(steps.path(1));
+  std::filesystem::create_directory_symlink("step-1", steps.path(2));
+  std::filesystem::create_directory_symlink("nowhere", steps.path(3));
+  for (const int step : {1, 4}) EXPECT_EQ(steps.path_to_save(step), steps.path(step));
+  for (const int step : {2, 3}) {
+    EXPECT_THAT(thrown_by([&] { static_cast<void>(steps.path_to_save(step)); }),
+                HasSubstr("is a symbolic link"));
+  }
+}
+
 TEST_F(Steps, LosingPowerWhilePruningLeavesEachStepWholeOrGone) {
   for (const int step : {1, 2, 3}) save(step);
   files_.after = [&](std::string_view, const std::string&) {
@@ -131,17 +146,139 @@ TEST_F(Steps, ResumesFromTheNewestStepThatVerifies) {
             }));
 }
 
-TEST_F(Steps, AStoppedSearchPassesOverNothing) {
+TEST_F(Steps, AFailedReadAtAnyOperationPassesOverNothing) {
   SoloChannel solo;
   EXPECT_EQ(steps_.newest_intact(solo).step, std::nullopt);
   for (const int step : {1, 2}) save(step);
-  EXPECT_EQ(shared_error(2,
-                         [&](Channel& channel) {
-                           steps_.newest_intact(channel, [&](int64_t, int64_t) {
-                             if (channel.rank() == 1) fail("stopped");
-                           });
-                         }),
-            "resume: rank 1: stopped");
+  for (int at = 0;; ++at) {
+    std::atomic<int> count = 0;
+    files_.before = [&](std::string_view, const std::string&) {
+      if (count++ == at) fail_inconclusive("Input/output error");
+    };
+    const std::string error = shared_error(
+        2, [&](Channel& channel) { EXPECT_EQ(steps_.newest_intact(channel).step, 2); });
+    if (count <= at) break;
+    EXPECT_THAT(error, HasSubstr("Input/output error")) << at;
+  }
+}
+
+TEST_F(Steps, AStepThatOnlySomeHostsCanOpenIsNotPassedOver) {
+  for (const int step : {1, 2}) save(step);
+  const auto stale = files_.after_power_loss(0);
+  stale->remove(store::manifest_path(steps_.path(2)));
+  const auto resume = [&](Channel& channel) {
+    store::StepFolders("/run", channel.rank() == 0 ? files_ : *stale).newest_intact(channel);
+  };
+  EXPECT_THAT(shared_error(2, resume), HasSubstr("the ranks found different things"));
+}
+
+TEST_F(Steps, AManifestThatCannotBeReadDoesNotChangeTheBestStep) {
+  for (const int step : {1, 2}) save(step, {{"loss", step}});
+  int opened = 0;
+  files_.before = [&](std::string_view operation, const std::string& path) {
+    const bool is_best = operation == "open" && path == store::manifest_path(steps_.path(1));
+    if (is_best && ++opened == 2) fail_inconclusive("Input/output error");
+  };
+  EXPECT_THROW(static_cast<void>(steps_.best("loss", false)), InconclusiveError);
+}
+
+TEST_F(Steps, ANewerVersionIsNeitherPassedOverNorReplacedNorDeleted) {
+  for (const int step : {1, 2, 3}) save(step);
+  const std::string newer = R"({"format":"shardkit","sha256":"00",)"
+                            "\n"
+                            R"("version":2,"more":1})";
+  for (const int step : {1, 3}) files_.contents(store::manifest_path(steps_.path(step))) = newer;
+  const auto advice = HasSubstr("version 2 and this release reads version 1; upgrade shardkit");
+  EXPECT_THAT(shared_error(2, [&](Channel& channel) { steps_.newest_intact(channel); }), advice);
+  EXPECT_THAT(shared_error(2,
+                           [&](Channel& channel) {
+                             save_version(steps_.path(3), 3, channel, {.files = &files_});
+                           }),
+              advice);
+  EXPECT_TRUE(steps_.prune({.keep_last = 1}, 3).empty());
+  steps_.clear_interrupted();
+  for (const int step : {1, 3}) {
+    EXPECT_EQ(files_.list(steps_.path(step)).size(), 3);
+    EXPECT_EQ(files_.contents(store::manifest_path(steps_.path(step))), newer);
+  }
+}
+
+TEST_F(Steps, ACopyThatStillLacksItsManifestIsLeftAlone) {
+  for (const int step : {1, 2}) save(step);
+  const std::string manifest = store::manifest_path(steps_.path(1));
+  files_.rename(manifest, "/in-transit");
+  files_.create(store::claim_path(steps_.path(1), 7));
+  files_.create(store::data_file_path(steps_.path(1), 7, 0));
+  steps_.clear_interrupted();
+  steps_.prune({.keep_last = 1}, 2);
+  files_.rename("/in-transit", manifest);
+  EXPECT_EQ(files_.list(steps_.path(1)).size(), 3);
+  EXPECT_EQ(load_version(steps_.path(1), files_), 1);
+}
+
+/// Calls `check` with every disk that losing power after an operation of `work` could leave.
+void on_each_power_loss(MemoryFileSystem& files, const std::function<void()>& work,
+                        const std::function<void(MemoryFileSystem&)>& check) {
+  files.after = [&](std::string_view, const std::string&) {
+    for (uint64_t survivors = 0; survivors < uint64_t{1} << files.unsynced_changes(); ++survivors) {
+      check(*files.after_power_loss(survivors));
+    }
+  };
+  work();
+  files.after = {};
+}
+
+void expect_only_whole_steps_after_clearing(MemoryFileSystem& disk) {
+  const store::StepFolders steps("/run", disk);
+  steps.clear_interrupted();
+  EXPECT_EQ(disk.list("/run").size(), steps.committed().size());
+  for (const int64_t step : steps.committed())
+    EXPECT_EQ(load_version(steps.path(step), disk), step);
+}
+
+TEST_F(Steps, AnInterruptedFirstSaveIsClearedEvenIfTheClearingIsInterrupted) {
+  SoloChannel channel;
+  const auto clear_twice = [](MemoryFileSystem& disk) {
+    on_each_power_loss(
+        disk, [&] { store::StepFolders("/run", disk).clear_interrupted(); },
+        expect_only_whole_steps_after_clearing);
+  };
+  on_each_power_loss(
+      files_, [&] { save_version(steps_.path(1), 1, channel, {.files = &files_}); }, clear_twice);
+}
+
+TEST_F(Steps, PruningAlsoDeletesWhatAStepReplaced) {
+  for (const int step : {1, 2}) save(step);
+  files_.create(store::data_file_path(steps_.path(1), 7, 0));
+  files_.sync_folder(steps_.path(1));
+  on_each_power_loss(
+      files_, [&] { steps_.prune({.keep_last = 1}, 2); }, expect_only_whole_steps_after_clearing);
+  EXPECT_THAT(files_.list("/run"), ElementsAre("step-2"));
+}
+
+TEST_F(Steps, AnInterruptStopsTheReadingAndPassesOverNothing) {
+  for (const int step : {1, 2}) save(step);
+  std::this_thread::sleep_for(kPollInterval);
+  set_interrupt_check([] { throw std::runtime_error("Ctrl-C"); });
+  const std::string error =
+      shared_error(2, [&](Channel& channel) { steps_.newest_intact(channel); });
+  set_interrupt_check(nullptr);
+  EXPECT_EQ(error, "resume: rank 0: Ctrl-C");
+}
+
+TEST_F(Steps, ClearingUpBesideADeletionThatDiesKeepsItsTombstone) {
+  save(1);
+  const std::string manifest = store::manifest_path(steps_.path(1));
+  std::string tombstone =
+      store::claim_path(steps_.path(1), store::read_manifest(files_, steps_.path(1)).id);
+  tombstone.replace(tombstone.rfind('.'), std::string::npos, ".deleted");
+  files_.after = [&](std::string_view operation, const std::string& path) {
+    if (operation == "read" && path == manifest) files_.rename(manifest, tombstone);
+  };
+  store::clear_leftovers(files_, steps_.path(1));
+  files_.after = {};
+  steps_.clear_interrupted();
+  EXPECT_TRUE(files_.list("/run").empty());
 }
 
 }  // namespace

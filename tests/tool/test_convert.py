@@ -6,6 +6,7 @@ import signal
 import subprocess
 import time
 import zipfile
+from collections import deque
 
 import pytest
 import torch
@@ -61,6 +62,38 @@ def test_stock_dcp_restores_the_nesting_from_many_files(tool, tmp_path):
     assert max(file.stat().st_size for file in (tmp_path / "dcp").glob("*.distcp")) <= 8192
     dcp_to_torch_save(tmp_path / "dcp", tmp_path / "out.pt")
     assert_same(torch.load(tmp_path / "out.pt"), state)
+
+
+def test_a_deque_passes_through_every_format_that_holds_values(tool, tmp_path):
+    state = {"losses": deque([0.5, [1]], 5), "none": deque(), "past": deque([torch.ones(1)])}
+    tool("convert", saved(state, tmp_path / "in.pt"), tmp_path / "native")
+    manifest = (tmp_path / "native" / "manifest.json").read_text()
+    assert '{"tagged":["collections.deque",{"tuple":[[0.5,[1]],5]}]}' in manifest
+    tool("convert", tmp_path / "native", tmp_path / "dcp", "--format=dcp")
+    filled = dict.fromkeys(state)
+    dcp.load(filled, checkpoint_id=tmp_path / "dcp", no_dist=True)
+    for found in (filled, *(read_by_tool(tool, tmp_path / n, tmp_path) for n in ("native", "dcp"))):
+        assert_same(found, state)
+        assert [queue.maxlen for queue in found.values()] == [5, None, None]
+    part = read_by_tool(tool, tmp_path / "native", tmp_path, "--include=past.0")
+    assert_same(part, {"past": {0: [torch.ones(1)]}})
+
+
+def test_dcp_names_a_key_as_python_prints_it(tool, tmp_path):
+    floats = [0.5, -0.0, 1e-4, 9.9e-5, 1e5, 1e15, 1e16, 1.2345678901234567e20, float("-inf")]
+    keys = [*floats, 7, None, True, (), ("a",), (1, ('b "c"', 1e-4))]
+    source = saved({"k": dict.fromkeys(keys, 1)}, tmp_path / "in.pt")
+    tool("convert", source, tmp_path / "dcp", "--format=dcp")
+    state = {"k": dict.fromkeys(keys)}
+    dcp.load(state, checkpoint_id=tmp_path / "dcp", no_dist=True)
+    assert list(read_by_tool(tool, tmp_path / "dcp", tmp_path)["k"]) == [str(key) for key in keys]
+
+
+@pytest.mark.parametrize("key", [b"x", 2**70, 1j, ("it's",), torch.float32])
+def test_dcp_refuses_a_key_that_it_would_not_find(tool, tmp_path, key):
+    source = saved({"k": {key: 1}}, tmp_path / "in.pt")
+    error = tool("convert", source, tmp_path / "dcp", "--format=dcp", status=2).stderr
+    assert 'in "k" cannot be written as DCP names it' in error
 
 
 def test_dcp_cannot_hold_keys_that_collide(tool, tmp_path):
@@ -172,6 +205,14 @@ def test_casts_round_as_torch_does(tool, tmp_path, name):
         if (wanted.isinf() & tensor.double().isfinite()).any():
             overflowed.add(f"floats.{key}")
     assert set(report["overflowed"]) == overflowed
+
+
+@pytest.mark.parametrize("name", ["model.ckpt", "x.pth.tar", "x.safetensors/", "x.pt//"])
+def test_a_misleading_ending_needs_a_format(tool, tmp_path, name):
+    arguments = ("convert", sample("dcp-2.1"), f"{tmp_path}/{name}")
+    assert "--format" in tool(*arguments, status=2).stderr
+    assert not any(tmp_path.iterdir())
+    assert tool.json(*arguments, "--format=shardkit")["format"] == "shardkit"
 
 
 def contents(folder):

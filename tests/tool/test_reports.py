@@ -53,7 +53,7 @@ def test_names_cannot_steer_the_terminal(tool, tmp_path):
         tool("inspect", path),
         tool("inspect", path, "--json"),
         tool("diff", path, empty, status=1),
-        tool("verify", other, status=1),
+        tool("verify", other, status=2),
     ):
         assert (result.stdout + result.stderr).replace("\n", "").isprintable()
     assert "é🏃\\x1b[2J\\u009b1m\\u202e\\x0a\\x7f" in tool("inspect", path).stdout
@@ -115,7 +115,9 @@ def test_diff_measures_each_tensor(tool, tmp_path):
     text = tool("diff", first, second, status=1).stdout
     assert "largest difference 0.5; 2 of 3000000 elements changed" in text
     assert "float32 [2] vs float32 [2, 1]" in text
-    near = ("--include=weight", "--include=dtype")
+    tool("diff", first, second, "--include=dtype", "--tolerance=1", status=1)
+    tool("diff", first, second, "--include=dtype", "--ignore-dtypes")
+    near = ("--include=weight", "--include=dtype", "--ignore-dtypes")
     tool("diff", first, second, *near, "--tolerance=0.51")
     tool("diff", first, second, *near, "--tolerance=0.49", status=1)
 
@@ -162,3 +164,17 @@ def test_help_and_wrong_usage(tool, command):
 
 def test_an_error_is_json_too(tool, tmp_path):
     assert "does not exist" in tool.json("inspect", tmp_path / "absent", status=2)["error"]
+    assert "is required" in tool.json("verify", status=2)["error"]
+    assert "--fast" in tool.json("diff", "a", "b", "--fast", status=2)["error"]
+
+
+def test_inspect_shows_the_writer_and_the_metrics_that_convert_keeps(tool, tmp_path):
+    first = SAMPLES.parent / "version1"
+    assert tool.json("inspect", first)["writer"] is None
+    tool("convert", first, tmp_path / "copy")
+    release = tool("--version").stdout.strip()
+    report = tool.json("inspect", tmp_path / "copy")
+    assert (report["writer"], report["metrics"]) == (release, {"loss": 2.5})
+    lines = tool("inspect", tmp_path / "copy").stdout.splitlines()
+    assert lines[0].endswith(f"written by {release}")
+    assert lines[1] == 'metrics: {"loss": 2.5}'

@@ -10,8 +10,10 @@ shardkit_layer(format
     pickle.cpp
     pickle_bytes.cpp
     pickle_machine.cpp
+    pickle_numpy.cpp
     pickle_value.cpp
     pickle_writer.cpp
+    python_str.cpp
     safetensors.cpp
     torch_archive.cpp
     torch_tensor.cpp
@@ -22,3 +24,4 @@ shardkit_layer(format
     zip.cpp
   USES shardkit_layout
   PRIVATE_USES deflate_library nlohmann_json::nlohmann_json)
+target_compile_definitions(shardkit_format PRIVATE SHARDKIT_VERSION="${PROJECT_VERSION}")

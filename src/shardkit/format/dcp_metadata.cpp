@@ -61,7 +61,8 @@ class DcpDecoder {
     std::vector<DcpEntry> entries;
     const auto add = [&](const PickleNode& key, const PickleNode* path) {
       if (const auto found = pending.extract(text(key))) {
-        entries.push_back(entry(found.key(), *found.mapped(), path));
+        entries.push_back(blaming([&] { return "the entry " + quote(found.key()); },
+                                  [&] { return entry(found.key(), *found.mapped(), path); }));
       }
     };
     // A planner that does not flatten leaves None here, and a custom one may leave anything.
@@ -95,7 +96,7 @@ class DcpDecoder {
     return sizes;
   }
 
-  DcpEntry entry(std::string_view key, const PickleNode& about, const PickleNode* path) try {
+  DcpEntry entry(std::string_view key, const PickleNode& about, const PickleNode* path) {
     DcpEntry entry{.key = std::string(key), .path = path != nullptr ? parts(*path) : List{key}};
     if (dcp_key(entry.path) != key) fail("its path is ", quote(dcp_key(entry.path)));
     if (about.is_call_of("torch.distributed.checkpoint.metadata.BytesStorageMetadata")) {
@@ -106,15 +107,13 @@ class DcpDecoder {
         about.as_call_of("torch.distributed.checkpoint.metadata.TensorStorageMetadata");
     const std::string_view dtype = tensor.attribute("properties").state().at(0).text();
     entry.dtype = dtype_of_global(dtype);
-    if (!entry.dtype) fail("the dtype ", quote(dtype), " is not supported");
+    if (!entry.dtype) fail_inconclusive("the dtype ", quote(dtype), " is not supported");
     entry.shape = shape(tensor.attribute("size"));
     for (const PickleNode* chunk : tensor.attribute("chunks").as(Kind::kList).items()) {
       layout::Box box{shape(chunk->attribute("offsets")), shape(chunk->attribute("sizes"))};
       if (layout::numel(box.sizes) > 0) entry.items.push_back(item(key, std::move(box)));
     }
     return entry;
-  } catch (const Error& error) {
-    fail("the entry ", quote(key), ": ", error.what());
   }
 
   List parts(const PickleNode& path) {
@@ -135,8 +134,9 @@ class DcpDecoder {
     const PickleNode& info = *place.mapped();
     const PickleNode& transforms = info.attribute("transform_descriptors");
     if (!transforms.is(Kind::kNone) && !transforms.items().empty()) {
-      fail("it was saved through the extension ", quote(transforms.at(0).string()),
-           ", which is not supported; load it with PyTorch and save it without `_extensions`");
+      fail_inconclusive(
+          "it was saved through the extension ", quote(transforms.at(0).string()),
+          ", which is not supported; load it with PyTorch and save it without `_extensions`");
     }
     DcpItem item{.box = std::move(box),
                  .file = std::string(text(info.attribute("relative_path"))),

@@ -64,13 +64,12 @@ SafetensorsEntry decode_safetensors_entry(const std::string& name, const Dict& f
   const Value& dtype = fields.at("dtype");
   const auto* known =
       std::ranges::find(kSafetensorsDTypes, dtype.as_string(), &SafetensorsDType::name);
-  if (known == kSafetensorsDTypes.end()) fail("the dtype ", to_string(dtype), " is not supported");
+  if (known == kSafetensorsDTypes.end())
+    fail_inconclusive("the dtype ", to_string(dtype), " is not supported");
 
   SafetensorsEntry entry{.name = name, .dtype = known->dtype};
   for (const Value& size : fields.at("shape").items()) entry.shape.push_back(size.as_int());
-  if (entry.shape.size() > layout::kMaxDimensions) {
-    fail("it has ", entry.shape.size(), " dimensions; the limit is ", layout::kMaxDimensions);
-  }
+  layout::check_dimensions(entry.shape.size());
   if (entry.dtype == DType::kFloat4E2M1FnX2) {
     if (entry.shape.empty() || entry.shape.back() % 2 != 0) {
       fail("the rows of F4 ", layout::to_string(entry.shape), " do not end on whole bytes");
@@ -135,6 +134,13 @@ std::string encode_safetensors_header(const SafetensorsHeader& header) {
   return out;
 }
 
+int64_t max_safetensors_entry_bytes(std::string_view name, size_t dimensions) {
+  // An entry is its name, some 80 bytes, and its shape.
+  std::string quoted;
+  append_json_string(quoted, name);
+  return static_cast<int64_t>(quoted.size() + 128 + (20 * dimensions));
+}
+
 int64_t decode_safetensors_length(std::string_view prefix, int64_t file_size) {
   uint64_t length = 0;
   if (prefix.size() < sizeof length) fail("it has ", file_size, " bytes, too few for safetensors");
@@ -151,18 +157,20 @@ int64_t decode_safetensors_length(std::string_view prefix, int64_t file_size) {
 SafetensorsHeader decode_safetensors_header(std::string_view json, int64_t data_size) {
   const Value root = parse_json(json);
   SafetensorsHeader header;
-  for (const auto& [name, fields] : root.as_dict()) {
-    try {
-      if (name.as_string() != "__metadata__") {
-        header.entries.push_back(decode_safetensors_entry(name.as_string(), fields.as_dict()));
-      } else if (!fields.is(Value::Kind::kNone)) {
-        for (const auto& [key, text] : fields.as_dict()) {
-          header.metadata[key.as_string()] = text.as_string();
-        }
-      }
-    } catch (const Error& error) {
-      fail("the header's entry ", to_string(name, 200), ": ", error.what());
-    }
+  for (const Dict::Entry& member : root.as_dict()) {
+    const Value& name = member.key;
+    const Value& fields = member.value;
+    blaming(
+        [&] { return "the header's entry " + to_string(name, 200); },
+        [&] {
+          if (name.as_string() != "__metadata__") {
+            header.entries.push_back(decode_safetensors_entry(name.as_string(), fields.as_dict()));
+          } else if (!fields.is(Value::Kind::kNone)) {
+            for (const auto& [key, text] : fields.as_dict()) {
+              header.metadata[key.as_string()] = text.as_string();
+            }
+          }
+        });
   }
   // An empty tensor shares its offset with the next one, and must come first.
   std::ranges::stable_sort(header.entries, {}, [](const SafetensorsEntry& entry) {

@@ -38,6 +38,10 @@ void make_folders(FileSystem& files, const std::string& path) {
   const std::string parent = parent_path(path);
   if (const std::optional<FileStatus> status = files.status(path)) {
     if (!status->is_folder) fail(quote(path), " is a file, but a folder is needed");
+  } else if (files.is_link(std::string(without_trailing_slashes(path)))) {
+    fail(quote(path),
+         " is a symbolic link to something that does not exist; remove the link, or make its "
+         "target");
   } else {
     if (parent != path) make_folders(files, parent);
     files.make_folder(path);
@@ -49,7 +53,7 @@ void make_folders(FileSystem& files, const std::string& path) {
 std::string read_file(FileSystem& files, const std::string& path, int64_t max_bytes) {
   const std::unique_ptr<ReadableFile> file = files.open(path);
   if (file->size() > max_bytes) {
-    fail(quote(path), " has ", file->size(), " bytes; the limit is ", max_bytes);
+    fail_inconclusive(quote(path), " has ", file->size(), " bytes; the limit is ", max_bytes);
   }
   return file->read_string(0, file->size());
 }

@@ -17,6 +17,9 @@ namespace shardkit::layout {
 /// The most dimensions that a stored tensor may have.
 inline constexpr size_t kMaxDimensions = 64;
 
+/// Throws if a shape of `count` dimensions exceeds that.
+void check_dimensions(size_t count);
+
 /// The product of the sizes. Throws if one is negative or the product overflows.
 int64_t numel(const Shape& shape);
 
@@ -54,10 +57,6 @@ void check_cover(const Shape& shape, std::span<const Box> boxes);
 /// are contiguous in the row-major layouts of both. Positions count elements and ascend.
 void for_each_run(const Box& region, const Box& from, const Box& to,
                   const std::function<void(int64_t from_at, int64_t to_at, int64_t length)>& visit);
-
-/// Copies the elements that `from` and `to` share. Each buffer holds its box, row-major.
-void copy_overlap(const Box& from, const std::byte* source, const Box& to, std::byte* target,
-                  int64_t element_size);
 
 /// Cuts `box` into boxes of at most `max_elements` whose elements, laid end to end, are those of
 /// `box` in row-major order. It lets a tensor of any size pass through a buffer of a fixed size.

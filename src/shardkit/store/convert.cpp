@@ -10,7 +10,6 @@
 #include "shardkit/format/pickle_value.h"
 #include "shardkit/format/tree.h"
 #include "shardkit/store/entries.h"
-#include "shardkit/store/foreign/chunked_source.h"
 #include "shardkit/store/foreign/readers.h"
 #include "shardkit/store/foreign/writers.h"
 #include "shardkit/store/save.h"
@@ -30,6 +29,8 @@ class ConvertedSource final : public Source {
   [[nodiscard]] std::vector<layout::Box> stored_boxes(size_t tensor) const override {
     return original_.stored_boxes(origins_[tensor]);
   }
+
+  void verify(const VerifyOptions& options) override { original_.verify(options); }
 
   [[nodiscard]] const std::set<std::string>& overflowed() const { return overflowed_; }
 
@@ -73,12 +74,13 @@ ConvertedSource apply_options(Source& source, const ConvertOptions& options) {
   if (list_entries(selected.tree).empty() && !list_entries(source.tree()).empty()) {
     fail("the selection leaves nothing of ", quote(source.path()));
   }
-  foreign::in_file(source.path(), [&] { format::refuse_unknown_classes(selected.tree); });
+  in_file(source.path(), [&] { format::refuse_unknown_classes(selected.tree); });
 
   Source::Contents contents{.format = source.format_name(),
                             .path = source.path(),
                             .tree = std::move(selected.tree),
-                            .world_size = source.world_size()};
+                            .world_size = source.world_size(),
+                            .metrics = source.metrics()};
   std::vector<size_t> origins = format::renumber_tensors(contents.tree);
   for (std::string& name : format::name_tensors(contents.tree)) {
     TensorInfo tensor = source.tensors()[origins[contents.tensors.size()]];
@@ -93,9 +95,21 @@ ConvertedSource apply_options(Source& source, const ConvertOptions& options) {
 }
 
 Format implied_format(std::string_view path) {
-  if (path.ends_with(".safetensors")) return Format::kSafetensors;
-  const bool is_torch = path.ends_with(".pt") || path.ends_with(".pth") || path.ends_with(".bin");
-  return is_torch ? Format::kTorch : Format::kShardkit;
+  constexpr auto kTorchEndings = std::to_array<std::string_view>({".pt", ".pth", ".bin"});
+  // Whoever writes one of these expects something other than a folder of our own.
+  constexpr auto kOtherEndings = std::to_array<std::string_view>(
+      {".safetensors", ".ckpt", ".tar", ".zip", ".gz", ".pkl", ".pickle", ".dcp", ".distcp",
+       ".gguf", ".onnx", ".h5", ".npy", ".npz", ".msgpack"});
+  const auto ends_it = [&](std::string_view ending) { return path.ends_with(ending); };
+  if (ends_it(".safetensors")) return Format::kSafetensors;
+  if (std::ranges::any_of(kTorchEndings, ends_it)) return Format::kTorch;
+  const std::string_view given = path;
+  while (path.ends_with('/')) path.remove_suffix(1);
+  if (std::ranges::any_of(kTorchEndings, ends_it) || std::ranges::any_of(kOtherEndings, ends_it)) {
+    fail("the ending of ", quote(given),
+         " leaves the format in doubt; name one (--format): shardkit, dcp, safetensors or torch");
+  }
+  return Format::kShardkit;
 }
 
 void check_convert_options(const std::string& destination, Format format,
@@ -146,7 +160,7 @@ Format format_from_name(std::string_view name) {
 
 ConvertResult convert(const std::string& source, const std::string& destination,
                       const ConvertOptions& options) {
-  ConvertResult result{.format = options.format.value_or(implied_format(destination))};
+  ConvertResult result{.format = options.format ? *options.format : implied_format(destination)};
   check_convert_options(destination, result.format, options);
   const std::unique_ptr<Source> original = open_with_unknown_classes(source, *options.files);
   ConvertedSource converted = apply_options(*original, options);
@@ -160,7 +174,7 @@ ConvertResult convert(const std::string& source, const std::string& destination,
   result.tensors = std::ssize(everything);
   converted.check(everything);
 
-  const CopyOptions copy{.max_file_bytes = options.max_file_bytes.value_or(5'000'000'000),
+  const CopyOptions copy{.max_file_bytes = options.max_file_bytes.value_or(kDefaultMaxFileBytes),
                          .progress = options.progress,
                          .files = options.files};
   switch (result.format) {

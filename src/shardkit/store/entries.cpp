@@ -8,6 +8,7 @@
 
 #include "shardkit/base/fail.h"
 #include "shardkit/format/tree.h"
+#include "shardkit/format/value_tags.h"
 
 namespace shardkit::store {
 namespace {
@@ -47,6 +48,8 @@ class Selector {
     if (value.is(Kind::kTagged)) {
       std::optional<format::Value> inner = filter(value.inner(), key);
       if (!inner) return std::nullopt;
+      // What is left of a deque is a mapping from positions, like what is left of a list.
+      if (value.tag() == format::tags::kDeque && *inner != value.inner()) return inner;
       return format::Value::tagged(value.tag(), std::move(*inner));
     }
     format::Dict kept;
@@ -139,7 +142,7 @@ std::vector<Branch> branches_of(const format::Value& value) {
     for (const auto& [key, child] : bare.as_dict()) branches.push_back({key, &child});
   } else if (bare.is(format::Value::Kind::kPerRank)) {
     for (const auto& [rank, child] : bare.by_rank())
-      branches.push_back({concat("rank", rank.as_int()), &child});
+      branches.push_back({format::rank_key(rank), &child});
   } else if (is_list_or_tuple(bare) && has_structure(bare)) {
     for (const format::Value& item : bare.items())
       branches.push_back({std::ssize(branches), &item});

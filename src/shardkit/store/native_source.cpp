@@ -19,7 +19,9 @@ Source::Contents contents_of(const std::string& path, format::Manifest& manifest
   Source::Contents contents{.format = "shardkit",
                             .path = path,
                             .tree = std::move(manifest.tree),
-                            .world_size = manifest.world_size};
+                            .world_size = manifest.world_size,
+                            .metrics = manifest.metrics,
+                            .writer = manifest.writer};
   contents.tensors.reserve(manifest.tensors.size());
   for (const format::StoredTensor& tensor : manifest.tensors) {
     contents.tensors.push_back({tensor.name, tensor.dtype, tensor.shape});
@@ -42,9 +44,7 @@ void for_each_stored_cell(const format::StoredTensor& tensor, const layout::Box&
 class NativeSource final : public Source {
  public:
   NativeSource(const std::string& path, format::Manifest manifest, io::FileSystem& files)
-      : Source(contents_of(path, manifest)), manifest_(std::move(manifest)), files_(&files) {
-    count_bytes_read(files.status(manifest_path(path)).value_or(io::FileStatus{}).size);
-  }
+      : Source(contents_of(path, manifest)), manifest_(std::move(manifest)), files_(&files) {}
 
   [[nodiscard]] uint64_t identity() const override { return manifest_.id; }
 
@@ -107,7 +107,6 @@ class NativeSource final : public Source {
       BlockReader reader(open_file(file), file.path, file.record.head_checksum, manifest_.tensors);
       for (; next != overlaps.end() && next->file == &file; ++next) read_overlap(*next, reader);
       reader.flush();
-      count_bytes_read(reader.bytes_read());
     }
   }
 
@@ -169,7 +168,6 @@ class NativeSource final : public Source {
       }
     }
     reader.flush();
-    count_bytes_read(reader.bytes_read());
     report(file.record.size);
   }
 
@@ -187,13 +185,11 @@ class NativeSource final : public Source {
       return known->second;
     }
     DataFile file{number, data_file_path(path(), manifest_.id, number), record_of(number)};
-    try {
-      const std::string head = open_file(file).read_string(0, file.record.head_size);
-      count_bytes_read(std::ssize(head));
-      file.pieces = decode_pieces(file, head);
-    } catch (const Error& error) {
-      fail(quote(tensors()[tensor].name), " cannot be read: ", error.what());
-    }
+    blaming([&] { return quote(tensors()[tensor].name) + " cannot be read"; },
+            [&] {
+              const std::string head = open_file(file).read_string(0, file.record.head_size);
+              file.pieces = decode_pieces(file, head);
+            });
     return data_files_.emplace(number, std::move(file)).first->second;
   }
 

@@ -2,7 +2,6 @@
 #include "shardkit/base/checksum.h"
 #include "shardkit/format/pickle_value.h"
 #include "shardkit/store/folder.h"
-#include "shardkit/store/foreign/chunked_source.h"
 #include "shardkit/store/foreign/readers.h"
 #include "shardkit/store/native_source.h"
 #include "shardkit/store/source.h"
@@ -17,14 +16,14 @@ std::unique_ptr<Source> open_with_unknown_classes(const std::string& path, io::F
   if (auto source = foreign::open(path, files)) return source;
   if (status->is_folder && has_save_files(files, path)) {
     fail("there is no checkpoint at ", quote(path), ": it has data files but no manifest.json, ",
-         "so a save is still running or was interrupted");
+         "so a save or a copy is still running or was interrupted");
   }
   fail("there is no checkpoint at ", quote(path), ": it is in no format that shardkit reads");
 }
 
 std::unique_ptr<Source> open(const std::string& path, io::FileSystem& files) {
   std::unique_ptr<Source> source = open_with_unknown_classes(path, files);
-  foreign::in_file(path, [&] { format::refuse_unknown_classes(source->tree()); });
+  in_file(path, [&] { format::refuse_unknown_classes(source->tree()); });
   return source;
 }
 

@@ -29,9 +29,9 @@ struct SaveOptions {
 };
 
 struct SaveResult {
-  int64_t bytes_written = 0;  ///< The size of this rank's data file.
   bool reused_plan = false;
-  /// On rank 0, why files that are no longer needed could not be deleted. The save stands.
+  /// On rank 0, what stays in the folder and should not: old files that could not be deleted, or a
+  /// DCP checkpoint. The save stands.
   std::vector<std::string> warnings;
 };
 
@@ -48,9 +48,11 @@ struct SaveResult {
 SaveResult save(const std::string& path, const Snapshot& snapshot, Channel& channel,
                 const SaveOptions& options = {});
 
+inline constexpr int64_t kDefaultMaxFileBytes = 5'000'000'000;
+
 struct CopyOptions {
-  /// A new data file is begun at this size. A tensor is never split between files.
-  int64_t max_file_bytes = int64_t{5} << 30;
+  /// No data file is larger, unless it holds a single tensor that is.
+  int64_t max_file_bytes = kDefaultMaxFileBytes;
   /// Counts the tensors' bytes.
   Progress progress;
   io::FileSystem* files = &io::posix_file_system();

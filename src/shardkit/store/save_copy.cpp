@@ -24,18 +24,16 @@ std::vector<std::vector<format::CellId>> deal_into_files(const Source& source,
   for (std::string& name : format::name_tensors(manifest.tree)) {
     const int64_t number = std::ssize(manifest.tensors);
     const TensorInfo& info = source.tensors()[origins[number]];
-    if (info.shape.size() > layout::kMaxDimensions) {
-      fail(quote(name), " has ", info.shape.size(), " dimensions; the limit is ",
-           layout::kMaxDimensions);
-    }
+    blaming([&] { return quote(name); }, [&] { layout::check_dimensions(info.shape.size()); });
     manifest.tensors.push_back({std::move(name), info.dtype, info.shape});
     if (info.bytes() == 0) continue;
-    if (cells.empty() || checked_add(file_bytes, info.bytes()) > max_file_bytes ||
+    const int64_t bytes = format::max_piece_bytes(manifest.tensors.back());
+    if (cells.empty() || checked_add(file_bytes, bytes) > max_file_bytes ||
         cells.back().size() == kMaxTensorsPerFile) {
       cells.emplace_back();
-      file_bytes = 0;
+      file_bytes = format::kMaxDataFileOverhead;
     }
-    file_bytes += info.bytes();
+    file_bytes = checked_add(file_bytes, bytes);
     cells.back().push_back({number, 0});
     manifest.tensors.back().grids = {
         layout::Grid::of(layout::Box::whole(info.shape), std::ssize(cells) - 1)};
@@ -71,7 +69,8 @@ void stream_tensor(Source& source, size_t tensor, const format::StoredPiece& pie
 
 void save_copy(const std::string& path, Source& source, const CopyOptions& options) {
   format::check_tree(source.tree(), source.tensors().size());
-  format::Manifest manifest{.world_size = source.world_size(), .tree = source.tree()};
+  format::Manifest manifest{
+      .world_size = source.world_size(), .metrics = source.metrics(), .tree = source.tree()};
   const std::vector<size_t> origins = format::renumber_tensors(manifest.tree);
   const auto cells = deal_into_files(source, origins, options.max_file_bytes, manifest);
 

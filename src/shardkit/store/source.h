@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <span>
 #include <string>
@@ -51,6 +52,9 @@ class Source {
     format::Value tree;  ///< Its tensor leaves are positions in `tensors`.
     std::vector<TensorInfo> tensors;
     int world_size = 0;  ///< How many ranks saved it; 0 if the format does not say.
+    // Only shardkit's own format has these.
+    std::map<std::string, double> metrics;
+    std::string writer;  ///< The release that wrote it.
   };
 
   Source(const Source&) = delete;
@@ -62,6 +66,8 @@ class Source {
   [[nodiscard]] const format::Value& tree() const { return contents_.tree; }
   [[nodiscard]] const std::vector<TensorInfo>& tensors() const { return contents_.tensors; }
   [[nodiscard]] int world_size() const { return contents_.world_size; }
+  [[nodiscard]] const std::map<std::string, double>& metrics() const { return contents_.metrics; }
+  [[nodiscard]] const std::string& writer() const { return contents_.writer; }
 
   /// The boxes in which a tensor is stored. They cover it exactly.
   [[nodiscard]] virtual std::vector<layout::Box> stored_boxes(size_t tensor) const = 0;
@@ -79,12 +85,8 @@ class Source {
   /// If a checksum fails, what the targets hold is unspecified.
   void read(std::span<const ReadRequest> requests);
 
-  /// Reads every byte, in bounded memory, and throws at the first damage. By default, it reads
-  /// each stored box.
-  virtual void verify(const VerifyOptions& options);
-
-  /// The bytes taken from files so far.
-  [[nodiscard]] int64_t bytes_read() const { return bytes_read_; }
+  /// Reads every byte, in bounded memory, and throws at the first damage.
+  virtual void verify(const VerifyOptions& options) = 0;
 
  protected:
   explicit Source(Contents contents) : contents_(std::move(contents)) {}
@@ -93,13 +95,10 @@ class Source {
   virtual void check_files(std::span<const ReadRequest> requests) = 0;
   virtual void read_boxes(std::span<const ReadRequest> requests) = 0;
 
-  void count_bytes_read(int64_t bytes) { bytes_read_ += bytes; }
-
  private:
   [[nodiscard]] std::vector<ReadRequest> in_bounds(std::span<const ReadRequest> requests) const;
 
   Contents contents_;
-  int64_t bytes_read_ = 0;
 };
 
 /// Opens the checkpoint at `path`, whatever its format. `files` must outlive the source.
@@ -107,15 +106,12 @@ std::unique_ptr<Source> open(const std::string& path,
                              io::FileSystem& files = io::posix_file_system());
 
 /// `open`, but a pickled object of an unknown class stays in the tree, as a tagged class name. For
-/// a caller that will drop it.
-std::unique_ptr<Source> open_with_unknown_classes(const std::string& path, io::FileSystem& files);
+/// a caller that will only list it, or drop it.
+std::unique_ptr<Source> open_with_unknown_classes(const std::string& path,
+                                                  io::FileSystem& files = io::posix_file_system());
 
 /// Every rank must call it. All get the same checkpoint, or all throw the same error.
 std::unique_ptr<Source> open(const std::string& path, Channel& channel,
                              io::FileSystem& files = io::posix_file_system());
-
-/// Every rank must call it, with its own requests. No target is written on any rank until all have
-/// passed `check`, and a failure on one rank is thrown on all.
-void read(Source& source, std::span<const ReadRequest> requests, Channel& channel);
 
 }  // namespace shardkit::store

@@ -3,11 +3,12 @@
 #include <algorithm>
 #include <charconv>
 #include <cmath>
-#include <exception>
 #include <map>
 
+#include "shardkit/base/checksum.h"
 #include "shardkit/base/wire.h"
 #include "shardkit/store/folder.h"
+#include "shardkit/store/foreign/readers.h"
 
 namespace shardkit::store {
 namespace {
@@ -17,19 +18,17 @@ constexpr std::string_view kStepPrefix = "step-";
 using Metrics = std::map<std::string, double>;
 using MetricsByStep = std::map<int64_t, Metrics, std::greater<>>;
 
-/// A step that is a link belongs to another run, from which this one was started.
-bool is_link(io::FileSystem& files, const std::string& path) {
-  return files.status(path).value_or(io::FileStatus{}).is_link;
-}
+enum class IfUnreadable : uint8_t { kThrow, kSkip };
 
-/// The committed steps whose manifests can be read.
-MetricsByStep read_step_metrics(const StepFolders& steps, io::FileSystem& files) {
+/// The committed steps whose manifests are intact.
+MetricsByStep read_step_metrics(const StepFolders& steps, io::FileSystem& files,
+                                IfUnreadable policy) {
   MetricsByStep metrics;
   for (const int64_t step : steps.committed()) {
     try {
-      metrics.emplace(step, read_manifest(files, steps.path(step)).metrics);
-    } catch (const Error&) {
-      continue;
+      find_damage([&] { metrics.emplace(step, read_manifest(files, steps.path(step)).metrics); });
+    } catch (const InconclusiveError&) {
+      if (policy == IfUnreadable::kThrow) throw;
     }
   }
   return metrics;
@@ -47,6 +46,44 @@ std::vector<int64_t> best_steps_first(const MetricsByStep& steps, const std::str
   return ranked;
 }
 
+/// Runs `read` on every rank, and returns the damage that the lowest found, if any did.
+std::string agree_on_damage(const std::string& folder, Channel& channel,
+                            const std::function<void()>& read) {
+  std::string damage;
+  channel.together("resume", [&] {
+    try {
+      damage = find_damage(read);
+    } catch (const InconclusiveError& error) {
+      fail(error.what(), "; ", quote(folder), " may be intact, so it is not passed over; ",
+           "to resume from an earlier step, move it away");
+    }
+  });
+  return channel.combine("resume", damage, [](std::string_view lower, std::string_view higher) {
+    return std::string(lower.empty() ? higher : lower);
+  });
+}
+
+struct Verdict {
+  std::unique_ptr<Source> source;
+  std::string damage;  ///< Empty if the step is intact.
+};
+
+Verdict verify_step(const std::string& folder, Channel& channel, io::FileSystem& files) {
+  Verdict verdict;
+  verdict.damage = agree_on_damage(folder, channel, [&] { verdict.source = open(folder, files); });
+  // All have read the same files, so what only some see is not the step's fault.
+  if (!channel.all_say("resume", verdict.source ? to_hex(verdict.source->identity()) : "damaged")) {
+    fail("resume: the ranks found different things in ", quote(folder),
+         "; all must be given the same path, in a file system that they share",
+         verdict.damage.empty() ? "" : ": ", verdict.damage);
+  }
+  if (!verdict.source) return verdict;
+  verdict.damage = agree_on_damage(folder, channel, [&] {
+    verdict.source->verify({.part = channel.rank(), .parts = channel.size()});
+  });
+  return verdict;
+}
+
 }  // namespace
 
 StepFolders::StepFolders(std::string root, io::FileSystem& files)
@@ -57,6 +94,15 @@ StepFolders::StepFolders(std::string root, io::FileSystem& files)
 std::string StepFolders::path(int64_t step) const {
   if (step < 0) fail("the step ", step, " is negative");
   return io::join_path(root_, std::string(kStepPrefix) + std::to_string(step));
+}
+
+std::string StepFolders::path_to_save(int64_t step) const {
+  std::string folder = path(step);
+  if (files_->is_link(folder)) {
+    fail(quote(folder), " is a symbolic link, and a save would replace the checkpoint that it ",
+         "points to; remove the link, or save another step");
+  }
+  return folder;
 }
 
 std::vector<int64_t> StepFolders::numbered() const {
@@ -80,8 +126,8 @@ std::vector<int64_t> StepFolders::committed() const {
 }
 
 std::optional<int64_t> StepFolders::best(const std::string& metric, bool higher_is_better) const {
-  const std::vector<int64_t> ranked =
-      best_steps_first(read_step_metrics(*this, *files_), metric, higher_is_better);
+  const std::vector<int64_t> ranked = best_steps_first(
+      read_step_metrics(*this, *files_, IfUnreadable::kThrow), metric, higher_is_better);
   if (ranked.empty()) return std::nullopt;
   return ranked.front();
 }
@@ -91,7 +137,7 @@ std::vector<int64_t> StepFolders::prune(const Retention& retention, int64_t late
   if (retention.keep_best < 0) fail("keep_best is ", retention.keep_best, "; expected 0 or more");
   if (retention.keep_best > 0 && retention.metric.empty()) fail("keep_best needs a metric's name");
 
-  MetricsByStep steps = read_step_metrics(*this, *files_);
+  MetricsByStep steps = read_step_metrics(*this, *files_, IfUnreadable::kSkip);
   steps.erase(steps.begin(), steps.lower_bound(latest));
   std::vector<int64_t> best = best_steps_first(steps, retention.metric, retention.higher_is_better);
   best.resize(std::min<size_t>(best.size(), retention.keep_best));
@@ -100,7 +146,7 @@ std::vector<int64_t> StepFolders::prune(const Retention& retention, int64_t late
   int seen = 0;
   for (const auto& [step, metrics] : steps) {
     const bool kept = ++seen <= retention.keep_last || std::ranges::count(best, step) > 0;
-    if (!kept && !is_link(*files_, path(step))) doomed.push_back(step);
+    if (!kept && !files_->is_link(path(step))) doomed.push_back(step);
   }
   if (doomed.empty()) return doomed;
   // Another job may have renamed the manifest of a step that is kept, and not yet synced it.
@@ -114,7 +160,7 @@ std::vector<int64_t> StepFolders::prune(const Retention& retention, int64_t late
 void StepFolders::clear_interrupted() const {
   for (const int64_t step : numbered()) {
     const std::string folder = path(step);
-    if (is_link(*files_, folder)) continue;
+    if (files_->is_link(folder)) continue;
     if (has_manifest(*files_, folder)) {
       // A damaged manifest does not say which files are left over, and is for a resume to report.
       try_to_clear_leftovers(*files_, folder);
@@ -125,14 +171,14 @@ void StepFolders::clear_interrupted() const {
   }
 }
 
-NewestStep StepFolders::newest_intact(Channel& channel, const Progress& progress) const {
+NewestStep StepFolders::newest_intact(Channel& channel) const {
   WireWriter listing;
   channel.together("resume", [&] {
     if (channel.rank() != 0) return;
     for (const int64_t step : numbered()) {
       const std::string folder = path(step);
       // A run that began with DCP must not start afresh.
-      const bool is_dcp = files_->status(io::join_path(folder, ".metadata")).has_value();
+      const bool is_dcp = foreign::has_dcp(folder, *files_);
       if (is_dcp || files_->status(manifest_path(folder)) || has_save_files(*files_, folder)) {
         listing.put(step);
       }
@@ -140,33 +186,15 @@ NewestStep StepFolders::newest_intact(Channel& channel, const Progress& progress
   });
   const std::string steps = channel.broadcast("resume", listing.take());
 
-  // A callback that throws means to stop the search, not to pass over a step that may be intact.
-  std::exception_ptr stopped;
-  const Progress report = [&](int64_t done, int64_t total) {
-    try {
-      if (progress) progress(done, total);
-    } catch (...) {
-      stopped = std::current_exception();
-      throw;
-    }
-  };
   NewestStep newest;
   for (WireReader in(steps); !in.done() && !newest.step;) {
     const auto step = in.get<int64_t>();
-    try {
-      std::unique_ptr<Source> source = open(path(step), channel, *files_);
-      channel.together("verify", [&] {
-        source->verify({.part = channel.rank(), .parts = channel.size(), .progress = report});
-      });
+    Verdict verdict = verify_step(path(step), channel, *files_);
+    if (verdict.damage.empty()) {
       newest.step = step;
-      newest.source = std::move(source);
-    } catch (const PeerError&) {
-      throw;
-    } catch (const Error& error) {
-      channel.together("resume", [&] {
-        if (stopped) std::rethrow_exception(stopped);
-      });
-      newest.passed_over.push_back({step, error.what()});
+      newest.source = std::move(verdict.source);
+    } else {
+      newest.passed_over.push_back({step, std::move(verdict.damage)});
     }
   }
   return newest;

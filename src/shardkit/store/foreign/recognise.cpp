@@ -2,10 +2,11 @@
 
 #include <algorithm>
 #include <charconv>
+#include <optional>
 #include <set>
 
+#include "shardkit/base/fail.h"
 #include "shardkit/store/folder.h"
-#include "shardkit/store/foreign/chunked_source.h"
 #include "shardkit/store/foreign/readers.h"
 
 namespace shardkit::store::foreign {
@@ -31,8 +32,8 @@ std::unique_ptr<Source> open_foreign_file(const std::string& path, io::FileSyste
   const std::unique_ptr<io::ReadableFile> file = files.open(path);
   const std::string head = file->read_string(0, std::min<int64_t>(file->size(), 32));
   if (head.find(kLegacyTorchMagic) != std::string::npos) {
-    fail(quote(path), " is in the format that torch.save used before PyTorch 1.6; ",
-         "load it with torch.load and save it again");
+    fail_inconclusive(quote(path), " is in the format that torch.save used before PyTorch 1.6; ",
+                      "load it with torch.load and save it again");
   }
   // Byte 8 begins a safetensors header; in a zip it is 0, for "not compressed".
   if (head.size() > 8 && head[8] == '{' && head[7] == '\0')
@@ -41,20 +42,36 @@ std::unique_ptr<Source> open_foreign_file(const std::string& path, io::FileSyste
   return path.ends_with(".safetensors") ? open_safetensors(path, {path}, {}, files) : nullptr;
 }
 
+struct PlaceInSeries {
+  int number = 0;
+  int count = 0;
+};
+
+/// The two numbers in a name such as model-2-of-3.safetensors, however they are padded.
+std::optional<PlaceInSeries> place_in_series(std::string_view name) {
+  constexpr std::string_view kOf = "-of-";
+  const size_t of = name.rfind(kOf);
+  if (!is_safetensors_name(name) || of == std::string_view::npos) return std::nullopt;
+  const std::string_view before = name.substr(0, of);
+  const std::string_view word = before.substr(before.find_last_of("-_.") + 1);
+  const std::string_view after = name.substr(of + kOf.size());
+  PlaceInSeries place;
+  const auto number = std::from_chars(word.data(), word.data() + word.size(), place.number);
+  const auto count = std::from_chars(after.data(), after.data() + after.size(), place.count);
+  const bool parsed = number.ec == std::errc() && number.ptr == word.data() + word.size() &&
+                      count.ec == std::errc();
+  return parsed && place.number <= place.count ? std::optional(place) : std::nullopt;
+}
+
 /// With no index, only a name such as model-00002-of-00003.safetensors shows that a file is lost.
 void check_series_is_whole(const std::string& folder, const Names& names) {
   std::set<int> present;
   int expected = 0;
   for (const std::string& name : names) {
-    const size_t of = name.rfind("-of-");
-    int number = 0;
-    int count = 0;
-    if (!is_safetensors_name(name) || of == std::string::npos || of < 5) continue;
-    std::from_chars(&name[of - 5], &name[of], number);
-    std::from_chars(&name[of + 4], name.data() + name.size(), count);
-    if (number < 0 || number > count) continue;
-    present.insert(number);
-    expected = std::max(expected, count);
+    if (const std::optional<PlaceInSeries> place = place_in_series(name)) {
+      present.insert(place->number);
+      expected = std::max(expected, place->count);
+    }
   }
   // Some publishers count from 0, and then end at either the count or one less.
   const int first = present.contains(0) ? 0 : 1;
@@ -102,8 +119,8 @@ std::unique_ptr<Source> open_foreign_folder(const std::string& folder, io::FileS
   Names indexes = named("model.safetensors.index.json");
   if (indexes.empty()) indexes = matching(is_safetensors_index);
   if (indexes.size() > 1) {
-    fail(quote(folder), " has several indexes, such as ", quote(indexes[0]), " and ",
-         quote(indexes[1]), "; give each model a folder of its own");
+    fail_inconclusive(quote(folder), " has several indexes, such as ", quote(indexes[0]), " and ",
+                      quote(indexes[1]), "; give each model a folder of its own");
   }
   if (!indexes.empty()) return open_indexed(folder, indexes[0], files, open_safetensors);
   if (const Names parts = named("pytorch_model.bin"); !parts.empty())
@@ -135,6 +152,12 @@ bool marks_a_checkpoint(std::string_view name) {
   return name == ".metadata" || is_rank_metadata(name) || is_safetensors_name(name) ||
          is_safetensors_index(name) || name == "pytorch_model.bin" ||
          name == "pytorch_model.bin.index.json";
+}
+
+bool has_dcp(const std::string& folder, io::FileSystem& files) {
+  return std::ranges::any_of(files.list(folder), [](const std::string& name) {
+    return name == ".metadata" || is_rank_metadata(name);
+  });
 }
 
 void check_index_is_met(const format::WeightMap& index, const format::Dict& state) {
