@@ -84,12 +84,12 @@ def device_of(mesh: DeviceMesh) -> torch.device:
     return torch.device(mesh.device_type, torch.accelerator.current_device_index())
 
 
-def full_tensor(tensor: torch.Tensor) -> torch.Tensor:
-    """A DTensor's whole, as a copy, also if its shards are offloaded. Every rank must call it."""
+def full_tensor(tensor: torch.Tensor, copy: bool = False) -> torch.Tensor:
+    """A DTensor's whole, also if its shards are offloaded. Every rank must call it."""
     if not isinstance(tensor, DTensor):
         return tensor
     local = _torch_private.local_of(tensor).detach()
-    moved = local if local.is_meta else local.to(device_of(tensor.device_mesh), copy=True)
+    moved = local if local.is_meta else local.to(device_of(tensor.device_mesh), copy=copy)
     return _torch_private.make_dtensor(moved, _torch_private.spec_of(tensor)).full_tensor()
 
 

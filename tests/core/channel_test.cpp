@@ -1,5 +1,6 @@
 #include <gmock/gmock.h>
 
+#include "shardkit/base/interrupt.h"
 #include "store_fixtures.h"
 
 namespace shardkit::test {
@@ -25,6 +26,22 @@ TEST(Channel, GivesAllRanksTheLowestFailure) {
                            });
                          }),
             "work: rank 2: reason 2");
+}
+
+TEST(Channel, AnInterruptStaysOneOnItsOwnRank) {
+  set_interrupt_check([] { throw std::logic_error("Ctrl-C"); });
+  EXPECT_EQ("", shared_error(2, [](Channel& channel) {
+              const auto work = [&] {
+                if (channel.rank() == 1) check_interrupt();
+              };
+              const auto together = [&] { channel.together("work", work); };
+              if (channel.rank() == 1) {
+                EXPECT_THROW(together(), std::logic_error);
+              } else {
+                EXPECT_EQ(thrown_by(together), "work: rank 1: Ctrl-C");
+              }
+            }));
+  set_interrupt_check(nullptr);
 }
 
 TEST(Channel, StaysUsableAfterAFailedMergeOrRanksOutOfStep) {

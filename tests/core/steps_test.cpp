@@ -259,11 +259,10 @@ TEST_F(Steps, PruningAlsoDeletesWhatAStepReplaced) {
 TEST_F(Steps, AnInterruptStopsTheReadingAndPassesOverNothing) {
   for (const int step : {1, 2}) save(step);
   std::this_thread::sleep_for(kPollInterval);
-  set_interrupt_check([] { throw std::runtime_error("Ctrl-C"); });
-  const std::string error =
-      shared_error(2, [&](Channel& channel) { steps_.newest_intact(channel); });
+  set_interrupt_check([] { throw std::logic_error("Ctrl-C"); });
+  SoloChannel channel;
+  EXPECT_THAT([&] { steps_.newest_intact(channel); }, testing::Throws<std::logic_error>());
   set_interrupt_check(nullptr);
-  EXPECT_EQ(error, "resume: rank 0: Ctrl-C");
 }
 
 TEST_F(Steps, ClearingUpBesideADeletionThatDiesKeepsItsTombstone) {

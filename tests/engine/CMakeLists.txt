@@ -1,6 +1,6 @@
 # Tests of the C++ front: every *.cpp here, in one program that each rank runs.
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-add_executable(engine_tests ${sources})
+add_executable(engine_tests ${sources} ../package/interface.cpp)
 target_link_libraries(engine_tests PRIVATE shardkit GTest::gmock)
 shardkit_warnings(engine_tests)
 shardkit_uses_torch(engine_tests)

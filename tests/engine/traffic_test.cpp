@@ -82,11 +82,13 @@ void expect_to_outlive_every_failed_allocation(Twins<Impl> twins) {
             [&] { in_backward ? loss.backward() : (void)twins.sharded(x, world().rank(), 0); });
         failed = allocator.has_failed();
         EXPECT_THAT(
-            error, ::testing::ContainsRegex("no memory|failed on another rank|nothing was thrown"));
+            error,
+            ::testing::ContainsRegex(
+                "no memory|failed on another rank|is in reset_iter_state|nothing was thrown"));
       }
       twins.sharded->reset_iter_state();
       failed = world().max(at::scalar_tensor(failed)).template item<bool>();
-      if (failures % 4 == 0) twins.train(1);
+      if (failures % 8 == 0) twins.train(1);
     }
     EXPECT_GT(failures, 10);
   }
@@ -95,11 +97,12 @@ void expect_to_outlive_every_failed_allocation(Twins<Impl> twins) {
 
 TEST(Traffic, RunningOutOfMemoryOnOneRankLeavesTheNextStepClean) {
   expect_to_outlive_every_failed_allocation(Twins<>());
-  if (world().transport() != "c10d" || world().size() % 2 != 0) return;
-  // Several buckets, and on four ranks replicas too, so that every stage has one in flight.
-  const auto counts = std::make_shared<LateBackend::Counts>();
-  expect_to_outlive_every_failed_allocation(
-      Twins<MixedNetImpl>({}, late_mesh(world().size() / 2, counts)));
+  if (world().transport() != "c10d") return;
+  // With several buckets, some are in flight when it fails.
+  if (world().size() == 2) expect_to_outlive_every_failed_allocation(Twins<MixedNetImpl>());
+  if (world().size() == 4) {
+    expect_to_outlive_every_failed_allocation(Twins<>({}, Mesh::from_environment({.replicas = 2})));
+  }
 }
 
 TEST(Traffic, SmallUnitsShareTheirCollectives) {

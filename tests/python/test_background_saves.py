@@ -144,6 +144,15 @@ def test_a_reader_waits_for_the_background_save(tmp_path):
         assert read(tmp_path, "step") == {"step": step}
 
 
+def test_a_step_that_links_to_another_run_is_not_replaced(tmp_path):
+    save({"x": 1}, checkpoint_id=tmp_path / "other")
+    manager = Manager(tmp_path)
+    manager.path(1).symlink_to(tmp_path / "other")
+    with pytest.raises(shardkit.Error, match="symbolic link"):
+        manager.save({"x": 2}, 1)
+    assert read(tmp_path / "other") == {"x": 1}
+
+
 def test_an_unheard_failure_does_not_cost_the_save_on_sigterm(tmp_path):
     manager = Manager(tmp_path, background=True, catch_sigterm=True)
     manager.path(1).touch()

@@ -132,19 +132,29 @@ def test_the_step_after_an_exception_is_clean():
     twins.train(4, run)
 
 
+@pytest.mark.parametrize("where", ["before forward", "in forward", "in the loss", "in backward"])
 @on_ranks(3)
-def test_a_collective_of_the_users_after_a_failed_backward():
+def test_all_ranks_carry_on_after_an_exception_on_one(where):
     def route(net, x, rank, step):
-        for index, block in enumerate(net.blocks):
-            x = block(x)
-            if index == 1 and rank == 1 and step == 100:
-                x.register_hook(throw)
-        return x
+        x = net.blocks[0](x)
+        if (step, where) == (100, "in forward"):
+            throw()
+        if (step, where) == (100, "in backward"):
+            x.register_hook(throw)
+        return net.blocks[1](x)
+
+    def failing_step():
+        if where == "before forward":
+            throw()
+        loss = twins.sharded_loss(100)
+        if where == "in the loss":
+            loss.register_hook(throw)
+        loss.backward()
 
     twins = Twins(lambda: Net(route))
     twins.train(1)
     with pytest.raises(ExpectedError if dist.get_rank() == 1 else RuntimeError):
-        twins.sharded_loss(100).backward()
+        failing_step() if dist.get_rank() == 1 else twins.sharded_loss(0).backward()
     twins.sharded.reset_iter_state()
     dist.barrier()
     twins.train(2)

@@ -296,6 +296,7 @@ class Detaching(nn.Linear):
         return super().state_dict()
 
 
+@pytest.mark.filterwarnings("ignore:.*copying from a non-meta parameter")
 def test_a_module_with_its_own_state_dict_on_the_meta_device(tmp_path):
     plain = nn.Linear(2, 3)
     checkpoint.save(plain, checkpoint_id=tmp_path)

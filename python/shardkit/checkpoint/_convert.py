@@ -36,7 +36,8 @@ def convert(
     It replaces nothing: the destination must not exist, or be a folder with no checkpoint.
 
     Args:
-        format: By default, what the destination's ending implies, or else "shardkit".
+        format: By default, what the destination's ending implies, or else "shardkit". An ending
+            such as ".ckpt" or ".tar" needs it.
         include: Shell globs for the dotted keys to keep, or for their beginnings; by default all.
         exclude: The same, for keys to leave out.
         strip_prefix: Taken, with its dot, from the keys that begin so.

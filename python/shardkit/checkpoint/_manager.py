@@ -64,7 +64,8 @@ class Manager:
     def resume(self, state: Any) -> int | None:
         """Loads the newest step whose every byte verifies, and warns of each newer one.
 
-        Returns the step, or None if none was ever committed. If all are damaged, it raises.
+        Returns the step, or None if none was ever committed. It raises if all are damaged, or if
+        one cannot be read for another reason.
         """
         with self._turn:
             newest = self._native.open_newest()

@@ -68,7 +68,9 @@ class Assignment:
             for name, key in zip(own, found, strict=True)
             if key is not None
         }
-        options: Iterator[Mapping[str, Any]] = ({} if at is None else groups[at] for at, _ in matched)
+        options: Iterator[Mapping[str, Any]] = (
+            {} if at is None else groups[at] for at, _ in matched
+        )
         self.options: list[list[Mapping[str, Any]]] = [
             [next(options, {}) for _ in optimizer.param_groups] for optimizer in optimizers
         ]

@@ -105,10 +105,10 @@ class FSDPModule(_Base):  # type: ignore[misc, valid-type]
         self._shardkit_state.unit.gather_in_backward = unshard_in_backward
 
     def reset_iter_state(self) -> None:
-        """After an exception in backward, other ranks may be waiting for this one. The model's next
-        call serves them; call this first if a collective of your own, or a save, comes before."""
-        for unit in self._units(recurse=True):
-            unit.recover()
+        """For the handler of an exception that may have come on only some ranks. The others then
+        raise too, and it returns once all have called it. Call it before any collective of yours.
+        """
+        self._shardkit_state.unit.reset_iter_state()
 
     # What these ask for holds without them.
 

@@ -30,7 +30,8 @@ def summon(
         state.unit.reshard()
 
     def gather(tensor: torch.Tensor) -> torch.Tensor:
-        return full_tensor(tensor).cpu() if to_cpu else full_tensor(tensor)
+        whole = full_tensor(tensor, copy=True)
+        return whole.cpu() if to_cpu else whole
 
     try:
         for face in faces:

@@ -330,7 +330,7 @@ class FullyShardedDataParallel(nn.Module):
             value = state[key]
             if isinstance(value, torch.Tensor):
                 if isinstance(config, FullStateDictConfig):
-                    value = full_tensor(value)
+                    value = full_tensor(value, copy=True)
                 value = value.to(self._buffer_dtypes.get(key.removeprefix(prefix), value.dtype))
                 state[key] = value.cpu() if config.offload_to_cpu else value
             if dropped:

@@ -2,6 +2,7 @@
 
 #include <exception>
 
+#include "shardkit/base/interrupt.h"
 #include "shardkit/base/wire.h"
 
 namespace shardkit {
@@ -98,14 +99,19 @@ bool Channel::all_say(std::string_view operation, std::string_view mine) {
 
 void Channel::together(std::string_view operation, const std::function<void()>& work) {
   std::string reason;
+  std::exception_ptr interrupt;
+  const int interrupts = interrupts_so_far();
   try {
     work();
   } catch (const PeerError&) {
     throw;
   } catch (const std::exception& error) {
     reason = concat(operation, ": rank ", rank_, ": ", error.what());
+    if (interrupts_so_far() != interrupts) interrupt = std::current_exception();
   }
   reason = combine(operation, reason, first_present);
+  // Ctrl-C stays what it is, so that a loop which retries after an Error does not swallow it.
+  if (interrupt) std::rethrow_exception(interrupt);
   if (!reason.empty()) fail(reason);
 }
 

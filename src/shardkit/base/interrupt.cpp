@@ -10,6 +10,8 @@ std::atomic<void (*)()>& installed_check() {
   return check;
 }
 
+thread_local int interrupts = 0;
+
 }  // namespace
 
 void set_interrupt_check(void (*check)()) {
@@ -17,7 +19,16 @@ void set_interrupt_check(void (*check)()) {
 }
 
 void check_interrupt() {
-  if (const auto check = installed_check().load()) check();
+  try {
+    if (const auto check = installed_check().load()) check();
+  } catch (...) {
+    ++interrupts;
+    throw;
+  }
+}
+
+int interrupts_so_far() {
+  return interrupts;
 }
 
 void poll_interrupt() {

@@ -12,6 +12,8 @@ inline constexpr std::chrono::milliseconds kPollInterval{50};
 void set_interrupt_check(void (*check)());
 
 void check_interrupt();
+/// How often it has thrown on this thread.
+int interrupts_so_far();
 
 /// `check_interrupt`, at most once a kPollInterval on each thread. For busy loops, since the
 /// installed check may have to wait for Python's lock.

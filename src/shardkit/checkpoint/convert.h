@@ -16,7 +16,8 @@ using store::Format;
 
 struct ConvertOptions {
   /// By default what the destination's ending implies: safetensors for ".safetensors", torch for
-  /// ".pt", ".pth" and ".bin", and otherwise shardkit.
+  /// ".pt", ".pth" and ".bin", and otherwise shardkit. An ending such as ".ckpt" or ".tar" needs
+  /// it.
   std::optional<Format> format;
   /// Shell globs for the dotted keys to keep, or for their beginnings; by default all.
   std::vector<std::string> include;

@@ -38,7 +38,7 @@ class Manager {
   Manager(const std::string& root, Mesh mesh, ManagerOptions options = {});
 
   /// Loads the newest step whose every byte verifies, and warns of each newer one. Returns nothing
-  /// if no step was ever committed, and throws if there are steps and all are damaged.
+  /// if no step was ever committed, and throws if all are damaged or one cannot be read.
   std::optional<int64_t> resume(const State& state);
 
   /// Saves a step, and then deletes the earlier ones that are no longer kept.

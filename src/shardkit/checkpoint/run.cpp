@@ -9,11 +9,13 @@
 namespace shardkit::checkpoint {
 namespace {
 
+store::Retention retention_of(const ManagerOptions& options) {
+  return {options.keep_last, options.keep_best, options.metric, options.higher_is_better};
+}
+
 void check_manager_options(const std::string& root, const ManagerOptions& options) {
   if (root.empty()) fail("the path of the run's folder is empty");
-  if (options.keep_last < 1) fail("keep_last is ", options.keep_last, "; expected 1 or more");
-  if (options.keep_best < 0) fail("keep_best is ", options.keep_best, "; expected 0 or more");
-  if (options.keep_best > 0 && options.metric.empty()) fail("keep_best needs the name of a metric");
+  retention_of(options).check();
 }
 
 }  // namespace
@@ -60,11 +62,9 @@ store::NewestStep Run::open_newest() {
 void Run::save(SaveTask task, int64_t step, const Manager::Metrics& metrics) {
   // The channel compares the operations, and so the steps.
   mesh_.state()->channel->together(concat("the save of step ", step),
-                                   [&] { task.path = path(step); });
+                                   [&] { task.path = folders_->path_to_save(step); });
   task.metrics = metrics;
-  task.after_commit = [folders = folders_, step,
-                       retention = store::Retention{options_.keep_last, options_.keep_best,
-                                                    options_.metric, options_.higher_is_better}] {
+  task.after_commit = [folders = folders_, step, retention = retention_of(options_)] {
     folders->prune(retention, step);
   };
   if (options_.keep_best > 0 && !metrics.empty() && !metrics.contains(options_.metric)) {

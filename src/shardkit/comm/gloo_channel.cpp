@@ -8,6 +8,7 @@
 #include "shardkit/base/wire.h"
 #include "shardkit/comm/gloo_backend.h"
 #include "shardkit/comm/waiter.h"
+#include "shardkit/tensor/memory.h"
 
 namespace shardkit::comm {
 namespace {
@@ -15,6 +16,12 @@ namespace {
 /// A receiver must know a message's size. So the first has this size, and holds the length and the
 /// beginning; most need no second.
 constexpr size_t kHeadBytes = 1024;
+
+/// Not from torch's allocator, so that ranks can still agree when it has run out.
+at::Tensor as_tensor(std::string bytes) {
+  const auto owner = std::make_shared<std::string>(std::move(bytes));
+  return tensor::over(tensor::borrow(owner->data(), owner), {std::ssize(*owner)}, at::kByte);
+}
 
 /// Merges up a binomial tree and passes the result down it.
 class GlooChannel final : public Channel {
@@ -41,14 +48,14 @@ class GlooChannel final : public Channel {
   }
 
   Waiter::Ticket send(int to, std::string_view message) {
-    const std::string framed = WireWriter().put_bytes(message).take();
-    const at::Tensor bytes = at::zeros(std::max(framed.size(), kHeadBytes), at::kByte);
-    std::memcpy(bytes.mutable_data_ptr(), framed.data(), framed.size());
+    std::string framed = WireWriter().put_bytes(message).take();
+    framed.resize(std::max(framed.size(), kHeadBytes));
+    const at::Tensor bytes = as_tensor(std::move(framed));
     return waiter_.start([&](c10d::Backend& backend) {
       std::vector<at::Tensor> head = {bytes.slice(0, 0, kHeadBytes)};
       std::vector<at::Tensor> rest = {bytes.slice(0, kHeadBytes)};
       Works works = {backend.send(head, to, 0)};
-      if (framed.size() > kHeadBytes) works.push_back(backend.send(rest, to, 1));
+      if (bytes.nbytes() > kHeadBytes) works.push_back(backend.send(rest, to, 1));
       return works;
     });
   }
@@ -61,7 +68,7 @@ class GlooChannel final : public Channel {
   }
 
   std::string receive_part(int from, size_t size, int tag) {
-    std::vector<at::Tensor> part = {at::empty(static_cast<int64_t>(size), at::kByte)};
+    std::vector<at::Tensor> part = {as_tensor(std::string(size, '\0'))};
     waiter_.wait(waiter_.start(
         [&](c10d::Backend& backend) { return Works{backend.recv(part, from, tag)}; }));
     return {static_cast<const char*>(part[0].const_data_ptr()), size};

@@ -188,7 +188,7 @@ void ShardedModuleBase::reshard() {
 }
 
 void ShardedModuleBase::reset_iter_state() {
-  unit_->engine().recover();
+  unit_->reset_iter_state();
 }
 
 const Mesh& ShardedModuleBase::mesh() const {

@@ -45,8 +45,8 @@ class ShardedModuleBase : public torch::nn::Module {
   void unshard();
   void reshard();
 
-  /// After an exception in backward, other ranks may be waiting for this one. The model's next call
-  /// serves them; call this first if a collective of your own, or a save, comes before that.
+  /// For the handler of an exception that may have come on only some ranks. The others then throw
+  /// too, and it returns once all have called it. Call it before any collective of your own.
   void reset_iter_state();
 
   [[nodiscard]] const Mesh& mesh() const;

@@ -99,6 +99,21 @@ std::vector<at::Tensor> Unit::leaves() const {
   return leaves;
 }
 
+void Unit::reset_iter_state() {
+  for_each(/*recurse=*/true, [](Unit& unit) { unit.engine_->recover(); });
+  // Ranks that have not failed are opening their next pass. That fails on meeting this call, which
+  // brings them here too.
+  while (true) {
+    try {
+      return mesh_.state()->channel->barrier("reset_iter_state");
+    } catch (const PeerError&) {
+      throw;
+    } catch (const Error&) {
+      continue;
+    }
+  }
+}
+
 void Unit::set_memory_budget(int64_t bytes) {
   if (bytes < 0) fail("set_memory_budget: expected 0 or more bytes, found ", bytes);
   if (nested_) fail("set_memory_budget: call it on the outermost unit, not on ", quote(name()));

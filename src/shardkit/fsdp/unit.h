@@ -56,6 +56,9 @@ class Unit : public std::enable_shared_from_this<Unit> {
   [[nodiscard]] std::vector<at::Tensor> leaves() const;
   [[nodiscard]] bool is_nested() const { return nested_; }
 
+  /// Brings the ranks back in step after an exception on any of them. Every rank must call it.
+  void reset_iter_state();
+
   /// Lets the forwards that begin at this unit keep so many bytes gathered for their backward.
   void set_memory_budget(int64_t bytes);
   /// Chooses them, from what the forward with this number called.

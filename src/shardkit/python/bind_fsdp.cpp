@@ -85,8 +85,7 @@ void bind_fsdp(py::module_& module) {
           ReleaseGil())
       .def(
           "unshard", [](Unit& self) { self.engine().unshard(self); }, ReleaseGil())
-      .def(
-          "recover", [](Unit& self) { self.engine().recover(); }, ReleaseGil())
+      .def("reset_iter_state", &Unit::reset_iter_state, ReleaseGil())
       .def("reshard", [](Unit& self) { self.engine().reshard(self); }, ReleaseGil());
   def_setting(unit, "sync", &fsdp::Group::Settings::sync);
   def_setting(unit, "across_replicas", &fsdp::Group::Settings::across_replicas);

@@ -86,6 +86,12 @@ Verdict verify_step(const std::string& folder, Channel& channel, io::FileSystem&
 
 }  // namespace
 
+void Retention::check() const {
+  if (keep_last < 1) fail("keep_last is ", keep_last, "; expected 1 or more");
+  if (keep_best < 0) fail("keep_best is ", keep_best, "; expected 0 or more");
+  if (keep_best > 0 && metric.empty()) fail("keep_best needs the name of a metric");
+}
+
 StepFolders::StepFolders(std::string root, io::FileSystem& files)
     : root_(std::move(root)), files_(&files) {
   if (root_.empty()) fail("the path of the run's folder is empty");
@@ -133,10 +139,7 @@ std::optional<int64_t> StepFolders::best(const std::string& metric, bool higher_
 }
 
 std::vector<int64_t> StepFolders::prune(const Retention& retention, int64_t latest) const {
-  if (retention.keep_last < 1) fail("keep_last is ", retention.keep_last, "; expected 1 or more");
-  if (retention.keep_best < 0) fail("keep_best is ", retention.keep_best, "; expected 0 or more");
-  if (retention.keep_best > 0 && retention.metric.empty()) fail("keep_best needs a metric's name");
-
+  retention.check();
   MetricsByStep steps = read_step_metrics(*this, *files_, IfUnreadable::kSkip);
   steps.erase(steps.begin(), steps.lower_bound(latest));
   std::vector<int64_t> best = best_steps_first(steps, retention.metric, retention.higher_is_better);

@@ -19,6 +19,9 @@ struct Retention {
   int keep_best = 0;
   std::string metric;  ///< A name in `SaveOptions::metrics`.
   bool higher_is_better = false;
+
+  /// Throws if it makes no sense.
+  void check() const;
 };
 
 struct PassedOver {

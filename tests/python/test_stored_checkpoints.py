@@ -1,0 +1,63 @@
+"""What released versions wrote must always open. The samples are never written again."""
+
+import collections
+import fractions
+import io
+from pathlib import Path
+
+import numpy as np
+import torch
+from ranks import on_default
+from saved_states import assert_same, mesh_of
+from torch import nn
+
+from shardkit.checkpoint import PerRank, load, read
+from shardkit.fsdp import fully_shard
+
+SAMPLE = Path(__file__).resolve().parents[1] / "data" / "version1-python"
+TAGGED = {
+    "size": torch.Size([2, 0]),
+    "dtype": torch.bfloat16,
+    "device": torch.device("cuda:1"),
+    "bytearray": bytearray(b"\x00\xff"),
+    "bytes_io": io.BytesIO(b"abc"),
+    "array": np.arange(6, dtype=">u2").reshape(2, 3),
+    "scalar": np.float32(0.5),
+    "counter": collections.Counter({3: 1}),
+    "deque": collections.deque([1, (2,)], maxlen=5),
+    "pickled": fractions.Fraction(1, 3),
+}
+
+
+def new_run(shard=lambda model: model):
+    model = nn.Linear(2, 5)
+    nn.init.zeros_(model.weight), nn.init.zeros_(model.bias)
+    shard(model)
+    return {"model": model, "optimizer": torch.optim.AdamW(model.parameters(), lr=0.25)}
+
+
+def train(run, steps):
+    for _ in range(steps):
+        run["optimizer"].zero_grad()
+        (run["model"](torch.tensor([1.0, -2.0])) - torch.arange(5)).square().sum().backward()
+        run["optimizer"].step()
+
+
+def test_every_tag_of_version_1():
+    found = read(SAMPLE, "tagged", allow_pickle=True)["tagged"]
+    expected = dict(TAGGED)
+    assert [type(value) for value in found.values()] == [type(value) for value in TAGGED.values()]
+    assert found.pop("bytes_io").getvalue() == expected.pop("bytes_io").getvalue()
+    assert repr(found) == repr(expected)
+
+
+@on_default(2)
+def test_a_run_of_version_1_resumes():
+    """Two ranks saved it after three steps."""
+    run, unbroken = new_run(lambda model: fully_shard(model, mesh=mesh_of())), new_run()
+    position = PerRank(None)
+    load({**run, "position": position}, checkpoint_id=SAMPLE)
+    assert position.value == 100 * torch.distributed.get_rank()
+    train(run, 2)
+    train(unbroken, 5)
+    assert_same(dict(run["model"].state_dict()), dict(unbroken["model"].state_dict()), 1e-5)
