@@ -107,6 +107,13 @@ make_venv() {
 # Prints a list of requirements and those that it includes.
 expand_list() { (cd requirements && sed -n 's/^-r //p' "$1" | xargs cat "$1"); }
 
+# pip would do it on one core, and for the demo too, which imports nothing. Left undone, every
+# import of torch takes seconds where PYTHONDONTWRITEBYTECODE is set. Packages hold a few files that
+# are not for this Python, so failures are passed over.
+compile_modules() {
+  .venv/bin/python -m compileall -qq -j "$(scripts/jobs.sh)" .venv/lib &>/dev/null || true
+}
+
 # install_requirements NAME [PIP_OPTION...]
 install_requirements() {
   local list=requirements/$1.txt done=.venv/.installed-$1 begun=.venv/.installing-$1 repair=()
@@ -116,11 +123,11 @@ install_requirements() {
   if [[ -e $begun ]]; then repair=(--ignore-installed); fi
   echo "setup: installing $list into .venv"
   touch "$begun"
-  # Compiling every module would take longer than the rest; Python compiles those that it imports.
   .venv/bin/python -m pip install --disable-pip-version-check --no-compile "${repair[@]}" \
     "${@:2}" -r "$list" |
     sed -u '/^Requirement already satisfied/d' ||
     die "pip could not install $list; mend what it says above and run this again"
+  if [[ $1 == dev ]]; then compile_modules; fi
   expand_list "$1.txt" >"$done"
   rm "$begun"
 }

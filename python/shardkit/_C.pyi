@@ -8,6 +8,7 @@ from ._torch_private import Store
 from .fsdp._face import Face
 
 __version__: str
+KEPT_GROUP_KEYS: frozenset[str]
 
 class Error(RuntimeError): ...
 class PeerError(Error): ...

@@ -30,8 +30,10 @@ class FailingAllocator {
 
   struct Proxy final : c10::Allocator {
     c10::DataPtr allocate(size_t bytes) override {
-      const bool fails = std::this_thread::get_id() == thread && left >= 0 && left-- == 0;
-      TORCH_CHECK_WITH(OutOfMemoryError, !fails, "no memory");
+      if (std::this_thread::get_id() == thread && left >= 0) {
+        --left;
+        TORCH_CHECK_WITH(OutOfMemoryError, left >= 0, "no memory");
+      }
       return real->allocate(bytes);
     }
     [[nodiscard]] c10::DeleterFnPtr raw_deleter() const override { return real->raw_deleter(); }

@@ -71,23 +71,28 @@ void expect_to_outlive_every_failed_allocation(Twins<Impl> twins) {
   twins.train(2);
   const bool victim = world().rank() == world().size() - 1;
   const at::Tensor x = batch(world().rank(), 0);
+  const auto any = [](bool mine) { return world().max(at::scalar_tensor(mine)).item<bool>(); };
   for (const bool in_backward : {false, true}) {
     int failures = 0;
     for (bool failed = true; failed; failures += static_cast<int>(failed)) {
       twins.sharded->zero_grad();
       const at::Tensor loss = in_backward ? twins.sharded_loss(0) : at::Tensor();
+      std::string error;
       {
         const FailingAllocator allocator(victim ? failures : -1);
-        const std::string error = error_of(
+        error = error_of(
             [&] { in_backward ? loss.backward() : (void)twins.sharded(x, world().rank(), 0); });
         failed = allocator.has_failed();
-        EXPECT_THAT(
-            error,
-            ::testing::ContainsRegex(
-                "no memory|failed on another rank|is in reset_iter_state|nothing was thrown"));
       }
       twins.sharded->reset_iter_state();
-      failed = world().max(at::scalar_tensor(failed)).template item<bool>();
+      failed = any(failed);
+      // A prefetch that fails is tried again, and then nobody throws. Another rank's forward is
+      // whole without this one's, but its gradients are not.
+      const bool threw = any(victim && error != "nothing was thrown");
+      const std::string expected =
+          victim ? "no memory" : "failed on another rank|is in reset_iter_state";
+      EXPECT_THAT(error, ::testing::ContainsRegex(
+                             threw && (victim || in_backward) ? expected : "nothing was thrown"));
       if (failures % 8 == 0) twins.train(1);
     }
     EXPECT_GT(failures, 10);

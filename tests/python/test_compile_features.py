@@ -288,6 +288,13 @@ def test_the_step_after_an_exception_is_clean(backend, outside):
         twins.compiled(batch(dist.get_rank(), 0) + 1e7)
     twins.train(2)
 
+    # On one rank alone, and with the traceback still alive.
+    with pytest.raises((IndexError, RuntimeError), match="out of") as caught:
+        twins.compiled(batch(dist.get_rank(), 0) + 1e7 * dist.get_rank()).sum().backward()
+    twins.sharded.reset_iter_state()
+    del caught
+    twins.train(2)
+
 
 @on_c10d
 def test_backward_for_some_inputs_only(backend):

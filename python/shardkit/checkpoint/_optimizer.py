@@ -13,7 +13,7 @@ from shardkit.checkpoint import _hints, _model
 from shardkit.checkpoint._hints import OptimizerStateDict
 
 # Keys of a group that are not options.
-MEMBERSHIP = ("params", "param_names")
+_MEMBERSHIP = ("params", "param_names")
 # torch.optim's classes whose state, scalars apart, has the parameter's shape and dtype.
 _ELEMENTWISE = frozenset(
     [
@@ -189,7 +189,7 @@ def flatten(nested: Mapping[str, Any]) -> dict[str, Any]:
             )
         flat.update({f"state.{name}.{key}": value for key, value in state.items()})
     for group in nested["param_groups"]:
-        options = [(key, value) for key, value in group.items() if key not in MEMBERSHIP]
+        options = [(key, value) for key, value in group.items() if key not in _MEMBERSHIP]
         for name in group["params"]:
             flat.update({f"param_groups.{name}.{key}": value for key, value in options})
     return flat

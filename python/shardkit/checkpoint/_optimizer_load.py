@@ -14,7 +14,6 @@ from shardkit import _C
 from shardkit import _torch_private as private
 from shardkit.checkpoint import _full, _hints, _shards
 from shardkit.checkpoint._optimizer import (
-    MEMBERSHIP,
     Names,
     is_elementwise,
     parameters_of,
@@ -22,15 +21,13 @@ from shardkit.checkpoint._optimizer import (
 )
 from shardkit.checkpoint._placer import Placer, follows_parameter
 
-# These choose the kernels, which is for the program that loads to do.
-_HOW_TO_STEP = frozenset({"foreach", "fused", "capturable"})
 # Options that C++ and older releases of torch may not have saved.
-_OPTIONAL = _HOW_TO_STEP | {"differentiable", "maximize", "decoupled_weight_decay"}
+_OPTIONAL = _C.KEPT_GROUP_KEYS | {"differentiable", "maximize", "decoupled_weight_decay"}
 
 
 def _same_options(a: Mapping[str, Any], b: Mapping[str, Any]) -> bool:
     return all(
-        key in MEMBERSHIP
+        key in _C.KEPT_GROUP_KEYS
         or isinstance(value, torch.Tensor)  # A load may not have read it yet.
         or value is b.get(key)
         or value == b.get(key)
@@ -132,7 +129,7 @@ class Assignment:
         groups, states = [], defaultdict[Any, Any](dict)
         elementwise = is_elementwise(optimizer)
         for live, saved in zip(optimizer.param_groups, self.options[position], strict=True):
-            options = {k: v for k, v in saved.items() if k not in (*MEMBERSHIP, *_HOW_TO_STEP)}
+            options = {k: v for k, v in saved.items() if k not in _C.KEPT_GROUP_KEYS}
             group = {**live, **copy.deepcopy(options)}
             groups.append(group)
             placer = Placer(elementwise, bool(group.get("fused") or group.get("capturable")))

@@ -196,7 +196,7 @@ class FullyShardedDataParallel(nn.Module):
         return self
 
     def apply(self, fn: Callable[[nn.Module], None]) -> "FullyShardedDataParallel":
-        """``fn`` sees whole parameters, and what it writes is kept."""
+        """``fn`` sees the whole parameters of its module's unit, and what it writes is kept."""
         apply_to_wholes(self._fsdp_wrapped_module, fn)
         return self
 

@@ -23,6 +23,9 @@ class Arena {
   std::vector<Place> reserve(std::span<const int64_t> sizes, bool pinned);
 
  private:
+  /// As many as fit, from the first on.
+  std::vector<Place> place(std::span<const int64_t> sizes, bool may_grow);
+
   std::vector<at::Tensor> blocks_;
   bool pinned_ = false;
 };

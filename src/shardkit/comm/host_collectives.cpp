@@ -78,7 +78,14 @@ class HostCollectives final : public ShardCollectives {
       partial.push_back(pool.empty({hosts_, rows.size(1)}, rows.scalar_type(), at::kCPU));
     }
     sum_within_host(sets, partial, 1 / scale);
-    return [scale, wait = network_->reduce_scatter(std::move(partial), pool)] {
+    WaitForSums wait;
+    try {
+      wait = network_->reduce_scatter(std::move(partial), pool);
+    } catch (const c10::Error& error) {
+      // The host's other ranks have met this one already, so it must not be tried again.
+      fail("a reduction failed halfway: ", error.what_without_backtrace());
+    }
+    return [scale, wait = std::move(wait)] {
       std::vector<Addends> sums = wait();
       for (Addends& sum : sums) sum.scale *= scale;
       return sums;

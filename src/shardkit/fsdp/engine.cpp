@@ -55,7 +55,8 @@ void Engine::open(Traffic::Opening opening) {
 }
 
 void Engine::open_forward(Unit& root, comm::GatherFor purpose) {
-  recover();
+  if (phase_ == Phase::kBackward) abandon_backward();
+  close_failed_pass();
   const bool for_user = purpose == comm::GatherFor::kUser;
   const auto groups = for_user ? root.groups() : root.groups_in_tree();
   open({.operation = concat(for_user ? "unshard" : "forward", " of unit ", quote(root.name()), " #",
@@ -251,6 +252,8 @@ void Engine::unwind(const std::shared_ptr<Call>& call) noexcept {
 
 void Engine::recover() {
   const std::scoped_lock lock(mutex_);
+  // A traceback keeps alive the frame of a compiled graph, and with it the call that it entered.
+  if (!forward_stack_.empty()) give_up(std::shared_ptr(forward_stack_.front().call));
   if (phase_ == Phase::kBackward && !autograd_is_running()) abandon_backward();
   close_failed_pass();
 }

@@ -66,21 +66,21 @@ class Invoker : public ShardedModuleBase {
     const auto add_output = [&](const at::Tensor& tensor) { outputs.push_back(tensor); };
     if constexpr (std::is_void_v<decltype(run())>) {
       run();
-      (add_if<kWritten[kAt]>(args, add_output), ...);
+      (visit_if_writable(args, add_output), ...);
       scope.finish(std::move(outputs), /*may_hide_more=*/true);
     } else {
       auto result = run();
       if (precision().output_dtype) cast_floating(result, *precision().output_dtype);
       const bool seen_all = walk_tensors(result, add_output);
-      (add_if<kWritten[kAt]>(args, add_output), ...);
+      (visit_if_writable(args, add_output), ...);
       scope.finish(std::move(outputs), !seen_all);
       return result;
     }
   }
 
-  template <bool kWritten, typename Arg, typename Visit>
-  static void add_if(Arg& arg, const Visit& visit) {
-    if constexpr (kWritten) walk_tensors(arg, visit);
+  template <typename Arg, typename Visit>
+  static void visit_if_writable(Arg& arg, const Visit& visit) {
+    if constexpr (kIsCastable<Arg>) walk_tensors(arg, visit);
   }
 
   /// Only a copy is cast, so the caller's own tensors are never replaced.
@@ -103,7 +103,7 @@ class Forwarder : public Invoker<Impl> {
  public:
   using Invoker<Impl>::Invoker;
 
-  Result forward(Args... args) {
+  std::remove_cvref_t<Result> forward(Args... args) {
     return this->invoke(
         [](Impl& module, Args... cast) { return module.forward(std::forward<Args>(cast)...); },
         std::forward<Args>(args)...);

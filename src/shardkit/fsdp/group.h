@@ -141,7 +141,7 @@ class Group {
     std::string released_message;
     NodePtr collector;
     Gradient gradient;
-    /// A frozen parameter stays in until a backward has ended, since a
+    /// Whether reductions carry it. A frozen parameter stays in until a backward has ended, since a
     /// graph may still hold it.
     bool in_reductions = false;
     bool got_gradient = false;  ///< In the last backward.

@@ -46,7 +46,9 @@ struct Greeting {
     const Greeting b = read(higher);
     if (a.problem.empty()) a.problem = b.problem;
     if (a.problem.empty() && a.signature != b.signature) {
-      a.problem = "ranks differ in which parameters require gradients, or in their dtypes";
+      a.problem =
+          "ranks differ in which parameters require gradients, in their dtypes, or in the units "
+          "that they still hold";
     }
     if (a.script != b.script) a.script = 0;
     a.prefetch = std::min(a.prefetch, b.prefetch);
@@ -212,7 +214,8 @@ void Traffic::send_gathers() {
 
 void Traffic::reach(size_t line, Op op, bool wanted) {
   const OwnWork own_work;
-  if (op.kind != Op::Kind::kGather) return transport_.send_reductions();
+  transport_.send_reductions();
+  if (op.kind != Op::Kind::kGather) return;
   std::unique_ptr<comm::Gather> gather = std::move(gathers_.extract(line).mapped());
   gather->wait();
   if (wanted) reached_ = std::move(gather);

@@ -150,6 +150,7 @@ void bind_loading(py::module_& module) {
             checkpoint::read_fills(match, source, *mesh.state()->channel);
           },
           ReleaseGil());
+  module.attr("KEPT_GROUP_KEYS") = py::frozenset(py::cast(state::kKeptGroupKeys));
   module.def("match_groups", &match_saved_groups);
   module.def("open_source", &checkpoint::open_source, ReleaseGil());
   module.def(

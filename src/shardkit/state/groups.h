@@ -3,6 +3,8 @@
 // Which of a saved optimizer's groups and parameters belong to which of a live one's. Both fronts
 // follow these rules.
 
+#include <algorithm>
+#include <array>
 #include <cstddef>
 #include <functional>
 #include <optional>
@@ -12,6 +14,15 @@
 #include "shardkit/format/value.h"
 
 namespace shardkit::state {
+
+/// The keys of a group that a load leaves alone: its members, and the choice of kernels.
+inline constexpr std::array<std::string_view, 5> kKeptGroupKeys = {
+    "params", "param_names", "foreach", "fused", "capturable"};
+
+inline bool is_restored_option(const format::Value& key) {
+  return !key.is(format::Value::Kind::kString) ||
+         std::ranges::count(kKeptGroupKeys, key.as_string()) == 0;
+}
 
 struct Groups {
   /// The names of each group's parameters, or with no model their positions.

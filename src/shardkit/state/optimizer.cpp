@@ -91,7 +91,9 @@ Dict aliases_of(const std::vector<NamedGroup>& groups, const Modules& modules) {
       aliases.set(item.key(), first != first_names.end() ? first->second : item.key());
     }
   }
-  for (const auto& [tensor, name] : first_names) aliases.set(name, name);
+  for (const NamedGroup& group : groups) {
+    for (const Value& name : group.names()) aliases.set(name, name);
+  }
   return aliases;
 }
 
@@ -175,7 +177,7 @@ class OptimizerRestore {
   static bool same_options(const Dict& a, const Dict& b) {
     return std::ranges::all_of(a, [&](const Dict::Entry& entry) {
       const Value* other = b.find(entry.key);
-      return entry.key == Value("params") || (other != nullptr && *other == entry.value);
+      return !is_restored_option(entry.key) || (other != nullptr && *other == entry.value);
     });
   }
 

@@ -99,18 +99,18 @@ std::string tombstone_path(const std::string& folder, uint64_t id) {
   return io::join_path(folder, concat(kSavePrefix, to_hex(id), kTombstoneSuffix));
 }
 
-/// Makes a save's claim or manifest its tombstone, unless another job has been quicker.
-void bury(io::FileSystem& files, const std::string& path, const std::string& tombstone) {
-  unless_gone(files, path, [&] { files.rename(path, tombstone); });
+/// Makes a save's claim or manifest its tombstone. False if it is gone already.
+bool bury(io::FileSystem& files, const std::string& path, const std::string& tombstone) {
+  return unless_gone(files, path, [&] { files.rename(path, tombstone); });
 }
 
-/// Deletes a save's data files, and only then the claim or tombstone that shows them to be ours.
+/// Deletes a save's data files, and only then the tombstone that shows them to be ours.
 void remove_save(io::FileSystem& files, const std::string& folder,
-                 const std::vector<std::string>& names, const std::string& evidence) {
+                 const std::vector<std::string>& names, const std::string& tombstone) {
   for (const std::string& name : names) files.remove(io::join_path(folder, name));
-  if (!files.status(evidence)) return;
+  if (!files.status(tombstone)) return;
   sync_if_present(files, folder);
-  files.remove(evidence);
+  files.remove(tombstone);
 }
 
 void check_manifest_may_be_replaced(io::FileSystem& files, const std::string& folder) {
@@ -207,8 +207,9 @@ Claim::~Claim() {
     // A rename can take effect and still report failure; only a claim that is still here proves
     // that it did not.
     const std::string claim = claim_path(folder_, id_);
-    if (phase_ == Phase::kRenaming && !files_->remove(claim)) return;
-    remove_save(*files_, folder_, list_saves(*files_, folder_)[id_], claim);
+    const std::string tombstone = tombstone_path(folder_, id_);
+    if (!bury(*files_, claim, tombstone) && phase_ == Phase::kRenaming) return;
+    remove_save(*files_, folder_, list_saves(*files_, folder_)[id_], tombstone);
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the next save clears them
   }
 }
@@ -260,8 +261,10 @@ void clear_leftovers(io::FileSystem& files, const std::string& folder) {
   });
   if (saves.empty()) return;
   sync_if_present(files, folder);
-  for (const auto& [id, names] : saves)
-    remove_save(files, folder, names, tombstone_path(folder, id));
+  // A save that was still running may have made more files before it was cancelled.
+  for (const auto& [id, names] : list_saves(files, folder)) {
+    if (saves.contains(id)) remove_save(files, folder, names, tombstone_path(folder, id));
+  }
 }
 
 std::vector<std::string> try_to_clear_leftovers(io::FileSystem& files, const std::string& folder) {
