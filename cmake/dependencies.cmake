@@ -7,6 +7,10 @@ macro(shardkit_fetch name repository tag)
   FetchContent_Declare(${name}
     GIT_REPOSITORY https://github.com/${repository}.git GIT_TAG ${tag} GIT_SHALLOW ON ${ARGN})
   FetchContent_MakeAvailable(${name})
+  # Or its own files would be installed with ours, into a wheel too.
+  if(EXISTS ${${name}_SOURCE_DIR}/CMakeLists.txt)
+    set_property(DIRECTORY ${${name}_SOURCE_DIR} PROPERTY EXCLUDE_FROM_ALL ON)
+  endif()
 endmacro()
 
 # Lets the variables set below override the fetched projects' options.
