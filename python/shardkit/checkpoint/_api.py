@@ -12,7 +12,7 @@ from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystem
 from torch.distributed.checkpoint.hf_storage import HuggingFaceStorageReader
 
 from shardkit import _C
-from shardkit.checkpoint import _session
+from shardkit.checkpoint import _steps
 from shardkit.checkpoint._reader import StorageReader
 
 PathLike = str | os.PathLike[str]
@@ -65,15 +65,15 @@ def save(
         storage_writer: PyTorch's `FileSystemWriter`, as another way to give the path.
         allow_pickle: Pickle any other object, where it would be refused. `load` must allow it too.
     """
-    mesh = _session.mesh_for(process_group, no_dist)
-    with _session.turn(mesh):
-        with _session.together(mesh, "save"):
+    mesh = _steps.mesh_for(process_group, no_dist)
+    with _steps.turn(mesh):
+        with _steps.together(mesh, "save"):
             _refuse(
                 planner=_is_custom(planner, DefaultSavePlanner), use_collectives=not use_collectives
             )
             path = _path_of(checkpoint_id, storage_writer, (FileSystemWriter,))
-        state = _session.describe(state_dict, mesh, "save", allow_pickle)
-        _session.warn_of("save", _C.save(state, path, mesh), stacklevel=3)
+        state = _steps.describe(state_dict, mesh, "save", allow_pickle)
+        _steps.warn_of("save", _C.save(state, path, mesh), stacklevel=3)
 
 
 class _PendingSave(Future[None]):
@@ -119,10 +119,10 @@ def async_save(
     It first waits for the group's previous save. If nobody asks the future for its result, a
     failure is raised by the next save or load, or at exit makes the process's status 1.
     """
-    mesh = _session.mesh_for(process_group, no_dist)
+    mesh = _steps.mesh_for(process_group, no_dist)
     in_a_thread = getattr(async_checkpointer_type, "name", "THREAD") == "THREAD"
-    with _session.turn(mesh):
-        with _session.together(mesh, "async_save"):
+    with _steps.turn(mesh):
+        with _steps.together(mesh, "async_save"):
             _refuse(
                 planner=_is_custom(planner, DefaultSavePlanner),
                 use_collectives=not use_collectives,
@@ -130,7 +130,7 @@ def async_save(
                 async_stager=async_stager is not None,
             )
             path = _path_of(checkpoint_id, storage_writer, (FileSystemWriter,))
-        state = _session.describe(state_dict, mesh, "async_save", allow_pickle)
+        state = _steps.describe(state_dict, mesh, "async_save", allow_pickle)
         return _PendingSave(_C.start_save(state, path, mesh))
 
 
@@ -153,13 +153,13 @@ def load(
     Args:
         allow_pickle: Unpickle what `save` was allowed to pickle. That can run any code.
     """
-    mesh = _session.mesh_for(process_group, no_dist)
-    with _session.turn(mesh):
-        with _session.together(mesh, "load"):
+    mesh = _steps.mesh_for(process_group, no_dist)
+    with _steps.turn(mesh):
+        with _steps.together(mesh, "load"):
             _refuse(planner=_is_custom(planner, DefaultLoadPlanner))
             readers = (FileSystemReader, HuggingFaceStorageReader, StorageReader)
             path = _path_of(checkpoint_id, storage_reader, readers)
-        _session.fill(state_dict, _C.open_source(path, mesh), mesh, allow_pickle)
+        _steps.fill(state_dict, _C.open_source(path, mesh), mesh, allow_pickle)
 
 
 def read(

@@ -10,7 +10,7 @@ from typing import Any, SupportsFloat
 import torch.distributed as dist
 
 from shardkit import _C
-from shardkit.checkpoint import _session
+from shardkit.checkpoint import _steps
 
 
 class Manager:
@@ -42,9 +42,9 @@ class Manager:
         no_dist: bool = False,
         allow_pickle: bool = False,
     ) -> None:
-        self._mesh = _session.mesh_for(process_group, no_dist)
+        self._mesh = _steps.mesh_for(process_group, no_dist)
         self._allow_pickle = allow_pickle
-        self._turn = _session.turn(self._mesh)
+        self._turn = _steps.turn(self._mesh)
         with self._turn:
             self._native = _C.Manager(
                 os.fsencode(root),
@@ -59,7 +59,7 @@ class Manager:
         self._pass_on_warnings()
 
     def _pass_on_warnings(self) -> None:
-        _session.warn_of("Manager", self._native.take_warnings())
+        _steps.warn_of("Manager", self._native.take_warnings())
 
     def resume(self, state: Any) -> int | None:
         """Loads the newest step whose every byte verifies, and warns of each newer one.
@@ -73,7 +73,7 @@ class Manager:
             if newest is None:
                 return None
             step, source = newest
-            _session.fill(state, source, self._mesh, self._allow_pickle)
+            _steps.fill(state, source, self._mesh, self._allow_pickle)
             return step
 
     def save(
@@ -81,10 +81,10 @@ class Manager:
     ) -> None:
         """Saves a step, and then deletes the earlier ones that are no longer kept."""
         with self._turn:
-            with _session.together(self._mesh, "save"):
+            with _steps.together(self._mesh, "save"):
                 step = operator.index(step)
                 numbers = {name: float(value) for name, value in (metrics or {}).items()}
-            described = _session.describe(state, self._mesh, "save", self._allow_pickle)
+            described = _steps.describe(state, self._mesh, "save", self._allow_pickle)
             self._native.save(described, step, numbers)
             self._pass_on_warnings()
 

@@ -12,7 +12,7 @@ from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPla
 from torch.futures import Future
 
 from shardkit import _C
-from shardkit.checkpoint import _session
+from shardkit.checkpoint import _steps
 from shardkit.checkpoint._restore import Restoration
 from shardkit.checkpoint._values import COUNTER, PER_RANK, TENSOR, Mark
 
@@ -69,8 +69,8 @@ class StorageReader(storage.StorageReader):
                 self._list(node.inner[rank], keys)
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> dcp_metadata.Metadata:
-        mesh = _session.mesh_for(None, no_dist=True)
-        with _session.turn(mesh):
+        mesh = _steps.mesh_for(None, no_dist=True)
+        with _steps.turn(mesh):
             self._source = _C.open_source(os.fsencode(self.path), mesh)
         self._entries = {}
         self._list(self._source.tree(Mark), ())
