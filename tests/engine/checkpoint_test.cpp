@@ -1,129 +1,9 @@
-#include "shardkit/checkpoint/checkpoint.h"
-
-#include <gmock/gmock.h>
-#include <gtest/gtest.h>
-#include <torch/torch.h>
-#include <unistd.h>
-
-#include <csignal>
-#include <filesystem>
-#include <fstream>
-
+#include "checkpoint_fixture.h"
 #include "shardkit/checkpoint/arena.h"
-#include "shardkit/checkpoint/manager.h"
 #include "shardkit/checkpoint/saver.h"
-#include "shardkit/comm/mesh_state.h"
-#include "shardkit/comm/placement.h"
-#include "shardkit/shardkit.h"
 
 namespace shardkit::checkpoint {
 namespace {
-
-namespace fs = std::filesystem;
-using ::testing::AllOf;
-using ::testing::ElementsAre;
-using ::testing::HasSubstr;
-using ::testing::ThrowsMessage;
-
-template <typename... Parts>
-auto throws_with(const Parts&... parts) {
-  return ThrowsMessage<Error>(AllOf(HasSubstr(""), HasSubstr(parts)...));
-}
-
-/// Parameters that are rows of known wholes, so that every rank knows what it should hold. With no
-/// mesh it is the plain model.
-struct Rows : torch::nn::Module, Stateful {
-  Rows(const Mesh* mesh, double seed, int64_t width = 3) {
-    const auto add = [&](torch::nn::Module& owner, const std::string& name,
-                         const layout::Shape& shape) {
-      const at::Tensor whole = (at::arange(layout::numel(shape)) * seed).sin().view(shape);
-      if (mesh == nullptr) return owner.register_parameter(name, whole);
-      const layout::Box box =
-          layout::chunk(layout::Box::whole(shape), 0, mesh->size(), mesh->rank());
-      at::Tensor shard =
-          owner.register_parameter(name, whole.narrow(0, box.offsets[0], box.sizes[0]).clone());
-      comm::set_placement(shard, {shape, box, true, mesh->state()});
-      return shard;
-    };
-    const auto inner = register_module("outer", std::make_shared<Module>())
-                           ->register_module("inner", std::make_shared<Module>());
-    weight = add(*inner, "weight", {7, width});
-    tiny = add(*inner, "tiny", {1, 2});
-    unused = add(*this, "unused", {5});
-    count = register_buffer("count", at::full({2}, seed + (mesh ? mesh->rank() : 0)));
-  }
-
-  State state() override { return {{"history", history}}; }
-
-  void train_with(torch::optim::Optimizer& optimizer, int steps) {
-    for (int step = 0; step < steps; ++step) {
-      optimizer.zero_grad();
-      (weight.pow(3).sum() + tiny.cos().sum()).backward();
-      optimizer.step();
-    }
-  }
-
-  at::Tensor weight, tiny, unused, count;
-  std::vector<double> history;
-};
-
-void expect_same_weights(const Rows& a, const Rows& b) {
-  for (const auto& item : a.named_parameters()) {
-    EXPECT_TRUE(item.value().equal(b.named_parameters()[item.key()])) << item.key();
-  }
-}
-
-using MakeOptimizer = std::function<std::unique_ptr<torch::optim::Optimizer>(Rows&, double lr)>;
-
-template <typename Optimizer, typename Options>
-MakeOptimizer maker(const Options& options) {
-  return [options](Rows& model, double lr) {
-    return std::make_unique<Optimizer>(model.parameters(), Options(options).lr(lr));
-  };
-}
-
-std::vector<MakeOptimizer> every_optimizer() {
-  using namespace torch::optim;
-  return {maker<AdamW>(AdamWOptions().amsgrad(true)),
-          maker<Adam>(AdamOptions()),
-          maker<SGD>(SGDOptions(1)),
-          maker<SGD>(SGDOptions(1).momentum(0.9)),
-          maker<RMSprop>(RMSpropOptions().centered(true).momentum(0.5)),
-          maker<Adagrad>(AdagradOptions())};
-}
-
-class Checkpoint : public ::testing::Test {
- protected:
-  void SetUp() override {
-    std::string pattern = fs::temp_directory_path() / "shardkit-XXXXXX";
-    root =
-        mesh.state()->channel->broadcast("set-up", mesh.rank() == 0 ? mkdtemp(pattern.data()) : "");
-    path = root + "/checkpoint";
-  }
-  void TearDown() override {
-    on_rank_0([&] { fs::remove_all(root); });
-  }
-  void on_rank_0(const std::function<void()>& work) const {
-    mesh.barrier();
-    if (mesh.rank() == 0) work();
-    mesh.barrier();
-  }
-  static void flip_a_bit(const std::string& folder) {
-    for (const auto& file : fs::directory_iterator(folder)) {
-      if (file.path().extension() != ".safetensors") continue;
-      std::fstream(file.path())
-          .seekp(-1, std::ios::end)
-          .write("\x55", 1)
-          .seekp(-2, std::ios::end)
-          .write("\x55", 1);
-    }
-  }
-
-  Mesh mesh = comm::default_mesh();
-  std::string root, path;
-  std::vector<std::string> warnings;
-  Options options{mesh, [this](const std::string& warning) { warnings.push_back(warning); }};
-};
 
 TEST_F(Checkpoint, AResumedRunEqualsTheUnbrokenOne) {
   for (const MakeOptimizer& make : every_optimizer()) {
@@ -309,91 +189,6 @@ TEST_F(Checkpoint, OneRanksFailureReachesAll) {
               throws_with(concat("rank ", mesh.size() - 1), "meta"));
 }
 
-TEST_F(Checkpoint, StateDictsRoundTripInEveryForm) {
-  for (const MakeOptimizer& make : every_optimizer()) {
-    for (const int form : {0, 1, 2, 3, 6, 7}) {
-      const state::StateDictOptions as{.full_state_dict = (form & 2) != 0,
-                                       .cpu_offload = (form & 4) != 0,
-                                       .broadcast_from_rank0 = (form & 4) != 0,
-                                       .flatten_optimizer_state_dict = (form & 1) != 0};
-      Rows model(&mesh, 0.3), copy(&mesh, 0.9);
-      const auto optimizer = make(model, 0.01), fresh = make(copy, 0.5);
-      model.train_with(*optimizer, 2);
-      model.history = {4.0};
-      state::set_state_dict(copy, *fresh, state::get_state_dict(model, *optimizer, as), as);
-      EXPECT_EQ(fresh->state().size(), optimizer->state().size());
-      EXPECT_EQ(copy.history, model.history);
-      model.train_with(*optimizer, 2);
-      copy.train_with(*fresh, 2);
-      expect_same_weights(model, copy);
-    }
-  }
-}
-
-TEST_F(Checkpoint, AFreshOptimizersDictIsFilledWithoutAStep) {
-  for (const bool flat : {false, true}) {
-    Rows model(&mesh, 0.3), copy(&mesh, 0.9);
-    torch::optim::AdamW optimizer(model.parameters()), fresh(copy.parameters());
-    model.train_with(optimizer, 2);
-    const state::StateDicts saved =
-        state::get_state_dict(model, optimizer, {.flatten_optimizer_state_dict = flat});
-    EXPECT_THAT(saved.model.keys(), ElementsAre("unused", "count", "_extra_state",
-                                                "outer.inner.weight", "outer.inner.tiny"));
-    save({{"model", saved.model}, {"optimizer", saved.optimizer}}, path, options);
-
-    state::StateDicts dicts =
-        state::get_state_dict(copy, fresh, {.flatten_optimizer_state_dict = flat});
-    EXPECT_TRUE(fresh.state().empty());
-    load({{"model", dicts.model}, {"optimizer", dicts.optimizer}}, path, options);
-    state::set_state_dict(copy, fresh, dicts);
-    model.train_with(optimizer, 2);
-    copy.train_with(fresh, 2);
-    expect_same_weights(model, copy);
-  }
-}
-
-TEST_F(Checkpoint, AFullStateDictOnRank0IsLoadedThereAlone) {
-  state::StateDictOptions as{.full_state_dict = true, .cpu_offload = true};
-  Rows model(&mesh, 0.3), copy(&mesh, 0.9);
-  torch::optim::AdamW optimizer(model.parameters()), fresh(copy.parameters());
-  model.train_with(optimizer, 2);
-  save({{"model", model}, {"optimizer", optimizer}}, path);
-  state::StateDicts dicts = state::get_state_dict(copy, fresh, as);
-  load({{"model", dicts.model}, {"optimizer", dicts.optimizer}}, path, options);
-  if (mesh.rank() > 0) {
-    EXPECT_TRUE(dicts.model.tensors.empty() && dicts.optimizer.tensors.empty());
-    EXPECT_THAT([&] { state::set_state_dict(copy, fresh, dicts, {.strict = false}); },
-                throws_with("broadcast_from_rank0"));
-  }
-  as.broadcast_from_rank0 = true;
-  state::set_state_dict(copy, fresh, dicts, as);
-  model.train_with(optimizer, 2);
-  copy.train_with(fresh, 2);
-  expect_same_weights(model, copy);
-}
-
-TEST_F(Checkpoint, SettersAreStrictUnlessToldOtherwise) {
-  Rows model(&mesh, 0.3);
-  model.tiny.requires_grad_(false);
-  StateDict dict = state::get_model_state_dict(model, {.ignore_frozen_params = true});
-  dict.tree.as_dict().set("stray", 1);
-  EXPECT_THAT([&] { state::set_model_state_dict(model, dict); },
-              throws_with("outer.inner.tiny", "stray"));
-  const state::IncompatibleKeys keys = state::set_model_state_dict(model, dict, {.strict = false});
-  EXPECT_THAT(keys.missing_keys, ElementsAre("outer.inner.tiny"));
-  EXPECT_THAT(keys.unexpected_keys, ElementsAre("stray"));
-}
-
-TEST_F(Checkpoint, ALoadFollowsEditsToAStateDict) {
-  save(Rows(&mesh, 0.3), path, options);
-  Rows model(&mesh, 0.7);
-  StateDict dict = state::get_model_state_dict(model);
-  dict.tree.as_dict().erase("unused");
-  load(dict, path, options);
-  EXPECT_TRUE(model.weight.equal(Rows(&mesh, 0.3).weight));
-  EXPECT_TRUE(model.unused.equal(Rows(&mesh, 0.7).unused));
-}
-
 TEST_F(Checkpoint, AStateRefersToConstantsToo) {
   int64_t step = 1;
   const State state{{"deep", {{"step", std::as_const(step)}, {"x", at::ones({2})}}}};
@@ -402,45 +197,6 @@ TEST_F(Checkpoint, AStateRefersToConstantsToo) {
   const StateDict saved = read(path, {}, options);
   EXPECT_EQ(saved.tree.as_dict().at("deep").as_dict().at("step").as_int(), 2);
   EXPECT_TRUE(saved.tensor("deep.x").equal(at::ones({2})));
-}
-
-TEST_F(Checkpoint, AnOptimizersStateMayBeKeyedByPosition) {
-  Rows model(&mesh, 0.3);
-  torch::optim::Adam optimizer(std::vector{model.tiny, model.weight});
-  model.train_with(optimizer, 2);
-  StateDict dict = state::get_optimizer_state_dict(model, optimizer);
-  format::Dict& root = dict.tree.as_dict();
-  format::Dict by_position;
-  for (const auto& [name, fields] : root.at("state").as_dict())
-    by_position.set(std::ssize(by_position), fields);
-  root.set("state", by_position);
-  root.find("param_groups")->items()[0].as_dict().set("params", format::Value::list({0, 1}));
-  save({{"optimizer", dict}}, path, options);
-
-  Rows resumed(&mesh, 0.7);
-  state::set_model_state_dict(resumed, state::get_model_state_dict(model));
-  torch::optim::Adam fresh(std::vector{resumed.tiny, resumed.weight});
-  StateDict wanted = state::get_optimizer_state_dict(resumed, fresh);
-  load({{"optimizer", wanted}}, path, options);
-  state::set_optimizer_state_dict(resumed, fresh, wanted);
-  model.train_with(optimizer, 2);
-  resumed.train_with(fresh, 2);
-  expect_same_weights(model, resumed);
-}
-
-TEST_F(Checkpoint, WhatWouldBeLostIsRefused) {
-  struct Extended : torch::optim::AdamParamState {};
-  Rows model(&mesh, 0.3);
-  torch::optim::Adam optimizer(model.parameters());
-  optimizer.state()[model.weight.unsafeGetTensorImpl()] = std::make_unique<Extended>();
-  EXPECT_THAT([&] { state::get_optimizer_state_dict(model, optimizer); },
-              throws_with("Extended", "Stateful"));
-
-  torch::nn::Module empty;
-  empty.register_parameter("unused", at::empty({5}, at::kMeta));
-  const StateDict whole = state::get_model_state_dict(Rows(nullptr, 0.3));
-  EXPECT_THAT([&] { state::set_model_state_dict(empty, whole, {.strict = false}); },
-              throws_with("unused", "meta"));
 }
 
 TEST_F(Checkpoint, AConversionWaitsForTheBackgroundSave) {
@@ -522,6 +278,11 @@ TEST_F(Checkpoint, TheManagerKeepsAndResumesTheRightSteps) {
     });
     EXPECT_THAT([&] { manager.resume(state); }, throws_with("no step", "intact"));
   }
+}
+
+// Run by tests/python/test_cpp_launch.py, since it decides the exit status.
+TEST(Launched, DISABLED_AFailedSaveThatNobodyWaitsFor) {
+  async_save({{"x", 1}}, "/dev/null/below", {.mesh = Mesh::from_environment()});
 }
 
 }  // namespace

@@ -77,3 +77,12 @@ def test_the_others_name_a_lost_rank(transport, victim, how):
         for process in processes[:victim] + processes[victim + 1 :]:
             output = process.communicate(timeout=60)[0]
             assert process.returncode == 0, output
+
+
+def test_a_failed_background_save_that_nobody_waits_for_fails_the_process():
+    test = "Launched.DISABLED_AFailedSaveThatNobodyWaitsFor"
+    with launched(test, [torchrun_variables(0, 1)]) as (process,):
+        output = process.communicate(timeout=60)[0]
+    assert "[  PASSED  ] 1 test" in output
+    assert 'the background save to "/dev/null/below" failed' in output
+    assert process.returncode == 1
