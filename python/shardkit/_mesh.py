@@ -1,6 +1,8 @@
 """The engine's meshes, which have communicators of their own beside torch's process groups."""
 
+import atexit
 import os
+import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -33,6 +35,15 @@ def _nccl(store: Store, rank: int, size: int, timeout: timedelta) -> object:
 
 #: By device type: how to make a communicator whose own collectives are used.
 BACKENDS: dict[str, Callable[[Store, int, int, timedelta], object]] = {"cuda": _nccl}
+
+
+@atexit.register
+def _let_gloo_finish() -> None:
+    """A worker of torch's Gloo group needs the GIL to drop the tensors of its last collective, and
+    aborts the process if Python is finalising by then. A DeviceMesh keeps those workers alive past
+    `destroy_process_group`, and nothing can join them, so they are given a moment."""
+    if _connections:
+        time.sleep(0.1)
 
 
 def _store_host(store: Store) -> str:

@@ -73,7 +73,7 @@ def test_a_wrong_world_size(sizes, timeout, message):
 def test_the_others_name_a_lost_rank(transport, victim, how):
     by_rank = [torchrun_variables(rank, 3) for rank in range(3)]
     settings = {"SHARDKIT_TRANSPORT": transport, "SHARDKIT_TIMEOUT": 4, "SIGNAL": int(how)}
-    with launched("Launched.*", by_rank, VICTIM=victim, **settings) as processes:
+    with launched("Launched.DISABLED_LosingARank", by_rank, VICTIM=victim, **settings) as processes:
         for process in processes[:victim] + processes[victim + 1 :]:
             output = process.communicate(timeout=60)[0]
             assert process.returncode == 0, output
