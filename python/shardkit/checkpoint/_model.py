@@ -93,12 +93,15 @@ def _plain_keys(module: nn.Module, keys: Any) -> dict[str, str]:
     return renamed
 
 
+def _takes_keep_vars(module: nn.Module) -> bool:
+    parameters = inspect.signature(module.state_dict).parameters.values()
+    return any(p.name == "keep_vars" or p.kind is p.VAR_KEYWORD for p in parameters)
+
+
 def _collect(module: nn.Module, out: dict[str, Any], prefix: str, keep_vars: bool) -> None:
     module = unwrap(module)
     if _overrides(module, "state_dict"):
-        lends = "keep_vars" in (takes := inspect.signature(module.state_dict).parameters) or any(
-            parameter.kind is parameter.VAR_KEYWORD for parameter in takes.values()
-        )
+        lends = _takes_keep_vars(module)
         own = module.state_dict(keep_vars=keep_vars) if lends else module.state_dict()
         out.update({prefix + plain: own[key] for key, plain in _plain_keys(module, own).items()})
         return

@@ -46,11 +46,11 @@ std::string merge_envelopes(const Envelope& lower, const Envelope& higher,
   }
 }
 
+}  // namespace
+
 std::string first_present(std::string_view lower, std::string_view higher) {
   return std::string(lower.empty() ? higher : lower);
 }
-
-}  // namespace
 
 std::string Channel::combine(std::string_view operation, std::string_view mine,
                              const Merge& merge) {

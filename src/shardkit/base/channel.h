@@ -68,4 +68,7 @@ class SoloChannel final : public Channel {
   std::string fold(std::string mine, const Merge& /*merge*/) override { return mine; }
 };
 
+/// A merge that keeps the message of the lowest rank that has one.
+std::string first_present(std::string_view lower, std::string_view higher);
+
 }  // namespace shardkit

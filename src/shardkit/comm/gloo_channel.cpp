@@ -3,7 +3,6 @@
 #include <ATen/ATen.h>
 
 #include <algorithm>
-#include <cstring>
 
 #include "shardkit/base/wire.h"
 #include "shardkit/comm/gloo_backend.h"

@@ -55,8 +55,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   /// `unwind` for a destructor: the other ranks are served at the next call.
   void give_up(const std::shared_ptr<Call>& call) noexcept;
 
-  /// Serves the ranks that got further in a pass that failed here. The next call of a unit does so
-  /// too.
+  /// Gives up the pass that an exception has left open, and closes it. No unit may be running.
   void recover();
 
   // For compiled graphs. Wholes and gradients are in the order of the unit's groups.
@@ -104,6 +103,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void close_backward();
   /// Puts the modules back in order after an exception. It does not communicate.
   void abandon_backward();
+  /// Serves the ranks that got further in a pass that failed here.
   void close_failed_pass();
 
   // engine_compiled.cpp

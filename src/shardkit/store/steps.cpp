@@ -58,9 +58,7 @@ std::string agree_on_damage(const std::string& folder, Channel& channel,
            "to resume from an earlier step, move it away");
     }
   });
-  return channel.combine("resume", damage, [](std::string_view lower, std::string_view higher) {
-    return std::string(lower.empty() ? higher : lower);
-  });
+  return channel.combine("resume", damage, first_present);
 }
 
 struct Verdict {
