@@ -132,6 +132,26 @@ def test_the_step_after_an_exception_is_clean():
     twins.train(4, run)
 
 
+@pytest.mark.parametrize("exception", [ExpectedError, KeyboardInterrupt])
+@pytest.mark.parametrize("then", ["a step", "the same call", "a state dict", "a reset"])
+@on_ranks(2)
+def test_an_exception_in_a_module_called_directly(exception, then):
+    def interrupt(*_):
+        raise exception
+
+    twins = Twins()
+    model, x = twins.sharded, batch(0, 0)
+    with model.head.register_forward_pre_hook(interrupt), pytest.raises(exception):
+        model.head(x)
+    if then == "the same call":
+        torch.testing.assert_close(model.head(x), twins.plain.head(x))
+    elif then == "a state dict":
+        assert all(isinstance(value, DTensor) for value in model.state_dict().values())
+    elif then == "a reset":
+        model.reset_iter_state()
+    twins.train(2)
+
+
 @pytest.mark.parametrize("where", ["before forward", "in forward", "in the loss", "in backward"])
 @on_ranks(3)
 def test_all_ranks_carry_on_after_an_exception_on_one(where):

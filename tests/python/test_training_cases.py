@@ -287,6 +287,24 @@ def test_modules_and_methods_called_directly():
         twins.train(2)
 
 
+@on_ranks(2)
+def test_a_module_called_directly_may_call_itself():
+    class Recursive(Block):
+        def forward(self, x, depth=2):
+            return super().forward(self(x, depth - 1) if depth else x)
+
+    twins = Twins(lambda: Net(block=Recursive), shard=fully_shard)
+    twins.loss = lambda model, rank, step: loss_of(model.blocks[0](batch(rank, step)))
+    twins.train(2)
+
+
+@on_ranks(2)
+def test_a_module_called_directly_has_its_keywords_cast():
+    twins = Twins(mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+    expected = twins.plain.head.bfloat16()(batch(0, 0).bfloat16())
+    assert torch.equal(twins.sharded.head(input=batch(0, 0)), expected)
+
+
 @on_ranks(3)
 def test_the_optimizer_steps_inside_backward():
     twins = Twins()

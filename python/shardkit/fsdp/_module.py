@@ -14,6 +14,7 @@ from .. import _C
 from .._torch_private import CHECKPOINT_WRAPPED, traced_only_inline
 from ._build import build_unit
 from ._face import face_of
+from ._guard import unwind_interrupted
 from ._state import STATE, UnitState, state_of, states_in
 
 _Base = nn.Module if TYPE_CHECKING else object
@@ -47,11 +48,12 @@ class FSDPModule(_Base):  # type: ignore[misc, valid-type]
 
     def unshard(self, async_op: bool = False) -> UnshardHandle | None:
         """Gathers this unit's own parameters until ``reshard`` or its next call."""
+        unwind_interrupted()
         self._shardkit_state.unit.unshard()
         return UnshardHandle() if async_op else None
 
     def reshard(self) -> None:
-        self._shardkit_state.unit.reshard()
+        self._shardkit_state.reshard()
 
     def set_requires_gradient_sync(
         self, requires_gradient_sync: bool, *, recurse: bool = True
@@ -108,6 +110,7 @@ class FSDPModule(_Base):  # type: ignore[misc, valid-type]
         """For the handler of an exception that may have come on only some ranks. The others then
         raise too, and it returns once all have called it. Call it before any collective of yours.
         """
+        unwind_interrupted()
         self._shardkit_state.unit.reset_iter_state()
 
     # What these ask for holds without them.
@@ -164,6 +167,13 @@ class FSDPModule(_Base):  # type: ignore[misc, valid-type]
         # Around the module's hooks, so that they see whole parameters too.
         return self._shardkit_state.run(self, super()._call_impl, args, kwargs)
 
+    @traced_only_inline
+    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
+        # Every listing of parameters passes here, also one that begins above the unit.
+        if not torch.compiler.is_dynamo_compiling():
+            unwind_interrupted()
+        return super().named_modules(*args, **kwargs)
+
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         self.reshard()
         buffers = self._shardkit_state.unset_buffers
@@ -190,7 +200,7 @@ class FSDPModule(_Base):  # type: ignore[misc, valid-type]
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
         """An independent sharded model. Every rank must make the copy."""
         for state in states_in(self):
-            state.unit.reshard()
+            state.reshard()
         for param in self.parameters():
             if id(param) not in memo and (face := face_of(param)) is not None:
                 memo[id(face)] = twin = face.clone()

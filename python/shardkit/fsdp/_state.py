@@ -13,6 +13,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from .. import _C, _mesh, _torch_private
 from .._torch_private import hide_from_compiler, traced_only_inline
 from ._face import Face
+from ._guard import unwind_interrupted
 from ._layout import Layout
 from ._outputs import find_tensors
 from ._traced import run_traced
@@ -90,11 +91,16 @@ class UnitState:
             self.unit.borrow_from(lender.unit)
             self.lenders.append(lender)
 
+    def reshard(self) -> None:
+        unwind_interrupted()
+        self.unit.reshard()
+
     @traced_only_inline
     def run(self, module: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Calls a function of one of the unit's modules with the unit gathered."""
         if torch.compiler.is_dynamo_compiling():
             return run_traced(self, function, args, kwargs)
+        unwind_interrupted()
         call = self.unit.enter()
         self.running.append(id(module))
         try:
@@ -150,31 +156,3 @@ class UnitState:
             return True
         self._called.clear()
         return False
-
-
-class Guard:
-    """A forward pre-hook that lets a module inside a unit be called on its own."""
-
-    def __init__(self, state: UnitState | None) -> None:
-        self._state = None if state is None else weakref.ref(state)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Guard, (None,)  # A copy of the module is no part of this unit.
-
-    @traced_only_inline
-    def __call__(self, module: nn.Module, args: Any) -> Any:
-        state = None if self._state is None else self._state()
-        return None if state is None or state.traced else self._enter(state, module, args)
-
-    @hide_from_compiler
-    def _enter(self, state: UnitState, module: nn.Module, args: Any) -> Any:
-        call = state.unit.enter()
-
-        @hide_from_compiler
-        def leave(module: nn.Module, args: Any, output: Any) -> None:
-            handle.remove()
-            # The unit's output dtype is not this module's, so nothing is cast.
-            state.unit.leave(call, *find_tensors(output), False)
-
-        handle = module.register_forward_hook(leave, always_call=True)
-        return state.prepare(args, {})[0]

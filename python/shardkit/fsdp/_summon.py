@@ -27,7 +27,7 @@ def summon(
 ) -> Iterator[None]:
     faces = [face for state in states for face in state.faces if face.summoned is None]
     for state in states:
-        state.unit.reshard()
+        state.reshard()
 
     def gather(tensor: torch.Tensor) -> torch.Tensor:
         whole = full_tensor(tensor, copy=True)

@@ -14,8 +14,7 @@ struct FaceNames {
   py::handle parameters = intern("_parameters");
   py::handle pre_hooks = intern("_forward_pre_hooks");
   py::handle like_leaf = intern("like_leaf");
-  /// Hooks are keyed by counting numbers, so this one is ours.
-  py::handle guard_key = py::int_(-1).release();
+  py::handle guard_key = py::int_(kGuardKey).release();
 };
 
 const FaceNames& face_names() {
