@@ -246,7 +246,7 @@ TEST(Clipping, GivesTheSingleProcessNorm) {
 TEST(Clipping, ANanOnOneRankReachesAll) {
   Twins<> twins;
   twins.backward(0);
-  if (world().rank() == world().size() - 1) {
+  if (world().rank() == 1 % world().size()) {
     twins.sharded->named_parameters()["block0.up.weight"].grad().fill_(NAN);
   }
   EXPECT_THAT(
@@ -260,7 +260,9 @@ TEST(Meshes, SumMeanAndMaxOfValuesLargerThanOneMessage) {
   EXPECT_TRUE(world().sum(mine).equal(torch::arange(50'000, at::kDouble) * (n * (n + 1) / 2.0)));
   EXPECT_TRUE(world().max(mine).equal(torch::arange(50'000, at::kDouble) * n));
   EXPECT_EQ(world().mean(torch::tensor(1.0 * world().rank())).item<double>(), (n - 1) / 2.0);
-  EXPECT_EQ(world().transport(), std::getenv("SHARDKIT_TRANSPORT"));
+  const std::string wish = std::getenv("SHARDKIT_TRANSPORT");
+  EXPECT_EQ(world().transport(),
+            wish == "auto" ? "shm+c10d" : wish);  // Only tests/hosts says auto.
 }
 
 }  // namespace

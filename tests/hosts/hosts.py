@@ -84,11 +84,15 @@ class Host:
             process.wait()
 
 
-@contextlib.contextmanager
-def two_hosts(logs):
+def skip_without_namespaces():
     allowed = subprocess.run(["unshare", "--net", "true"], capture_output=True, check=False)
     if allowed.returncode != 0 or not shutil.which("ip"):
         pytest.skip("making network namespaces takes root and iproute2")
+
+
+@contextlib.contextmanager
+def two_hosts(logs):
+    skip_without_namespaces()
     with contextlib.ExitStack() as stack:
         hosts = [stack.enter_context(contextlib.closing(Host(n, logs))) for n in range(2)]
         hosts[0].ip(f"link add name cable type veth peer name cable netns {hosts[1].pid}")

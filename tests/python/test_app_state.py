@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import torch.distributed.checkpoint.state_dict as torch_dicts
-from ranks import on_default
+from ranks import on_default, on_ranks
 from saved_states import (
     Holder,
     Net,
@@ -225,7 +225,7 @@ def test_an_optimizer_that_extends_its_state_dict(tmp_path):
 
 
 @pytest.mark.parametrize("how", ["plain", "fsdp2", "shardkit"])
-@on_default(3)
+@on_ranks(3)
 def test_a_run_resumes_from_the_meta_device(how, tmp_path):
     run = trained(how)
     checkpoint.save(named(run), checkpoint_id=tmp_path)
@@ -238,7 +238,7 @@ def test_a_run_resumes_from_the_meta_device(how, tmp_path):
 
 
 @pytest.mark.parametrize("how", ["ddp", "fsdp2", "shardkit", "fsdp1"])
-@on_default(2)
+@on_ranks(2)
 def test_an_evaluation_may_come_just_before_a_save_or_a_load(how, tmp_path):
     run, resumed = trained(how), adamw(how, 1)
     with torch.no_grad():
@@ -249,7 +249,7 @@ def test_an_evaluation_may_come_just_before_a_save_or_a_load(how, tmp_path):
     assert_go_on_alike(run, resumed)
 
 
-@on_default(2)
+@on_ranks(2)
 def test_fsdp1s_recipe_with_only_the_imports_changed(tmp_path):
     def sharded(run):
         FSDP.set_state_dict_type(run[0], StateDictType.SHARDED_STATE_DICT)

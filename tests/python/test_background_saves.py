@@ -79,7 +79,7 @@ def test_saves_finish_before_exit_and_an_unheard_failure_fails_the_process(tmp_p
 
 
 @pytest.mark.parametrize("background", [False, True])
-@on_default(3)
+@on_ranks(3)
 def test_the_manager_keeps_resumes_and_stops_together(background, tmp_path):
     manager = Manager(
         tmp_path, keep_last=2, keep_best=1, metric="loss", background=background, catch_sigterm=True

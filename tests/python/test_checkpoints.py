@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from ranks import on_default, pool
+from ranks import on_default, on_ranks, pool
 from saved_states import Holder, Net, assert_same, mesh_of, train, weights, wrap
 from torch import nn
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
@@ -74,7 +74,7 @@ def test_lists_and_a_statefuls_state_come_back_whole(tmp_path):
 
 
 @pytest.mark.parametrize("saver", [save, dcp.save])
-@on_default(2)
+@on_ranks(2)
 def test_modules_optimizers_and_schedulers_are_given_as_they_are(saver, tmp_path):
     def run(seed):
         model = wrap(Net(seed), "shardkit")

@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from ranks import on_default, pool
+from ranks import on_default, on_ranks, pool
 from safetensors.torch import save_file
 from saved_states import Net, assert_same, mesh_of, train, wrap
 from torch import nn
@@ -106,7 +106,7 @@ def tiny_gpt2():
 
 
 @pytest.mark.parametrize("how", ["plain", "fsdp2", "shardkit"])
-@on_default(3)
+@on_ranks(3)
 def test_a_model_on_the_meta_device_takes_a_tied_weight_saved_under_one_name(how, tmp_path):
     published, tokens = tiny_gpt2(), torch.arange(5)[None]
     if dist.get_rank() == 0:

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import torch.distributed.checkpoint.state_dict as torch_dicts
-from ranks import on_default, pool
+from ranks import on_default, on_ranks, pool
 from saved_states import (
     Holder,
     Net,
@@ -114,7 +114,7 @@ def test_the_layout_is_pytorchs():
 
 
 @pytest.mark.parametrize("how", WRAPPINGS)
-@on_default(3)
+@on_ranks(3)
 def test_the_usual_sequence_restores_exactly_what_was_saved(how, tmp_path):
     warnings.simplefilter("error", UserWarning)
     for flat, form in itertools.product(
@@ -160,7 +160,7 @@ def test_reading_state_takes_no_step_and_a_stateless_optimizer_round_trips(tmp_p
         assert (fresh.state, fresh.param_groups[0]["lr"]) == ({}, 0.25)
 
 
-@on_default(2)
+@on_ranks(2)
 def test_a_frozen_parameters_state_comes_back_and_later_state_goes(tmp_path):
     model, optimizer = adamw("fsdp2", 0)
     save(model, optimizer, tmp_path / "before")
@@ -229,7 +229,7 @@ def test_a_models_own_load_state_dict_is_called():
         set_model_state_dict(model, {"WEIGHT": saved["weight"]})
 
 
-@on_default(2)
+@on_ranks(2)
 def test_a_state_dict_that_rank_0_alone_holds_must_be_broadcast():
     model, optimizer = adamw("shardkit", 0)
     gathered = StateDictOptions(full_state_dict=True, cpu_offload=True)
@@ -307,7 +307,7 @@ def test_a_module_with_its_own_state_dict_on_the_meta_device(tmp_path):
         checkpoint.load(Detaching(2, 3, device="meta"), checkpoint_id=tmp_path)
 
 
-@on_default(2)
+@on_ranks(2)
 def test_no_save_keeps_a_sharded_model_alive(tmp_path):
     model, optimizer = adamw("shardkit", 0)
     train(model, optimizer, [0])
@@ -337,7 +337,7 @@ def test_nothing_keeps_a_model_alive_and_files_hold_no_class_of_ours(tmp_path):
     assert [reference() for reference in gone] == [None, None]
 
 
-@on_default(2)
+@on_ranks(2)
 def test_mixing_with_stock_dcp_works_or_is_refused(tmp_path):
     model, optimizer = adamw("shardkit", 0)
     train(model, optimizer, range(2))
@@ -358,7 +358,7 @@ def test_mixing_with_stock_dcp_works_or_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("how", ["fsdp2", "shardkit"])
-@on_default(3)
+@on_ranks(3)
 def test_a_full_state_dict_passes_through_rank_0_one_tensor_at_a_time(how, tmp_path):
     def layers():
         return nn.Sequential(*(nn.Linear(60, 60, bias=False) for _ in range(24)))
@@ -382,7 +382,7 @@ def test_a_full_state_dict_passes_through_rank_0_one_tensor_at_a_time(how, tmp_p
     assert_same(empty(torch.ones(60)), model(torch.ones(60)))
 
 
-@on_default(3)
+@on_ranks(3)
 def test_fsdp1s_optimizer_state_dicts():
     full, on_rank_0 = StateDictType.FULL_STATE_DICT, FullOptimStateDictConfig(rank0_only=True)
     for kind in ([full], [full, None, on_rank_0], [StateDictType.SHARDED_STATE_DICT]):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from ranks import on_default
+from ranks import on_ranks
 from saved_states import assert_same, mesh_of
 from torch import nn
 
@@ -51,7 +51,7 @@ def test_every_tag_of_version_1():
     assert repr(found) == repr(expected)
 
 
-@on_default(2)
+@on_ranks(2)
 def test_a_run_of_version_1_resumes():
     """Two ranks saved it after three steps."""
     run, unbroken = new_run(lambda model: fully_shard(model, mesh=mesh_of())), new_run()

@@ -24,7 +24,8 @@ struct Addends {
 /// tensors it is given. All ranks must start them in one order, and wait for them in one order.
 ///
 /// The functions that the calls return wait; on an accelerator it is the current stream that waits.
-/// They keep the tensors alive, and must not outlive this object.
+/// They keep the tensors alive, and must not outlive this object. A call that runs out of memory
+/// must be made again before the next of its kind.
 class ShardCollectives {
  public:
   using Wait = std::function<void()>;

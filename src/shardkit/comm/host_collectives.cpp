@@ -73,18 +73,16 @@ class HostCollectives final : public ShardCollectives {
   WaitForSums reduce_scatter(RowSets sets, tensor::Pool& pool) override {
     // A sum in float16 could overflow where the mean does not.
     const double scale = !sets.empty() && sets[0].scalar_type() == at::kHalf ? seats_ : 1;
-    RowSets partial;
-    for (const at::Tensor& rows : sets) {
-      partial.push_back(pool.empty({hosts_, rows.size(1)}, rows.scalar_type(), at::kCPU));
+    if (unsent_.empty()) {
+      RowSets partial;
+      for (const at::Tensor& rows : sets) {
+        partial.push_back(pool.empty({hosts_, rows.size(1)}, rows.scalar_type(), at::kCPU));
+      }
+      sum_within_host(sets, partial, 1 / scale);
+      unsent_ = std::move(partial);
     }
-    sum_within_host(sets, partial, 1 / scale);
-    WaitForSums wait;
-    try {
-      wait = network_->reduce_scatter(std::move(partial), pool);
-    } catch (const c10::Error& error) {
-      // The host's other ranks have met this one already, so it must not be tried again.
-      fail("a reduction failed halfway: ", error.what_without_backtrace());
-    }
+    WaitForSums wait = network_->reduce_scatter(unsent_, pool);
+    unsent_.clear();
     return [scale, wait = std::move(wait)] {
       std::vector<Addends> sums = wait();
       for (Addends& sum : sums) sum.scale *= scale;
@@ -151,6 +149,8 @@ class HostCollectives final : public ShardCollectives {
   int seat_;
   std::shared_ptr<std::byte> trays_;
   int64_t round_ = 0;
+  /// The host's sums for a reduction that ran out of memory. Its other ranks will not meet again.
+  RowSets unsent_;
 };
 
 /// The longest runs, of one length that divides `shards`, in which all ranks have the same host.
