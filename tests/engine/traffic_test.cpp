@@ -1,6 +1,7 @@
 // Buckets, large parameters, the memory budget, and the order of work on streams.
 #include "failing_allocator.h"
 #include "late_backend.h"
+#include "shardkit/tensor/pool.h"
 #include "twins.h"
 
 namespace shardkit::testing {
@@ -108,6 +109,10 @@ TEST(Traffic, RunningOutOfMemoryOnOneRankLeavesTheNextStepClean) {
   if (world().size() == 4) {
     expect_to_outlive_every_failed_allocation(Twins<>({}, Mesh::from_environment({.replicas = 2})));
   }
+}
+
+TEST(Traffic, ThePoolRunsOutOfMemoryAsTorchDoes) {
+  EXPECT_THROW(tensor::Pool().allocate(size_t{1} << 60, at::kCPU), c10::OutOfMemoryError);
 }
 
 TEST(Traffic, SmallUnitsShareTheirCollectives) {

@@ -2,6 +2,7 @@
 
 #include <ATen/ops/empty.h>
 #include <c10/core/CPUAllocator.h>
+#include <c10/util/Exception.h>
 #include <c10/util/accumulate.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -12,7 +13,6 @@
 #include <utility>
 #include <vector>
 
-#include "shardkit/base/fail.h"
 #include "shardkit/tensor/memory.h"
 
 namespace shardkit::tensor {
@@ -80,7 +80,9 @@ at::DataPtr Pool::allocate(size_t bytes, at::Device device) {
   if (block == nullptr) {
     // Mapped directly, so that long-lived blocks do not pin the heap between activations.
     block = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (block == MAP_FAILED) fail_errno(concat("cannot allocate ", bytes, " bytes"));
+    // Not an Error, which would mean that the ranks can no longer finish their pass together.
+    TORCH_CHECK_WITH(OutOfMemoryError, block != MAP_FAILED, "shardkit cannot allocate ", bytes,
+                     " bytes of host memory");
     madvise(block, bytes, MADV_HUGEPAGE);
   }
   return {block, new Loan{shelves_, block, bytes}, Loan::give_back, device};
