@@ -79,10 +79,6 @@ def non_persistent_buffers(module: nn.Module) -> set[str]:
 MODULE_CALL = nn.Module._call_impl.__code__
 
 
-def give_keywords_to_pre_hook(module: nn.Module, key: int) -> None:
-    module._forward_pre_hooks_with_kwargs[key] = True
-
-
 def default_store() -> Store:
     return dist.distributed_c10d._get_default_store()
 

@@ -173,8 +173,6 @@ def build_unit(
         # The guards come and go with any one face, since all are shown together.
         carrier, guard = (state.faces or faces)[0], Guard(state)
         carrier.guards += [(weakref.ref(module), guard) for module in survey.guarded]
-        for module in survey.guarded:
-            _torch_private.give_keywords_to_pre_hook(module, _C.GUARD_KEY)
         _C.show_face(carrier, False)
     for root in roots:
         vars(root)[STATE] = state

@@ -92,7 +92,6 @@ void bind_fsdp(py::module_& module) {
   def_setting(unit, "reshard_after_backward", &fsdp::Group::Settings::reshard_after_backward);
   def_setting(unit, "divide_factor", &fsdp::Group::Settings::divide_factor);
 
-  module.attr("GUARD_KEY") = kGuardKey;
   module.def("show_face", &show_face);
   module.def("shard_of", [](const at::Tensor& whole, int64_t dim, const Mesh& mesh) {
     return tensor::Split(whole.sizes().vec(), dim, mesh.shards())

@@ -13,8 +13,11 @@ struct FaceNames {
   py::handle guards = intern("guards");
   py::handle parameters = intern("_parameters");
   py::handle pre_hooks = intern("_forward_pre_hooks");
+  py::handle with_keywords = intern("_forward_pre_hooks_with_kwargs");
+  py::handle pop = intern("pop");
   py::handle like_leaf = intern("like_leaf");
-  py::handle guard_key = py::int_(kGuardKey).release();
+  /// Hooks are keyed by counting numbers, so this one is ours.
+  py::handle guard_key = py::int_(-1).release();
 };
 
 const FaceNames& face_names() {
@@ -108,11 +111,15 @@ void show_face(py::handle face, bool whole) {
   // Guards are there only while the unit rests, so they cost a running model nothing.
   for_each_module(face.attr(names.guards), [&](py::handle module, py::handle guard) {
     const py::object hooks = module.attr(names.pre_hooks);
+    // Dynamo takes an entry here for a hook, and would give the module a graph of its own.
+    const py::object with_keywords = module.attr(names.with_keywords);
     if (whole) {
-      hooks.attr("pop")(names.guard_key, py::none());
+      hooks.attr(names.pop)(names.guard_key, py::none());
+      with_keywords.attr(names.pop)(names.guard_key, py::none());
       return;
     }
     hooks[names.guard_key] = guard;
+    with_keywords[names.guard_key] = true;
     if (py::len(hooks) > 1) hooks.attr("move_to_end")(names.guard_key, /*last=*/false);
   });
 }

@@ -7,9 +7,6 @@
 
 namespace shardkit::python {
 
-/// Of a guard among a module's pre-hooks. Those of others are keyed by counting numbers.
-inline constexpr int kGuardKey = -1;
-
 /// The engine's view of a `shardkit.fsdp._face.Face`. It holds that object weakly, so the cycle
 /// collector sees every strong reference to a Python object, and no reference to the leaf's
 /// TensorImpl outlasts a call, since `Module.to_empty` cannot swap a tensor that has one.
