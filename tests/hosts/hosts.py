@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pytest
 
+ROOT = Path(__file__).resolve().parents[2]
+TOOL = ROOT / ".venv/bin/shardkit"
 ADDRESSES = ("10.77.0.1", "10.77.0.2")
 
 

@@ -3,17 +3,14 @@
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 import train
-from hosts import two_hosts, wait_until
+from hosts import ROOT, TOOL, two_hosts, wait_until
 
 import shardkit.checkpoint as dcp
 
-ROOT = Path(__file__).resolve().parents[2]
-TOOL = ROOT / ".venv/bin/shardkit"
 GPT = [ROOT / "build/release/bin/train_gpt", __file__, "--sample=0"]
 SHAPE = ["--layers=2", "--heads=2", "--context=8", "--batch=5"]
 

@@ -5,17 +5,14 @@ The hosts differ only in their names, which is enough to keep them from sharing 
 
 import os
 import subprocess
-from pathlib import Path
 
-from hosts import skip_without_namespaces
-
-ROOT = Path(__file__).resolve().parents[2]
+from hosts import ROOT, TOOL, skip_without_namespaces
 
 
 def test_the_engine_on_a_host_of_four_ranks_and_one_of_two():
     skip_without_namespaces()
     on_its_host = 'hostname "host$((RANK / 4))" && exec "$0"'
-    command = [ROOT / ".venv/bin/shardkit", "run", "-n", "6", "unshare", "--uts"]
+    command = [TOOL, "run", "-n", "6", "unshare", "--uts"]
     command += ["sh", "-c", on_its_host, ROOT / "build/release/tests/engine/engine_tests"]
     settings = {"SHARDKIT_TRANSPORT": "auto", "SHARDKIT_TIMEOUT": "60", "OMP_NUM_THREADS": "1"}
     subprocess.run(command, env=os.environ | settings | {"GLOO_SOCKET_IFNAME": "lo"}, check=True)
