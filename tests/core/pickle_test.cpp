@@ -4,6 +4,7 @@
 
 #include "shardkit/format/pickle_value.h"
 #include "shardkit/format/pickle_writer.h"
+#include "shardkit/format/unreadable.h"
 #include "shardkit/format/value_tags.h"
 #include "store_fixtures.h"
 
@@ -16,7 +17,7 @@ format::Value unpickled(std::string bytes) {
   std::vector<format::TorchTensor> tensors;
   format::ExpansionBudget budget;
   format::Value value = decode_pickled_value(format::Pickle(std::move(bytes)), tensors, budget);
-  format::refuse_unknown_classes(value);
+  format::refuse_unreadable(value);
   return value;
 }
 
@@ -89,7 +90,11 @@ TEST(Pickle, MalformedProgramsAreRefused) {
       {"]q\0h\0a."s, "contains itself"},
       {"N" + std::string(100'000, '\x85') + ".", "limit of 100"},
       {"cos\nsystem\n(S'true'\ntR.", R"("os.system")"},
-      {"cos\nsystem\n)R0N.", R"("os.system")"},
+      {"cos\nsystem\n)R.", R"("os.system")"},
+      {"ccollections\nOrderedDict\n)R)R.", R"("collections.OrderedDict.<result>")"},
+      {"(cold\nStyle\no.", R"("old.Style")"},
+      {"(o.", "has not made"},
+      {"I12x\n.", "malformed integer"},
       {"]cos\nsystem\n)Ra.", R"("0" is pickled with "os.system")"},
   };
   for (const auto& [bytes, reason] : cases) {

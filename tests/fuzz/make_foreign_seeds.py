@@ -14,7 +14,7 @@ import torch.distributed.checkpoint as dcp
 
 HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parent / "tool"))
-from states import other_values, plain_values, sample  # noqa: E402
+from states import SAMPLES, other_values, plain_values, sample  # noqa: E402
 
 
 def seed(fuzzer, name, data):
@@ -26,18 +26,23 @@ def folder_seed(name, files):
     seed("foreign_folder", name, b"".join(b"@@@%s\n%s" % (n.encode(), b) for n, b in files.items()))
 
 
-def archive(state):
+def archive(state, **options):
     buffer = io.BytesIO()
-    torch.save(state, buffer)
+    torch.save(state, buffer, **options)
     return buffer.getvalue()
 
 
 base = torch.arange(12.0).view(3, 4)
 views = {"t": base.T, "p": torch.nn.Parameter(base[1:, ::2]), "u": base.to(torch.uint16), "n": 1}
 seed("torch_archive", "with_crcs", archive(views))
+older = archive(views, _use_new_zipfile_serialization=False)
+seed("torch_archive", "older", older)
+seed("torch_archive", "python2", (SAMPLES / "python2.pth").read_bytes())
+folder_seed("older", {"pytorch_model.fp16-00001-of-00001.bin": older})
 seed("pickle", "tensors", zipfile.ZipFile(io.BytesIO(archive(views))).read("archive/data.pkl"))
 for protocol in (2, 5):
     seed("pickle", f"values_{protocol}", pickle.dumps(plain_values() | other_values(), protocol))
+seed("dcp_metadata", "megatron", (SAMPLES / "megatron-0.16/.metadata").read_bytes())
 for release in ("dcp-2.1", "dcp-2.14"):
     seed("dcp_metadata", release, (sample(release) / ".metadata").read_bytes())
 

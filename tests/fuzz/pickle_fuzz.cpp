@@ -5,6 +5,7 @@
 #include "shardkit/format/pickle_value.h"
 #include "shardkit/format/pickle_writer.h"
 #include "shardkit/format/tree.h"
+#include "shardkit/format/unreadable.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   using namespace shardkit::format;
@@ -13,7 +14,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   Value value;
   try {
     value = decode_pickled_value(Pickle(std::string(data, data + size)), tensors, budget);
-    refuse_unknown_classes(value);
+    refuse_unreadable(value);
     check_tree(value, 0);
   } catch (const shardkit::Error&) {
     return 0;

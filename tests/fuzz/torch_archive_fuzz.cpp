@@ -1,8 +1,9 @@
-// The zip and the pickle of a torch.save file. Whatever is accepted lies inside the file.
+// A torch.save file of either format. Whatever is accepted lies inside the file.
+#include <algorithm>
 #include <cstdlib>
 
 #include "shardkit/base/fail.h"
-#include "shardkit/format/torch_archive.h"
+#include "shardkit/format/torch_legacy.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   using namespace shardkit::format;
@@ -15,9 +16,14 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   };
   try {
     ExpansionBudget budget;
-    const auto archive = TorchArchive::parse(read, static_cast<int64_t>(size), budget);
-    for (size_t i = 0; i < archive.tensors.size(); ++i) {
-      require_inside(archive.storages[i].offset, archive.tensors[i].storage_bytes);
+    const std::string head = read(0, std::min<size_t>(size, kLegacyTorchHeadBytes));
+    const auto parse = is_legacy_torch_save(head) ? parse_legacy_torch_save : TorchArchive::parse;
+    const TorchArchive archive = parse(read, static_cast<int64_t>(size), budget);
+    for (const auto& [name, storage] : archive.storages) {
+      require_inside(storage.offset, storage.bytes);
+    }
+    for (const TorchTensor& tensor : archive.tensors) {
+      if (!archive.storages.contains(tensor.storage)) std::abort();
     }
   } catch (const shardkit::Error&) {
     return 0;

@@ -55,6 +55,7 @@ def test_shards_that_two_ranks_load_from_us_and_save_again(tool, tmp_path):
     assert_same(read_by_tool(tool, tmp_path / "shards", tmp_path), state)
     assert_same(read_by_tool(tool, tmp_path / "alone", tmp_path), state | {"step": 5})
     assert 'different values of "step"' in tool("inspect", tmp_path / "disagree", status=2).stderr
+    assert tool.json("verify", tmp_path / "shards")["records_shapes"] is False
     min((tmp_path / "shards").glob("*.safetensors")).unlink()
     assert "cover" in tool("verify", tmp_path / "shards", status=1).stderr
 

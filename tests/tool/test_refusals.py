@@ -4,15 +4,15 @@ import argparse
 import json
 import os
 import pickle
-import resource
 import struct
+import tarfile
 import zipfile
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
-from states import assert_same, copy_of_sample, expected, read_by_tool, sample, saved
+from states import assert_same, copy_of_sample, expected, read_by_tool, saved
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:torch")
 
@@ -33,9 +33,9 @@ def damage_report(tool, path):
     return report["error"]
 
 
-def refusal(tool, path, **options):
+def refusal(tool, path):
     """Why `verify` cannot tell whether a checkpoint is sound."""
-    report = json.loads(tool("verify", path, "--json", status=2, **options).stdout)
+    report = json.loads(tool("verify", path, "--json", status=2).stdout)
     assert (report["path"], report["ok"], report["damaged"]) == (str(path), False, False)
     return report["error"]
 
@@ -80,11 +80,11 @@ def test_a_missing_or_short_data_file(tool, tmp_path, harm, reason):
     assert reason in error
 
 
-def test_what_the_system_refuses_is_not_damage(tool):
-    def limit():
-        resource.setrlimit(resource.RLIMIT_NOFILE, (4, 4))
-
-    assert "Too many open files" in refusal(tool, sample("dcp-2.1"), preexec_fn=limit)
+def test_what_the_system_refuses_is_not_damage(tool, tmp_path):
+    path = copy_of_sample("dcp-2.1", tmp_path)
+    (path / "__1_0.distcp").unlink()
+    (path / "__1_0.distcp").symlink_to("__1_0.distcp")
+    assert "Too many levels of symbolic links" in refusal(tool, path)
 
 
 def test_a_dcp_folder_without_its_index(tool, tmp_path):
@@ -144,16 +144,20 @@ def test_no_pickle_is_run(tool, tmp_path):
     dcp.save({"trap": trap}, checkpoint_id=tmp_path / "item", no_dist=True)
     (tmp_path / "text").mkdir()
     (tmp_path / "text" / ".metadata").write_bytes(pickle.dumps(trap, protocol=0))
-    tensor = torch.zeros(1)
-    tensor.trap = trap
+    (tmp_path / "index").mkdir()
+    (tmp_path / "index" / ".metadata").write_bytes(pickle.dumps(trap))
     for path in (
         saved(trap, tmp_path / "root.pt"),
         saved({"a": [{trap: 1}]}, tmp_path / "key.pt"),
-        saved(tensor, tmp_path / "attribute.pt"),
-        with_edited_metadata(tmp_path, lambda m: setattr(m, "extra", trap)),
+        saved([trap], tmp_path / "older.pt", _use_new_zipfile_serialization=False),
         tmp_path / "item",
+        tmp_path / "index",
     ):
-        assert '"posix.mkdir"' in refusal(tool, path)
+        assert '"posix.mkdir"' in tool("convert", path, tmp_path / "copy", status=2).stderr
+    tensor = torch.zeros(1)
+    tensor.trap = trap
+    tool("verify", saved(tensor, tmp_path / "attribute.pt"))
+    tool("verify", with_edited_metadata(tmp_path, lambda m: setattr(m, "extra", trap)))
     assert '"posix.mkdir"' in damage_report(tool, tmp_path / "text")
     assert "posix.mkdir" in tool("inspect", tmp_path / "key.pt").stdout
     assert not (tmp_path / "ran").exists()
@@ -195,12 +199,16 @@ def cycle():
     ],
 )
 def test_what_torch_save_can_hold_and_we_cannot(tool, tmp_path, make, reason):
-    assert reason in refusal(tool, saved({"x": make()}, tmp_path / "state.pt"))
+    path = saved({"x": make()}, tmp_path / "state.pt")
+    assert reason in tool("convert", path, tmp_path / "copy", status=2).stderr
 
 
 def test_other_containers(tool, tmp_path):
-    old = saved(torch.zeros(1), tmp_path / "old.pt", _use_new_zipfile_serialization=False)
-    assert "before PyTorch 1.6" in refusal(tool, old)
+    (tmp_path / "first.pt").write_bytes(pickle.dumps(1))
+    with tarfile.open(tmp_path / "oldest.pth", "w") as oldest:
+        oldest.add(tmp_path / "first.pt")
+    assert "tar archive" in refusal(tool, tmp_path / "oldest.pth")
+    assert "name the one torch.save file" in refusal(tool, tmp_path)
 
     with zipfile.ZipFile(tmp_path / "packed.pt", "w", zipfile.ZIP_DEFLATED) as packed:
         packed.writestr("archive/data.pkl", pickle.dumps(1))

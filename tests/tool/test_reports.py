@@ -53,7 +53,7 @@ def test_names_cannot_steer_the_terminal(tool, tmp_path):
         tool("inspect", path),
         tool("inspect", path, "--json"),
         tool("diff", path, empty, status=1),
-        tool("verify", other, status=2),
+        tool("convert", other, tmp_path / "refused", status=2),
     ):
         assert (result.stdout + result.stderr).replace("\n", "").isprintable()
     assert "é🏃\\x1b[2J\\u009b1m\\u202e\\x0a\\x7f" in tool("inspect", path).stdout

@@ -101,6 +101,8 @@ def decode_leaf(node: Mark, path: str, allow_pickle: bool) -> object:
                 "pass allow_pickle=True if you trust the checkpoint"
             )
         return pickle.loads(node.inner)
+    if node.tag in ("unknown class", "unsupported"):
+        raise _C.Error(f'"{path}" cannot be read without running a pickle: {node.inner}')
     if node.tag not in _DECODERS:
         raise _C.Error(f'"{path}" is a {node.tag!r}, which this release of shardkit does not know')
     return _DECODERS[node.tag](node.inner)

@@ -6,7 +6,7 @@
 #include "shardkit/cli/progress_bar.h"
 #include "shardkit/cli/tensor_distance.h"
 #include "shardkit/format/elements.h"
-#include "shardkit/format/pickle_value.h"
+#include "shardkit/format/unreadable.h"
 
 namespace shardkit::cli {
 namespace {
@@ -14,10 +14,13 @@ namespace {
 /// One of the two checkpoints, cut down to the selection.
 struct Side {
   Side(const std::string& path, const store::Selection& selection)
-      : source(store::open_with_unknown_classes(path)),
-        selected(store::select(source->tree(), selection)) {
+      : source(store::open(path)), selected(store::select(source->tree(), selection)) {
     // Two objects of which only the class is known would pass for equal.
-    in_file(path, [&] { format::refuse_unknown_classes(selected.tree); });
+    in_file(path, [&] { format::refuse_unreadable(selected.tree); });
+    if (!selection.include.empty()) return;
+    for (const std::string& companion : source->companions()) {
+      print_notice(concat("diff: ", quote(companion), " is compared only if it is named itself"));
+    }
   }
 
   /// Null for a plain value.

@@ -91,7 +91,7 @@ format::List values_as_json(const store::Source& source) {
 }  // namespace
 
 int inspect(const std::string& path, bool json) {
-  const std::unique_ptr<store::Source> source = store::open_with_unknown_classes(path);
+  const std::unique_ptr<store::Source> source = store::open(path);
   int64_t bytes = 0;
   for (const store::TensorInfo& tensor : source->tensors())
     bytes = checked_add(bytes, tensor.bytes());
@@ -108,6 +108,7 @@ int inspect(const std::string& path, bool json) {
                                         {"writer", writer.empty() ? format::Value() : writer},
                                         {"metrics", metrics},
                                         {"bytes", bytes}});
+    report.as_dict().set("companions", json_array(source->companions()));
     report.as_dict().set("tensors", tensors_as_json(*source));
     report.as_dict().set("values", format::Value::list(std::move(values)));
     print_json(report);
@@ -119,6 +120,7 @@ int inspect(const std::string& path, bool json) {
                     ranks > 0 ? ", saved by " + count_text(ranks, "rank") : "",
                     writer.empty() ? "" : ", written by " + writer));
   if (!metrics.empty()) print_line("metrics: " + format::to_string(metrics, 1000));
+  for (const std::string& companion : source->companions()) print_line("saved with: " + companion);
   Rows rows;
   add_rows(*source, source->tree(), "", "", rows);
   print_table(rows);

@@ -16,6 +16,14 @@ int report_failure(const std::string& path, bool json, int status, const std::st
   return status;
 }
 
+std::string_view what_was_checked(const store::Source& source) {
+  if (source.shapes_are_inferred()) {
+    return "it has no checksums to show changed values, and no shapes to show a lost last rank";
+  }
+  return source.has_checksums() ? "all checksums match"
+                                : "complete; it has no checksums to show changed values";
+}
+
 }  // namespace
 
 int verify(const std::string& path, bool json) {
@@ -42,12 +50,11 @@ int verify(const std::string& path, bool json) {
                             {"format", source->format_name()},
                             {"tensors", tensors},
                             {"bytes", bytes},
-                            {"checksums", source->has_checksums()}}));
+                            {"checksums", source->has_checksums()},
+                            {"records_shapes", !source->shapes_are_inferred()}}));
   } else {
     print_line(concat(path, ": OK: ", count_text(tensors, "tensor"), " (", size_text(bytes), "), ",
-                      source->has_checksums()
-                          ? "all checksums match"
-                          : "complete; it has no checksums to show changed values"));
+                      what_was_checked(*source)));
   }
   return 0;
 }

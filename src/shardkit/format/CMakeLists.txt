@@ -16,8 +16,10 @@ shardkit_layer(format
     python_str.cpp
     safetensors.cpp
     torch_archive.cpp
+    torch_legacy.cpp
     torch_tensor.cpp
     tree.cpp
+    unreadable.cpp
     value.cpp
     value_json.cpp
     value_text.cpp

@@ -1,48 +1,22 @@
 #include "shardkit/format/dcp_metadata.h"
 
-#include <algorithm>
-#include <array>
 #include <map>
 #include <utility>
 
 #include "shardkit/base/checked.h"
 #include "shardkit/format/file_name.h"
-#include "shardkit/format/pickle_value.h"
 #include "shardkit/format/pickle_writer.h"
+#include "shardkit/format/torch_tensor.h"
 
 namespace shardkit::format {
 namespace {
 
 constexpr std::string_view kDcpModule = "torch.distributed.checkpoint.metadata";
-
-bool is_dcp_global(std::string_view name) {
-  constexpr auto kKnown = std::to_array<std::string_view>({
-      "torch.distributed.checkpoint.metadata.Metadata",
-      "torch.distributed.checkpoint.metadata.MetadataIndex",
-      "torch.distributed.checkpoint.metadata.BytesStorageMetadata",
-      "torch.distributed.checkpoint.metadata.ChunkStorageMetadata",
-      "torch.distributed.checkpoint.metadata.TensorStorageMetadata",
-      "torch.distributed.checkpoint.metadata.TensorProperties",
-      "torch.distributed.checkpoint.metadata.StorageMeta",
-      "torch.distributed.checkpoint.metadata._MEM_FORMAT_ENCODING",
-      "torch.distributed.checkpoint.filesystem._StorageInfo",
-      "torch.serialization._get_layout",
-      "pathlib.PosixPath",
-      "pathlib.WindowsPath",
-      "pathlib._local.PosixPath",
-      "pathlib._local.WindowsPath",
-      // Where early releases had them.
-      "torch.distributed._shard.sharded_tensor.metadata.TensorProperties",
-      "torch.distributed._shard.sharded_tensor.metadata.MEM_FORMAT_ENCODING",
-      "torch.distributed.checkpoint._fsspec_filesystem._StorageInfo",
-  });
-  return std::ranges::find(kKnown, name) != kKnown.end() || is_value_global(name);
-}
+constexpr std::string_view kDcpMetadata = "torch.distributed.checkpoint.metadata.Metadata";
 
 class DcpDecoder {
  public:
-  explicit DcpDecoder(const Pickle& pickle)
-      : root_(pickle.root().as_call_of("torch.distributed.checkpoint.metadata.Metadata")) {
+  explicit DcpDecoder(const Pickle& pickle) : root_(pickle.root().as_call_of(kDcpMetadata)) {
     budget_.allow_for(pickle);
   }
 
@@ -187,9 +161,10 @@ void write_dcp_places(PickleWriter& out, const DcpEntry& entry) {
 
 std::vector<DcpEntry> decode_dcp_metadata(std::string bytes) {
   const Pickle pickle(std::move(bytes));
-  for (const std::string& name : pickle.globals()) {
-    if (!is_dcp_global(name)) refuse_pickled_class(name);
+  if (pickle.root().is(PickleNode::Kind::kCall) && !pickle.root().is_call_of(kDcpMetadata)) {
+    refuse_pickled_class(pickle.root().callee());
   }
+  // Whatever else a framework has hung on the index, such as Megatron's plans, is never looked at.
   return DcpDecoder(pickle).decode();
 }
 

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <deque>
+#include <memory>
 #include <span>
 #include <string>
 #include <string_view>
@@ -84,25 +85,34 @@ class PickleNode {
   std::variant<int64_t, double, std::string_view, Children> content_;
 };
 
-/// A decoded pickle of protocol 2 to 5. It owns its bytes and its nodes.
+/// A decoded pickle of protocol 2 to 5, from Python 2 or 3. It owns its bytes and its nodes.
 class Pickle {
  public:
   explicit Pickle(std::string bytes);
   Pickle(const Pickle&) = delete;
   Pickle& operator=(const Pickle&) = delete;
 
-  [[nodiscard]] const PickleNode& root() const { return *root_; }
-  [[nodiscard]] size_t size() const { return bytes_.size(); }
+  /// The pickle with which `bytes` begin; null if they end before it does.
+  static std::unique_ptr<Pickle> from_front(std::string bytes);
 
-  /// Every function and class that it names, as "module.name".
-  [[nodiscard]] const std::deque<std::string>& globals() const { return globals_; }
+  [[nodiscard]] const PickleNode& root() const { return *root_; }
+  [[nodiscard]] size_t size() const { return size_; }
+
+  /// All that it refers to outside itself, wherever in the pickle that is.
+  [[nodiscard]] PickleNode::Items persistent_ids() const { return persistent_ids_; }
 
  private:
   friend class PickleMachine;
 
+  Pickle() = default;
+  /// False if the bytes end first, which is an error unless `more_may_follow`.
+  bool decode(bool more_may_follow);
+
   std::string bytes_;
+  size_t size_ = 0;
   std::deque<PickleNode> nodes_;
   std::deque<std::string> globals_;
+  std::vector<const PickleNode*> persistent_ids_;
   const PickleNode* root_ = nullptr;
 };
 

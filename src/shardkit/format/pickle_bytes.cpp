@@ -23,8 +23,9 @@ void negate_twos_complement(std::string& little_endian) {
 std::string decode_pickled_bytes(const PickleNode& node, ExpansionBudget& budget) {
   if (node.is_call_of("builtins.bytes") && node.arguments().items().empty()) return {};
   if (!node.is_call_of("_codecs.encode")) {
-    const bool is_array = node.is(PickleNode::Kind::kByteArray);
-    const std::string_view bytes = (is_array ? node : node.as(PickleNode::Kind::kBytes)).text();
+    // Python 2's bytes are strings to us whenever they happen to be UTF-8.
+    const bool other = node.is(PickleNode::Kind::kByteArray) || node.is(PickleNode::Kind::kString);
+    const std::string_view bytes = (other ? node : node.as(PickleNode::Kind::kBytes)).text();
     budget.spend(bytes.size());
     return std::string(bytes);
   }

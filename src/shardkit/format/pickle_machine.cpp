@@ -1,9 +1,11 @@
 // Decodes a pickle's instructions into PickleNodes.
 
 #include <bit>
+#include <charconv>
 #include <utility>
 
 #include "shardkit/base/fail.h"
+#include "shardkit/format/json.h"
 #include "shardkit/format/little_endian.h"
 #include "shardkit/format/pickle.h"
 #include "shardkit/format/pickle_opcodes.h"
@@ -15,25 +17,26 @@ namespace shardkit::format {
 class PickleMachine {
  public:
   explicit PickleMachine(Pickle& pickle)
-      : pickle_(pickle), in_(pickle.bytes_, "the pickle"), twins_(1 + pickle.size() / 256) {}
+      : pickle_(pickle), in_(pickle.bytes_, "the pickle"), twins_(1 + pickle.bytes_.size() / 256) {}
 
   const PickleNode* run() {
     size_t instructions = 0;
     for (PickleOp op = next(); op != PickleOp::kStop; op = next()) {
       if (!push_scalar(op) && !build_container(op) && !record_call(op) && !manage_stack(op)) {
         fail("the pickle has the unsupported instruction ", static_cast<int>(op), " at byte ",
-             pickle_.size() - in_.rest().size() - 1, "; expected protocol 2 to 5");
+             position() - 1, "; expected protocol 2 to 5");
       }
       if (++instructions > kMaxPickleInstructions) {
         fail("the pickle has more than ", kMaxPickleInstructions, " instructions");
       }
     }
     const PickleNode* root = pop();
-    if (!stack_.empty() || !marks_.empty() || !in_.rest().empty()) {
-      fail("the pickle stops before its end");
-    }
+    if (!stack_.empty() || !marks_.empty()) fail("the pickle stops before its end");
     return root;
   }
+
+  [[nodiscard]] size_t position() const { return pickle_.bytes_.size() - in_.rest().size(); }
+  [[nodiscard]] bool ran_out() const { return ran_out_; }
 
  private:
   using Kind = PickleNode::Kind;
@@ -51,23 +54,29 @@ class PickleMachine {
       case kNewTrue:
         return push(Kind::kBool, int64_t{1});
       case kBinInt1:
-        return push(Kind::kInt, static_cast<int64_t>(in_.number(1)));
+        return push(Kind::kInt, static_cast<int64_t>(number(1)));
       case kBinInt2:
-        return push(Kind::kInt, static_cast<int64_t>(in_.number(2)));
+        return push(Kind::kInt, static_cast<int64_t>(number(2)));
       case kBinInt:
-        return push_long(in_.bytes(4));
+        return push_long(bytes(4));
       case kLong1:
         return push_long(counted(1));
       case kLong4:
         return push_long(counted(4));
+      case kInt:
+        return push_decimal(line());
       case kBinFloat:
-        return push(Kind::kFloat, std::bit_cast<double>(__builtin_bswap64(in_.number(8))));
+        return push(Kind::kFloat, std::bit_cast<double>(__builtin_bswap64(number(8))));
       case kShortBinUnicode:
         return push(Kind::kString, counted(1));
       case kBinUnicode:
         return push(Kind::kString, counted(4));
       case kBinUnicode8:
         return push(Kind::kString, counted(8));
+      case kShortBinString:
+        return push_python2_string(counted(1));
+      case kBinString:
+        return push_python2_string(counted(4));
       case kShortBinBytes:
         return push(Kind::kBytes, counted(1));
       case kBinBytes:
@@ -130,13 +139,21 @@ class PickleMachine {
       }
       case kReduce:
       case kNewObj: {
-        static const PickleNode no_state;
         const Children parts = take(2);
-        return push(Kind::kCall,
-                    Children{&parts[0]->as(Kind::kGlobal), &parts[1]->as(Kind::kTuple), &no_state});
+        return push_call(*parts[0], parts[1]->as(Kind::kTuple));
       }
-      case kNewObjEx:
-        refuse_pickled_class(take(3)[0]->as(Kind::kGlobal).text());
+      case kNewObjEx: {
+        // No class that we know takes keywords. As one tuple, they pass for no other arguments.
+        push(Kind::kTuple, take(2));
+        const Children parts = take(2);
+        return push_call(*parts[0], *parts[1]);
+      }
+      case kObj: {
+        Children parts = take_to_mark();
+        if (parts.empty()) fail("the pickle uses an object that it has not made");
+        push(Kind::kTuple, Children(parts.begin() + 1, parts.end()));
+        return push_call(*parts[0], *pop());
+      }
       case kBuild: {
         const PickleNode* state = pop();
         if (!top().is(Kind::kCall)) top().refuse("an object");
@@ -144,7 +161,7 @@ class PickleMachine {
         return true;
       }
       case kBinPersId:
-        return push(Kind::kPersistent, take(1));
+        return push_persistent(*pop());
       default:
         return false;
     }
@@ -154,10 +171,10 @@ class PickleMachine {
     using enum PickleOp;
     switch (op) {
       case kProto:
-        in_.number(1);
+        number(1);
         break;
       case kFrame:
-        in_.number(8);
+        number(8);
         break;
       case kMark:
         marks_.push_back(stack_.size());
@@ -172,16 +189,16 @@ class PickleMachine {
         remember(memo_.size());
         break;
       case kBinPut:
-        remember(in_.number(1));
+        remember(number(1));
         break;
       case kLongBinPut:
-        remember(in_.number(4));
+        remember(number(4));
         break;
       case kBinGet:
-        recall(in_.number(1));
+        recall(number(1));
         break;
       case kLongBinGet:
-        recall(in_.number(4));
+        recall(number(4));
         break;
       default:
         return false;
@@ -189,12 +206,18 @@ class PickleMachine {
     return true;
   }
 
-  PickleOp next() { return static_cast<PickleOp>(in_.number(1)); }
-  std::string_view counted(size_t width) { return in_.bytes(in_.number(width)); }
+  PickleOp next() { return static_cast<PickleOp>(number(1)); }
+  std::string_view counted(size_t width) { return bytes(number(width)); }
+  uint64_t number(size_t width) { return FieldReader(bytes(width), "").number(width); }
+
+  std::string_view bytes(uint64_t size) {
+    ran_out_ = size > in_.rest().size();
+    return in_.bytes(size);
+  }
 
   std::string_view line() {
-    const std::string_view text = in_.bytes(in_.rest().find('\n'));
-    in_.bytes(1);
+    const std::string_view text = bytes(in_.rest().find('\n'));
+    bytes(1);
     return text;
   }
 
@@ -231,12 +254,51 @@ class PickleMachine {
     return &twins_[(hash >> 32) % twins_.size()];
   }
 
-  bool push_long(std::string_view bytes) {
-    if (bytes.size() > 8) return push(Kind::kBigInt, bytes);
-    if (bytes.empty()) return push(Kind::kInt, int64_t{0});
-    const size_t unused = 64 - 8 * bytes.size();
-    const uint64_t bits = FieldReader(bytes, "").number(bytes.size());
+  bool push_long(std::string_view field) {
+    if (field.size() > 8) return push(Kind::kBigInt, field);
+    if (field.empty()) return push(Kind::kInt, int64_t{0});
+    const size_t unused = 64 - 8 * field.size();
+    const uint64_t bits = FieldReader(field, "").number(field.size());
     return push(Kind::kInt, static_cast<int64_t>(bits << unused) >> unused);
+  }
+
+  /// Python 2 writes an integer of 33 to 64 bits so.
+  bool push_decimal(std::string_view digits) {
+    int64_t value = 0;
+    const char* last = digits.data() + digits.size();
+    const auto [end, error] = std::from_chars(digits.data(), last, value);
+    if (error != std::errc() || end != last) fail("the pickle has a malformed integer");
+    return push(Kind::kInt, value);
+  }
+
+  /// Python 2 has one type for text and bytes. torch.load takes it for UTF-8.
+  bool push_python2_string(std::string_view text) {
+    return push(is_utf8(text) ? Kind::kString : Kind::kBytes, text);
+  }
+
+  bool push_call(const PickleNode& callee, const PickleNode& arguments) {
+    static const PickleNode no_state;
+    if (callee.is(Kind::kCall)) {
+      // Such as a bound method. Under its maker's own name it could pass for a class that we know.
+      push_global(callee.callee().substr(0, kMaxNameBytes / 2), "<result>");
+      return push(Kind::kCall, Children{pop(), &arguments, &no_state});
+    }
+    // Protocols 2 and 3 name a nested class, or a member of an enum, in this way.
+    const PickleNode::Items given = arguments.items();
+    if (callee.as(Kind::kGlobal).text() == "builtins.getattr" && given.size() == 2 &&
+        given[0]->is(Kind::kGlobal) && given[1]->is(Kind::kString)) {
+      return push_global(given[0]->text(), given[1]->text());
+    }
+    return push(Kind::kCall, Children{&callee, &arguments, &no_state});
+  }
+
+  bool push_persistent(const PickleNode& id) {
+    // torch.save's older format refers to a module's class as ("module", class, file, source).
+    if (id.is(Kind::kTuple) && id.items().size() == 4 && id.at(1).is(Kind::kGlobal)) {
+      return push(Kind::kGlobal, id.at(1).text());
+    }
+    pickle_.persistent_ids_.push_back(&id);
+    return push(Kind::kPersistent, Children{&id});
   }
 
   bool push_global(std::string_view module, std::string_view name) {
@@ -305,6 +367,7 @@ class PickleMachine {
 
   Pickle& pickle_;
   FieldReader in_;
+  bool ran_out_ = false;
   std::vector<PickleNode*> stack_;
   std::vector<size_t> marks_;
   std::deque<PickleNode*> memo_;
@@ -312,16 +375,31 @@ class PickleMachine {
 };
 
 Pickle::Pickle(std::string bytes) : bytes_(std::move(bytes)) {
+  decode(/*more_may_follow=*/false);
+  if (size_ != bytes_.size()) fail("the pickle stops before its end");
+}
+
+std::unique_ptr<Pickle> Pickle::from_front(std::string bytes) {
+  std::unique_ptr<Pickle> pickle(new Pickle());
+  pickle->bytes_ = std::move(bytes);
+  return pickle->decode(/*more_may_follow=*/true) ? std::move(pickle) : nullptr;
+}
+
+bool Pickle::decode(bool more_may_follow) {
   if (bytes_.size() > kMaxPickleBytes) {
     fail_inconclusive("the pickle has ", bytes_.size(), " bytes, but the limit is ",
                       kMaxPickleBytes);
   }
+  PickleMachine machine(*this);
   try {
-    root_ = PickleMachine(*this).run();
+    root_ = machine.run();
   } catch (const Error& error) {
+    if (more_may_follow && machine.ran_out()) return false;
     if (globals_.empty()) throw;
     fail(error.what(), " (it last named ", quote(globals_.back()), "; nothing in it was run)");
   }
+  size_ = machine.position();
+  return true;
 }
 
 }  // namespace shardkit::format

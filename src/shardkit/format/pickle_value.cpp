@@ -1,12 +1,9 @@
 #include "shardkit/format/pickle_value.h"
 
-#include <algorithm>
-#include <array>
-
 #include "shardkit/base/fail.h"
 #include "shardkit/format/pickle_bytes.h"
 #include "shardkit/format/pickle_numpy.h"
-#include "shardkit/format/tree.h"
+#include "shardkit/format/unreadable.h"
 #include "shardkit/format/value_tags.h"
 
 namespace shardkit::format {
@@ -22,6 +19,7 @@ class PickleDecoder {
   struct Place {
     int depth = 0;
     size_t path_bytes = 0;
+    bool in_key = false;  ///< Or in a set.
   };
 
   Value decode(const PickleNode& node, Place place) {
@@ -48,9 +46,9 @@ class PickleDecoder {
       case Kind::kList:
         return Value::list(items(node, place));
       case Kind::kSet:
-        return Value::set(items(node, place));
+        return Value::set(members(node, place));
       case Kind::kFrozenSet:
-        return Value::frozen_set(items(node, place));
+        return Value::frozen_set(members(node, place));
       case Kind::kDict:
         return entries(node, place);
       case Kind::kGlobal:
@@ -63,8 +61,6 @@ class PickleDecoder {
     return unknown("torch.storage.TypedStorage");
   }
 
-  [[nodiscard]] bool met_unknown_class() const { return met_unknown_class_; }
-
  private:
   using Kind = PickleNode::Kind;
 
@@ -72,11 +68,12 @@ class PickleDecoder {
     return Value::tagged(std::string(name), std::move(inner));
   }
 
-  Value unknown(std::string_view name) {
-    met_unknown_class_ = true;
-    budget_.spend(name.size() + 2 * sizeof(Value));
-    return tag(tags::kUnknownClass, name);
+  Value placeholder(std::string_view kind, std::string_view text) {
+    budget_.spend(text.size() + 2 * sizeof(Value));
+    return tag(kind, text);
   }
+
+  Value unknown(std::string_view name) { return placeholder(tags::kUnknownClass, name); }
 
   std::string_view text(const PickleNode& node) {
     budget_.spend(node.text().size());
@@ -100,18 +97,34 @@ class PickleDecoder {
     return list;
   }
 
+  List members(const PickleNode& set, Place place) {
+    place.in_key = true;
+    return items(set, place);
+  }
+
+  void add_entry(Dict& dict, const PickleNode& key_node, const PickleNode& value, Place place) {
+    Value key = decode(key_node, {place.depth, place.path_bytes, /*in_key=*/true});
+    // Two objects of one class have equal placeholders, and neither entry may replace the other.
+    if (dict.find(key) != nullptr && !find_unreadable(key).empty()) {
+      key = Value::tuple({std::move(key), std::ssize(dict)});
+    }
+    place.path_bytes += key.is(Value::Kind::kString) ? key.as_string().size() : sizeof(Value);
+    budget_.spend(place.path_bytes);
+    dict.set(std::move(key), decode(value, place));
+  }
+
   Dict entries(const PickleNode& node, Place place) {
     descend(place);
     const PickleNode::Items parts = node.items();
     if (parts.size() % 2 != 0) fail("the pickle has a key with no value");
     Dict dict;
-    for (size_t i = 0; i < parts.size(); i += 2) {
-      Value key = decode(*parts[i], place);
-      Place below = place;
-      below.path_bytes += key.is(Value::Kind::kString) ? key.as_string().size() : sizeof(Value);
-      budget_.spend(below.path_bytes);
-      dict.set(std::move(key), decode(*parts[i + 1], below));
+    // Python 2 passes an OrderedDict its entries as a list of pairs.
+    if (node.is_call_of("collections.OrderedDict") && !node.arguments().items().empty()) {
+      for (const PickleNode* pair : node.arguments().at(0).as(Kind::kList).items()) {
+        add_entry(dict, pair->at(0), pair->at(1), place);
+      }
     }
+    for (size_t i = 0; i < parts.size(); i += 2) add_entry(dict, *parts[i], *parts[i + 1], place);
     return dict;
   }
 
@@ -136,35 +149,46 @@ class PickleDecoder {
     return dtype ? tag(tags::kDType, dtype_name(*dtype)) : unknown(name);
   }
 
-  Value call(const PickleNode& node, Place place) {
-    if (std::optional<TorchTensor> tensor = decode_torch_tensor(node)) {
-      budget_.spend(place.path_bytes + sizeof *tensor + tensor->storage.size() +
-                    2 * sizeof(int64_t) * tensor->shape.size());
-      tensors_.push_back(std::move(*tensor));
-      return Value::tensor(tensors_.size() - 1);
+  std::optional<Value> tensor(const PickleNode& node, Place place) {
+    std::optional<TorchTensor> found;
+    try {
+      found = decode_torch_tensor(node);
+    } catch (const InconclusiveError& error) {
+      return placeholder(tags::kUnsupported, error.what());
     }
+    if (!found) return std::nullopt;
+    if (place.in_key) {
+      return placeholder(tags::kUnsupported, "a tensor is a key, or in a set; save it as a value");
+    }
+    budget_.spend(place.path_bytes + sizeof *found + found->storage.size() +
+                  2 * sizeof(int64_t) * found->shape.size());
+    tensors_.push_back(std::move(*found));
+    return Value::tensor(tensors_.size() - 1);
+  }
+
+  Value call(const PickleNode& node, Place place) {
+    if (std::optional<Value> value = tensor(node, place)) return std::move(*value);
     if (std::optional<Value> value = decode_numpy(node, budget_)) return std::move(*value);
 
     const std::string_view name = node.callee();
     const PickleNode& arguments = node.arguments();
     const size_t count = arguments.items().size();
-    if ((name == "collections.OrderedDict" && count == 0) ||
-        (name == "collections.defaultdict" && count <= 1)) {
+    if ((name == "collections.OrderedDict" || name == "collections.defaultdict") && count <= 1) {
       return entries(node, place);
     }
     if (name == "collections.Counter") {
       return tag(tags::kCounter, entries(arguments.at(0).as(Kind::kDict), place));
     }
     if (name == "collections.deque" && count <= 2) return deque(node, place);
-    if (name == "builtins.set") return Value::set(items(arguments.at(0).as(Kind::kList), place));
+    if (name == "builtins.set") return Value::set(members(arguments.at(0).as(Kind::kList), place));
     if (name == "builtins.frozenset") {
-      return Value::frozen_set(items(arguments.at(0).as(Kind::kList), place));
+      return Value::frozen_set(members(arguments.at(0).as(Kind::kList), place));
     }
     if (name == "builtins.complex") {
       return std::complex<double>(arguments.at(0).real(), arguments.at(1).real());
     }
     if (name == "builtins.bytes" || name == "_codecs.encode") return bytes(node);
-    if (name == "builtins.bytearray") {
+    if (name == "builtins.bytearray" && count <= 1) {
       return tag(tags::kByteArray, count == 0 ? Value::bytes("") : bytes(arguments.at(0)));
     }
     if (name == "_io.BytesIO") return tag(tags::kBytesIo, bytes(node.state().at(0)));
@@ -177,67 +201,22 @@ class PickleDecoder {
     }
     // For a subclass of Tensor, the class says more than the function that rebuilds it.
     if (name == "torch._tensor._rebuild_from_type_v2") return unknown(text(arguments.at(1)));
+    if (name == "copyreg._reconstructor" || name == "copy_reg._reconstructor") {
+      if (count > 0 && arguments.at(0).is(Kind::kGlobal)) return unknown(arguments.at(0).text());
+    }
     return unknown(name);
   }
 
   std::vector<TorchTensor>& tensors_;
   ExpansionBudget& budget_;
-  bool met_unknown_class_ = false;
 };
-
-void refuse_unknown_below(const Value& node, const std::string& path) {
-  const auto visit = [&](const Value& key, const Value& child) {
-    if (child.kind() >= Value::Kind::kList) refuse_unknown_below(child, child_path(path, key));
-  };
-  if (node.has_items()) {
-    int64_t position = 0;
-    for (const Value& item : node.items()) visit(position++, item);
-  } else if (node.is(Value::Kind::kDict)) {
-    for (const auto& [key, value] : node.as_dict()) {
-      refuse_unknown_below(key, path);
-      visit(key, value);
-    }
-  } else if (node.is(Value::Kind::kTagged) && node.tag() != tags::kUnknownClass) {
-    refuse_unknown_below(node.inner(), path);
-  } else if (node.is(Value::Kind::kTagged)) {
-    if (path.empty()) refuse_pickled_class(node.inner().as_string());
-    fail_inconclusive(
-        quote(path), " is pickled with ", quote(node.inner().as_string()),
-        ", which shardkit does not know; pickles are read as data, and nothing was run. ",
-        "`shardkit convert --exclude KEY` makes a copy without it");
-  }
-}
 
 }  // namespace
 
 Value decode_pickled_value(const Pickle& pickle, std::vector<TorchTensor>& tensors,
                            ExpansionBudget& budget) {
   budget.allow_for(pickle);
-  PickleDecoder decoder(tensors, budget);
-  Value value = decoder.decode(pickle.root(), {});
-  if (!decoder.met_unknown_class()) {
-    // The class may be in a part that we pass over, such as a tensor's hooks.
-    for (const std::string& name : pickle.globals()) {
-      if (!is_value_global(name)) refuse_pickled_class(name);
-    }
-  }
-  return value;
-}
-
-bool is_value_global(std::string_view name) {
-  constexpr auto kKnown = std::to_array<std::string_view>(
-      {"collections.OrderedDict", "collections.defaultdict", "collections.Counter",
-       "collections.deque", "builtins.set", "builtins.frozenset", "builtins.complex",
-       "builtins.bytes", "builtins.bytearray", "_codecs.encode", "_io.BytesIO", "torch.Size",
-       "torch.device",
-       // The usual factories of a defaultdict; protocol 2 calls int "long".
-       "builtins.dict", "builtins.list", "builtins.int", "builtins.long", "builtins.float"});
-  return is_torch_tensor_global(name) || is_numpy_global(name) ||
-         std::ranges::find(kKnown, name) != kKnown.end();
-}
-
-void refuse_unknown_classes(const Value& tree) {
-  refuse_unknown_below(tree, "");
+  return PickleDecoder(tensors, budget).decode(pickle.root(), {});
 }
 
 }  // namespace shardkit::format

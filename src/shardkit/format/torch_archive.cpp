@@ -22,11 +22,13 @@ class ArchiveEntries {
     has_crcs_ = std::ranges::any_of(zip_.entries, [](const auto& e) { return e.second.crc != 0; });
   }
 
+  [[nodiscard]] bool has_crcs() const { return has_crcs_; }
   [[nodiscard]] bool has(std::string_view name) const { return zip_.entries.contains(full(name)); }
   [[nodiscard]] const ZipEntry& at(std::string_view name) const { return zip_.at(full(name)); }
 
   [[nodiscard]] TorchArchive::Storage locate(std::string_view name) const {
     return {static_cast<int64_t>(zip_.locate(read_, full(name))),
+            static_cast<int64_t>(at(name).size),
             has_crcs_ ? std::optional(at(name).crc) : std::nullopt};
   }
 
@@ -58,17 +60,17 @@ TorchArchive TorchArchive::parse(const ReadRange& read, int64_t size, ExpansionB
   if (entries.has("byteorder") && entries.read("byteorder", 16) != "little") {
     fail_inconclusive("it was saved on a big-endian machine, which is not supported");
   }
-  std::string pickle = entries.read("data.pkl", kMaxPickleBytes);
-  TorchArchive archive{.fingerprint = zip_crc(pickle)};
-  archive.tree = decode_pickled_value(Pickle(std::move(pickle)), archive.tensors, budget);
-  for (const TorchTensor& tensor : archive.tensors) {
-    const std::string name = "data/" + tensor.storage;
+  std::string bytes = entries.read("data.pkl", kMaxPickleBytes);
+  TorchArchive archive{.has_checksums = entries.has_crcs(), .fingerprint = zip_crc(bytes)};
+  const Pickle pickle(std::move(bytes));
+  archive.tree = decode_pickled_value(pickle, archive.tensors, budget);
+  for (const auto& [key, storage] : list_torch_storages(pickle, budget)) {
+    const std::string name = "data/" + key;
     const ZipEntry& entry = entries.at(name);
-    if (std::cmp_not_equal(entry.size, tensor.storage_bytes)) {
-      fail("the storage ", quote(name), " has ", entry.size, " bytes; expected ",
-           tensor.storage_bytes);
+    if (storage.bytes && std::cmp_not_equal(entry.size, *storage.bytes)) {
+      fail("the storage ", quote(name), " has ", entry.size, " bytes; expected ", *storage.bytes);
     }
-    archive.storages.push_back(entries.locate(name));
+    archive.storages.emplace(key, entries.locate(name));
     archive.fingerprint = zip_crc(std::to_string(entry.crc), archive.fingerprint);
   }
   return archive;

@@ -4,6 +4,7 @@
 // DCP checkpoint is one too.
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -17,14 +18,17 @@ namespace shardkit::format {
 
 struct TorchArchive {
   struct Storage {
-    int64_t offset = 0;  ///< From the start of the archive; `storage_bytes` from there lie in it.
-    /// Absent if it was saved after `torch.serialization.set_crc32_options(False)`.
+    int64_t offset = 0;  ///< From the start of the archive; `bytes` from there lie in it.
+    int64_t bytes = 0;
     std::optional<uint32_t> crc;
   };
 
-  Value tree;  ///< Its tensor leaves are positions in `tensors` and `storages`.
+  Value tree;  ///< Its tensor leaves are positions in `tensors`.
   std::vector<TorchTensor> tensors;
-  std::vector<Storage> storages;
+  /// By name. Some may belong to no tensor in the tree, but to an object of an unknown class.
+  std::map<std::string, Storage> storages;
+  /// False for the older format, and after `torch.serialization.set_crc32_options(False)`.
+  bool has_checksums = true;
   /// Equal for archives of the same pickle and storages.
   uint32_t fingerprint = 0;
 

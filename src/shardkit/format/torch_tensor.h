@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -20,15 +21,24 @@ struct TorchTensor {
   layout::Shape shape;
   layout::Shape strides;  ///< In elements, like `offset`; never negative.
   int64_t offset = 0;
-  std::string storage;  ///< Its name in the archive's data folder.
-  int64_t storage_bytes = 0;
+  std::string storage;  ///< Its name in the file.
 };
 
-/// The tensor or Parameter that a node stands for; nothing if it is something else.
-std::optional<TorchTensor> decode_torch_tensor(const PickleNode& node);
+/// What a pickle says of a storage that lies outside it.
+struct TorchStorage {
+  std::string name;
+  int64_t elements = 0;
+  std::optional<int64_t> bytes;  ///< Absent if its class is unknown.
+};
+using TorchStorages = std::map<std::string, TorchStorage, std::less<>>;
 
-/// Whether "module.name" is one of those that plain tensors are pickled with.
-bool is_torch_tensor_global(std::string_view name);
+/// Every storage that a pickle refers to, also from within objects of unknown classes. Throws if
+/// two references to one disagree, so every decoded tensor lies inside the storage of its name.
+TorchStorages list_torch_storages(const Pickle& pickle, ExpansionBudget& budget);
+
+/// The tensor or Parameter that a node stands for; nothing if it is something else. Throws
+/// InconclusiveError for a tensor that is sound but not supported.
+std::optional<TorchTensor> decode_torch_tensor(const PickleNode& node);
 
 /// The dtype that a global such as "torch.float32" is.
 std::optional<DType> dtype_of_global(std::string_view name);

@@ -18,8 +18,8 @@ inline constexpr std::string_view kNumpyArray = "numpy.ndarray";
 /// (`dtype.str`, bytes)
 inline constexpr std::string_view kNumpyScalar = "numpy.generic";
 
-/// The name of a class that a pickle asks for and we have no meaning for. `store::open` refuses a
-/// checkpoint that has one; it exists so that `store::convert` can leave such an entry out.
-inline constexpr std::string_view kUnknownClass = "unknown class";
+// These two stand for what a foreign pickle holds and we cannot rebuild: see unreadable.h.
+inline constexpr std::string_view kUnknownClass = "unknown class";  ///< "argparse.Namespace"
+inline constexpr std::string_view kUnsupported = "unsupported";     ///< Why, as a sentence.
 
 }  // namespace shardkit::format::tags

@@ -11,6 +11,7 @@
 #include <unordered_set>
 
 #include "shardkit/format/tree.h"
+#include "shardkit/format/unreadable.h"
 #include "shardkit/state/flatten.h"
 #include "shardkit/state/request.h"
 #include "shardkit/tensor/dtype.h"
@@ -84,6 +85,7 @@ class Matcher {
 
   Match run(const Value& request) && {
     match_.loaded.tree = visit(request, &source_.tree(), "", {});
+    report_unreadable(format::find_unreadable(match_.loaded.tree));
     for (const auto& [path, leaf] : absent_tensors_) {
       // Published weights hold a tied tensor under one of its names.
       if (!filled_.contains(memory_key(tensors()[leaf]))) report_absent(path);
@@ -102,7 +104,20 @@ class Matcher {
     match_.findings.problems.push_back(concat(quote(path), parts...));
   }
 
+  void report_unreadable(const std::vector<format::Unreadable>& found) {
+    for (const format::Unreadable& entry : found) {
+      match_.findings.problems.push_back(
+          concat(quote(source_.path()), ": ", entry.reason,
+                 "; pickles are read as data and never run, so ask only for other keys"));
+    }
+  }
+
   void report_absent(const std::string& path) {
+    // What is asked for may lie inside an object that cannot be read.
+    if (!unreadable_) unreadable_ = format::find_unreadable(source_.tree());
+    for (const format::Unreadable& entry : *unreadable_) {
+      if (path.starts_with(entry.path + ".")) report_unreadable({entry});
+    }
     report(path, " is not in ", quote(source_.path()));
   }
 
@@ -421,6 +436,7 @@ class Matcher {
   Match match_;
   std::unordered_map<std::string, const Value*> by_path_;
   std::set<MemoryKey> filled_;
+  std::optional<std::vector<format::Unreadable>> unreadable_;
   std::vector<std::pair<std::string, size_t>> absent_tensors_;
   std::map<std::string, std::string> narrowed_;
 };

@@ -17,10 +17,12 @@ shardkit_layer(store
     foreign/torch_reader.cpp
     foreign/torch_writer.cpp
     foreign/view_reader.cpp
+    foreign/weight_files.cpp
     holdings.cpp
     merge_trees.cpp
     native_source.cpp
     open.cpp
+    open_files.cpp
     save.cpp
     save_copy.cpp
     save_plan.cpp

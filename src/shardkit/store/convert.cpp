@@ -7,8 +7,8 @@
 
 #include "shardkit/base/checked.h"
 #include "shardkit/format/elements.h"
-#include "shardkit/format/pickle_value.h"
 #include "shardkit/format/tree.h"
+#include "shardkit/format/unreadable.h"
 #include "shardkit/store/entries.h"
 #include "shardkit/store/foreign/readers.h"
 #include "shardkit/store/foreign/writers.h"
@@ -74,7 +74,7 @@ ConvertedSource apply_options(Source& source, const ConvertOptions& options) {
   if (list_entries(selected.tree).empty() && !list_entries(source.tree()).empty()) {
     fail("the selection leaves nothing of ", quote(source.path()));
   }
-  in_file(source.path(), [&] { format::refuse_unknown_classes(selected.tree); });
+  in_file(source.path(), [&] { format::refuse_unreadable(selected.tree); });
 
   Source::Contents contents{.format = source.format_name(),
                             .path = source.path(),
@@ -162,7 +162,7 @@ ConvertResult convert(const std::string& source, const std::string& destination,
                       const ConvertOptions& options) {
   ConvertResult result{.format = options.format ? *options.format : implied_format(destination)};
   check_convert_options(destination, result.format, options);
-  const std::unique_ptr<Source> original = open_with_unknown_classes(source, *options.files);
+  const std::unique_ptr<Source> original = open(source, *options.files);
   ConvertedSource converted = apply_options(*original, options);
 
   // A missing file should stop us now, and not after an hour of copying.
@@ -190,6 +190,13 @@ ConvertResult convert(const std::string& source, const std::string& destination,
     case Format::kTorch:
       foreign::write_torch_save(destination, converted, copy);
       break;
+  }
+  if (options.selection.include.empty()) {
+    const std::vector<std::string>& companions = original->companions();
+    result.left_out.insert(result.left_out.end(), companions.begin(), companions.end());
+    if (result.format != Format::kShardkit && !original->metrics().empty()) {
+      result.left_out.emplace_back("(metrics)");
+    }
   }
   result.overflowed.assign(converted.overflowed().begin(), converted.overflowed().end());
   return result;

@@ -19,6 +19,7 @@ struct ConvertResult {
   int64_t tensors = 0;
   int64_t bytes = 0;
   /// The keys that the format has no place for: plain values in safetensors, empty mappings in DCP.
+  /// Also "(metrics)", and the paths of files that a framework keeps beside a DCP checkpoint.
   std::vector<std::string> left_out;
   /// The tensors with finite elements that became infinite in the new dtype.
   std::vector<std::string> overflowed;

@@ -6,13 +6,11 @@
 #include "shardkit/format/data_file.h"
 #include "shardkit/store/block_reader.h"
 #include "shardkit/store/folder.h"
+#include "shardkit/store/open_files.h"
 
 namespace shardkit::store {
 namespace {
 
-/// Files stay open, so that a save that replaces the checkpoint does not cut a load short; but a
-/// checkpoint may have more files than a process has descriptors.
-constexpr size_t kMaxOpenDataFiles = 64;
 constexpr int64_t kProgressStrideBytes = int64_t{8} << 20;
 
 Source::Contents contents_of(const std::string& path, format::Manifest& manifest) {
@@ -44,7 +42,10 @@ void for_each_stored_cell(const format::StoredTensor& tensor, const layout::Box&
 class NativeSource final : public Source {
  public:
   NativeSource(const std::string& path, format::Manifest manifest, io::FileSystem& files)
-      : Source(contents_of(path, manifest)), manifest_(std::move(manifest)), files_(&files) {}
+      : Source(contents_of(path, manifest)),
+        manifest_(std::move(manifest)),
+        files_(&files),
+        open_files_(files) {}
 
   [[nodiscard]] uint64_t identity() const override { return manifest_.id; }
 
@@ -68,7 +69,6 @@ class NativeSource final : public Source {
       done += record_of(number).size;
       // Memory must not grow with the number of files.
       data_files_.erase(number);
-      open_files_.erase(number);
     }
   }
 
@@ -210,32 +210,29 @@ class NativeSource final : public Source {
 
   /// Valid until the next call.
   const io::ReadableFile& open_file(const DataFile& file) {
-    if (const auto open = open_files_.find(file.number); open != open_files_.end()) {
-      return *open->second;
-    }
-    if (!files_->status(file.path)) {
+    if (open_files_.find(file.path) == nullptr && !files_->status(file.path)) {
       fail(quote(file.path), " is missing; the checkpoint was copied in part, or has been ",
            "replaced or deleted since it was opened");
     }
-    std::unique_ptr<io::ReadableFile> handle = files_->open(file.path);
-    if (handle->size() != file.record.size) {
-      fail(quote(file.path), " should have ", file.record.size, " bytes but has ", handle->size(),
-           handle->size() < file.record.size ? "; it was cut short" : "");
+    const io::ReadableFile& handle = open_files_.open(file.path);
+    if (handle.size() != file.record.size) {
+      fail(quote(file.path), " should have ", file.record.size, " bytes but has ", handle.size(),
+           handle.size() < file.record.size ? "; it was cut short" : "");
     }
-    if (open_files_.size() >= kMaxOpenDataFiles) open_files_.erase(open_files_.begin());
-    return *(open_files_[file.number] = std::move(handle));
+    return handle;
   }
 
   format::Manifest manifest_;  ///< Without its tree, which the base class has.
   io::FileSystem* files_;
   std::map<int64_t, DataFile> data_files_;
-  std::map<int64_t, std::unique_ptr<io::ReadableFile>> open_files_;
+  OpenFiles open_files_;
 };
 
 }  // namespace
 
 std::unique_ptr<Source> open_native(const std::string& path, io::FileSystem& files) {
   if (!has_manifest(files, path)) return nullptr;
+  open_stored_file(files, manifest_path(path));  // It names a Git LFS pointer as one.
   return std::make_unique<NativeSource>(path, read_manifest(files, path), files);
 }
 

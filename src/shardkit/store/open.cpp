@@ -1,6 +1,5 @@
 // Recognises what a path holds.
 #include "shardkit/base/checksum.h"
-#include "shardkit/format/pickle_value.h"
 #include "shardkit/store/folder.h"
 #include "shardkit/store/foreign/readers.h"
 #include "shardkit/store/native_source.h"
@@ -8,7 +7,7 @@
 
 namespace shardkit::store {
 
-std::unique_ptr<Source> open_with_unknown_classes(const std::string& path, io::FileSystem& files) {
+std::unique_ptr<Source> open(const std::string& path, io::FileSystem& files) {
   const std::optional<io::FileStatus> status = files.status(path);
   if (!status) fail("there is no checkpoint at ", quote(path), ": it does not exist");
   // Each format's opener returns null for a path that is not of its format.
@@ -19,12 +18,6 @@ std::unique_ptr<Source> open_with_unknown_classes(const std::string& path, io::F
          "so a save or a copy is still running or was interrupted");
   }
   fail("there is no checkpoint at ", quote(path), ": it is in no format that shardkit reads");
-}
-
-std::unique_ptr<Source> open(const std::string& path, io::FileSystem& files) {
-  std::unique_ptr<Source> source = open_with_unknown_classes(path, files);
-  in_file(path, [&] { format::refuse_unknown_classes(source->tree()); });
-  return source;
 }
 
 std::unique_ptr<Source> open(const std::string& path, Channel& channel, io::FileSystem& files) {

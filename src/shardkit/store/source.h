@@ -55,6 +55,10 @@ class Source {
     // Only shardkit's own format has these.
     std::map<std::string, double> metrics;
     std::string writer;  ///< The release that wrote it.
+    // Only foreign formats have these.
+    /// The paths of files that a framework saved with it, and that are not in the tree.
+    std::vector<std::string> companions;
+    bool shapes_are_inferred = false;  ///< From the shards that are there.
   };
 
   Source(const Source&) = delete;
@@ -68,6 +72,8 @@ class Source {
   [[nodiscard]] int world_size() const { return contents_.world_size; }
   [[nodiscard]] const std::map<std::string, double>& metrics() const { return contents_.metrics; }
   [[nodiscard]] const std::string& writer() const { return contents_.writer; }
+  [[nodiscard]] const std::vector<std::string>& companions() const { return contents_.companions; }
+  [[nodiscard]] bool shapes_are_inferred() const { return contents_.shapes_are_inferred; }
 
   /// The boxes in which a tensor is stored. They cover it exactly.
   [[nodiscard]] virtual std::vector<layout::Box> stored_boxes(size_t tensor) const = 0;
@@ -101,14 +107,10 @@ class Source {
   Contents contents_;
 };
 
-/// Opens the checkpoint at `path`, whatever its format. `files` must outlive the source.
+/// Opens the checkpoint at `path`, whatever its format. `files` must outlive the source. The tree
+/// of a foreign one may hold placeholders, which are not to be passed on: see format/unreadable.h.
 std::unique_ptr<Source> open(const std::string& path,
                              io::FileSystem& files = io::posix_file_system());
-
-/// `open`, but a pickled object of an unknown class stays in the tree, as a tagged class name. For
-/// a caller that will only list it, or drop it.
-std::unique_ptr<Source> open_with_unknown_classes(const std::string& path,
-                                                  io::FileSystem& files = io::posix_file_system());
 
 /// Every rank must call it. All get the same checkpoint, or all throw the same error.
 std::unique_ptr<Source> open(const std::string& path, Channel& channel,

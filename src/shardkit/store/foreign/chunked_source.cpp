@@ -5,15 +5,22 @@
 
 #include "shardkit/base/checked.h"
 #include "shardkit/base/interrupt.h"
+#include "shardkit/format/torch_legacy.h"
 #include "shardkit/format/tree.h"
+#include "shardkit/format/unreadable.h"
+#include "shardkit/store/foreign/readers.h"
 
 namespace shardkit::store::foreign {
 namespace {
 
+Storage storage_in_archive(const format::TorchArchive::Storage& storage, size_t file,
+                           int64_t base) {
+  return {file, base + storage.offset, storage.bytes, storage.crc};
+}
+
 View view_in_archive(const format::TorchArchive& archive, size_t index, size_t file, int64_t base) {
   const format::TorchTensor& tensor = archive.tensors[index];
-  const format::TorchArchive::Storage& storage = archive.storages[index];
-  return {.storage = {file, base + storage.offset, tensor.storage_bytes, storage.crc},
+  return {.storage = storage_in_archive(archive.storages.at(tensor.storage), file, base),
           .first = tensor.offset,
           .strides = tensor.strides};
 }
@@ -27,19 +34,19 @@ std::vector<layout::Box> boxes_of_chunks(const std::vector<Chunk>& chunks) {
 
 class ChunkedSource final : public Source {
  public:
-  ChunkedSource(Contents contents, DataFiles files, std::vector<std::vector<Chunk>> chunks)
-      : Source(std::move(contents)), files_(std::move(files)), chunks_(std::move(chunks)) {}
+  ChunkedSource(Contents contents, Catalog catalog)
+      : Source(std::move(contents)),
+        file_system_(catalog.file_system),
+        files_(std::move(catalog.files)),
+        chunks_(std::move(catalog.chunks)),
+        other_storages_(std::move(catalog.storages)),
+        has_checksums_(catalog.has_checksums) {}
 
   [[nodiscard]] std::vector<layout::Box> stored_boxes(size_t tensor) const override {
     return boxes_of_chunks(chunks_.at(tensor));
   }
 
-  [[nodiscard]] bool has_checksums() const override {
-    return std::ranges::all_of(chunks_, [](const std::vector<Chunk>& chunks) {
-      return std::ranges::all_of(chunks,
-                                 [](const Chunk& c) { return c.archived || c.view.storage.crc; });
-    });
-  }
+  [[nodiscard]] bool has_checksums() const override { return has_checksums_; }
 
   /// By storages and not by elements: a storage may be shared, or be larger than its views.
   void verify(const VerifyOptions& options) override {
@@ -59,10 +66,24 @@ class ChunkedSource final : public Source {
       });
       done += bytes;
     });
+    if (options.part == 0) verify_the_rest();
     if (options.progress) options.progress(total, total);
   }
 
  private:
+  void verify_the_rest() {
+    for (const Storage& storage : other_storages_) {
+      const auto subject = [&] {
+        return concat("the storage at byte ", storage.offset, " of ",
+                      quote(files_.path(storage.file)));
+      };
+      blaming(subject, [&] { reader_.verify(files_.open(storage.file), storage, {}); });
+    }
+    for (const std::string& companion : companions()) {
+      open_torch_save(companion, {companion}, {}, *file_system_)->verify({});
+    }
+  }
+
   void check_files(std::span<const ReadRequest> requests) override {
     for_each_chunk(requests, [&](const ReadRequest& request, Chunk& chunk) {
       files_.open(chunk.view.storage.file);
@@ -99,6 +120,7 @@ class ChunkedSource final : public Source {
     format::ExpansionBudget budget;
     const auto archive =
         format::TorchArchive::parse(files_.reader(item.file, item.offset), item.bytes, budget);
+    format::refuse_unreadable(archive.tree);
     if (!archive.tree.is(format::Value::Kind::kTensor)) {
       fail("expected a tensor but found ", to_string(archive.tree, 200));
     }
@@ -110,10 +132,14 @@ class ChunkedSource final : public Source {
     }
     chunk.view = view_in_archive(archive, 0, item.file, item.offset);
     chunk.archived = false;
+    has_checksums_ = has_checksums_ && archive.has_checksums;
   }
 
+  io::FileSystem* file_system_;
   DataFiles files_;
   std::vector<std::vector<Chunk>> chunks_;
+  std::set<Storage> other_storages_;  ///< Those that no tensor in the tree uses.
+  bool has_checksums_;
   ViewReader reader_;
 };
 
@@ -128,7 +154,15 @@ format::Value Catalog::add_tensor(DType dtype, layout::Shape shape,
 }
 
 format::Value Catalog::add_archive(size_t file, int64_t offset, int64_t length) {
-  auto archive = format::TorchArchive::parse(files.reader(file, offset), length, budget);
+  const format::ReadRange read = files.reader(file, offset);
+  const std::string head = read(0, std::min(length, format::kLegacyTorchHeadBytes));
+  auto archive = format::is_legacy_torch_save(head)
+                     ? format::parse_legacy_torch_save(read, length, budget)
+                     : format::TorchArchive::parse(read, length, budget);
+  has_checksums = has_checksums && archive.has_checksums;
+  for (const auto& [name, storage] : archive.storages) {
+    storages.insert(storage_in_archive(storage, file, offset));
+  }
   format::map_tensors(archive.tree, [&](size_t index) { return tensors.size() + index; });
   for (size_t i = 0; i < archive.tensors.size(); ++i) {
     const format::TorchTensor& tensor = archive.tensors[i];
@@ -141,13 +175,17 @@ format::Value Catalog::add_archive(size_t file, int64_t offset, int64_t length) 
 std::unique_ptr<Source> Catalog::finish(std::string format_name, const std::string& path,
                                         format::Value tree) && {
   in_file(path, [&] { format::check_tree(tree, tensors.size()); });
-  Source::Contents contents{.format = std::move(format_name), .path = path};
+  Source::Contents contents{.format = std::move(format_name),
+                            .path = path,
+                            .companions = companions,
+                            .shapes_are_inferred = shapes_are_inferred};
   std::vector<std::string> names = format::name_tensors(tree);
   std::vector<std::vector<Chunk>> ordered;
   for (const size_t before : format::renumber_tensors(tree)) {
     TensorInfo& tensor = contents.tensors.emplace_back(std::move(tensors[before]));
     tensor.name = std::move(names[ordered.size()]);
     ordered.push_back(std::move(chunks[before]));
+    for (const Chunk& chunk : ordered.back()) storages.erase(chunk.view.storage);
     blaming([&] { return concat(quote(tensor.name), " in ", quote(path)); },
             [&] {
               static_cast<void>(tensor.bytes());  // It throws if the size overflows.
@@ -155,7 +193,8 @@ std::unique_ptr<Source> Catalog::finish(std::string format_name, const std::stri
             });
   }
   contents.tree = std::move(tree);
-  return std::make_unique<ChunkedSource>(std::move(contents), std::move(files), std::move(ordered));
+  chunks = std::move(ordered);
+  return std::make_unique<ChunkedSource>(std::move(contents), std::move(*this));
 }
 
 }  // namespace shardkit::store::foreign

@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -24,22 +25,28 @@ struct Chunk {
 /// What every foreign format comes down to: a tree, and tensors that lie in chunks in files. A
 /// format's reader fills one, and `finish` makes the Source.
 struct Catalog {
-  explicit Catalog(io::FileSystem& file_system) : files(file_system) {}
+  explicit Catalog(io::FileSystem& system) : file_system(&system), files(system) {}
 
   /// Returns the leaf to put in the tree.
   format::Value add_tensor(DType dtype, layout::Shape shape, std::vector<Chunk> tensor_chunks);
 
-  /// The state in the torch.save archive at that place, with its tensors added.
+  /// The state in the torch.save file, of either format, at that place, with its tensors added.
   format::Value add_archive(size_t file, int64_t offset, int64_t length);
 
   /// Throws unless the chunks of each tensor in the tree cover it.
   std::unique_ptr<Source> finish(std::string format_name, const std::string& path,
                                  format::Value tree) &&;
 
+  io::FileSystem* file_system;
   DataFiles files;
   format::ExpansionBudget budget;
   std::vector<TensorInfo> tensors;
   std::vector<std::vector<Chunk>> chunks;
+  /// Those of the archives. `verify` reads them even if no tensor in the tree does.
+  std::set<Storage> storages;
+  bool has_checksums = true;
+  std::vector<std::string> companions;  ///< Like the next, as in Source::Contents.
+  bool shapes_are_inferred = false;
 };
 
 }  // namespace shardkit::store::foreign

@@ -15,22 +15,17 @@ size_t DataFiles::add(const std::string& path, int64_t min_size) {
 }
 
 const io::ReadableFile& DataFiles::open(size_t file) {
-  // Two sources at once must fit under the usual limit of 1024 descriptors.
-  constexpr size_t kMaxOpen = 256;
   Entry& entry = entries_[file];
-  if (!entry.handle) {
-    if (open_count_ == kMaxOpen) {
-      for (Entry& other : entries_) other.handle.reset();
-      open_count_ = 0;
-    }
-    entry.handle = files_->open(entry.path);
-    ++open_count_;
-  }
-  if (entry.handle->size() < entry.min_size) {
+  const io::ReadableFile& handle = open_.open(entry.path);
+  if (handle.size() < entry.min_size) {
     fail(quote(entry.path), " is cut short: expected at least ", entry.min_size,
-         " bytes but found ", entry.handle->size());
+         " bytes but found ", handle.size());
   }
-  return *entry.handle;
+  if (entry.size && entry.size != handle.size()) {
+    fail_inconclusive(quote(entry.path), " was replaced while it was being read; try again");
+  }
+  entry.size = handle.size();
+  return handle;
 }
 
 format::ReadRange DataFiles::reader(size_t file, int64_t base) {

@@ -2,12 +2,12 @@
 
 #include <cstdint>
 #include <map>
-#include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "shardkit/format/zip.h"
-#include "shardkit/io/file_system.h"
+#include "shardkit/store/open_files.h"
 
 namespace shardkit::store::foreign {
 
@@ -15,14 +15,15 @@ namespace shardkit::store::foreign {
 /// and only so many stay open, since a large job leaves thousands.
 class DataFiles {
  public:
-  explicit DataFiles(io::FileSystem& files) : files_(&files) {}
+  explicit DataFiles(io::FileSystem& files) : open_(files) {}
 
   /// The number of the file at `path`, which must have at least `min_size` bytes.
   size_t add(const std::string& path, int64_t min_size = 0);
 
   [[nodiscard]] const std::string& path(size_t file) const { return entries_[file].path; }
 
-  /// Throws if the file is missing or too short. The reference lasts until the next call.
+  /// Throws if the file is missing, too short, or has changed its size. The reference lasts until
+  /// the next call.
   const io::ReadableFile& open(size_t file);
 
   /// Reads the part of a file that begins at `base`. It must not outlive this object.
@@ -32,13 +33,12 @@ class DataFiles {
   struct Entry {
     std::string path;
     int64_t min_size = 0;
-    std::unique_ptr<io::ReadableFile> handle;
+    std::optional<int64_t> size;  ///< When it was first opened.
   };
 
-  io::FileSystem* files_;
+  OpenFiles open_;
   std::vector<Entry> entries_;
   std::map<std::string, size_t> numbers_;
-  size_t open_count_ = 0;
 };
 
 }  // namespace shardkit::store::foreign

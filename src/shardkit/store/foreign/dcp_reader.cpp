@@ -99,7 +99,7 @@ class DcpReader {
       : folder_(folder), files_(files), catalog_(files) {}
 
   void add_metadata(const std::string& path) {
-    std::string bytes = io::read_file(files_, path, format::kMaxPickleBytes);
+    std::string bytes = read_stored_file(files_, path, format::kMaxPickleBytes);
     std::vector<DcpEntry> entries = in_file(path, [&] {
       std::vector<DcpEntry> decoded = format::decode_dcp_metadata(std::move(bytes));
       check_items_are_apart(decoded);
@@ -125,6 +125,11 @@ class DcpReader {
     }
     format::Value tree = nester.take();
     restore_optimizers(tree);
+    // Megatron and Lightning keep what is not sharded in a torch.save file of their own.
+    for (const std::string_view name : {"common.pt", "meta.pt"}) {
+      const std::string path = io::join_path(folder_, name);
+      if (files_.status(path)) catalog_.companions.push_back(path);
+    }
     return std::move(catalog_).finish("dcp", folder_, std::move(tree));
   }
 

@@ -11,7 +11,6 @@
 namespace shardkit::store::foreign {
 
 /// Recognises what is at `path`, which exists, and opens it. Null if it is in no foreign format.
-/// The tree may hold values of unknown classes: see format::tags::kUnknownClass.
 std::unique_ptr<Source> open(const std::string& path, io::FileSystem& files);
 
 /// Whether a file of this name makes `open` take its folder for a checkpoint.

@@ -12,7 +12,9 @@ namespace {
 class SafetensorsGatherer {
  public:
   SafetensorsGatherer(const format::WeightMap& index, io::FileSystem& files)
-      : index_(index), catalog_(files) {}
+      : index_(index), catalog_(files) {
+    catalog_.has_checksums = false;
+  }
 
   /// A file that is `alone` is taken for what it holds, even if that is shards of something larger.
   void add_file(const std::string& path, bool alone) {
@@ -34,6 +36,7 @@ class SafetensorsGatherer {
         const auto listed = index_.find(entry.name);
         if (listed != index_.end() && listed->second != path) continue;
         const auto shard = shards.find(entry.name);
+        if (shard != shards.end()) catalog_.shapes_are_inferred = true;
         add_entry(entry, {.file = file, .offset = start + entry.offset},
                   shard == shards.end() ? layout::Shape(entry.shape.size(), 0) : shard->second);
       }
@@ -55,6 +58,12 @@ class SafetensorsGatherer {
     const size_t number = state_.at(entry.name).tensor_index();
     TensorInfo& tensor = catalog_.tensors[number];
     std::vector<Chunk>& chunks = catalog_.chunks[number];
+    if (layout::numel(entry.shape) > 0 && !chunks.empty() &&
+        chunks.front().box.offsets == offsets) {
+      fail_inconclusive(quote(entry.name), " is also in ",
+                        quote(catalog_.files.path(chunks.front().view.storage.file)),
+                        "; name the one file to read");
+    }
     if (entry.dtype != tensor.dtype || entry.shape.size() != tensor.shape.size() ||
         offsets.size() != tensor.shape.size()) {
       fail(quote(entry.name), " is ", dtype_name(entry.dtype), " ", layout::to_string(entry.shape),
@@ -67,11 +76,6 @@ class SafetensorsGatherer {
     }
     const layout::Box box{offsets, entry.shape};
     if (box.empty()) return;
-    if (!chunks.empty() && chunks.front().box.offsets == offsets) {
-      fail_inconclusive(quote(entry.name), " is also in ",
-                        quote(catalog_.files.path(chunks.front().view.storage.file)),
-                        "; name the one file to read");
-    }
     storage.bytes = box.numel() * dtype_size(entry.dtype);
     chunks.push_back({box, {.storage = storage, .strides = layout::row_major_strides(box.sizes)}});
   }

@@ -13,13 +13,18 @@ std::unique_ptr<Source> open_torch_save(const std::string& path,
     const int64_t size = catalog.files.open(file).size();
     in_file(part, [&] {
       format::Value state = catalog.add_archive(file, 0, size);
-      if (index.empty()) {
+      if (index.empty() && parts.size() == 1) {
         tree = std::move(state);
         return;
       }
       for (const auto& [name, value] : state.as_dict()) {
         const auto listed = index.find(name.as_string());
-        if (listed == index.end() || listed->second == part) tree.as_dict().set(name, value);
+        if (listed != index.end() && listed->second != part) continue;
+        if (tree.as_dict().find(name) != nullptr) {
+          fail_inconclusive(quote(name.as_string()), " is also in another file of ", quote(path),
+                            "; name the one file to read");
+        }
+        tree.as_dict().set(name, value);
       }
     });
   }
