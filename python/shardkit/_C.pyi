@@ -25,6 +25,7 @@ class Mesh:
         master_host: str,
         rank_0_hosts_store: bool,
         make_backend: Callable[[Store, int, int, timedelta], object] | None,
+        trains: bool = True,
     ) -> None: ...
     @property
     def rank(self) -> int: ...

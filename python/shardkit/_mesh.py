@@ -3,7 +3,6 @@
 import atexit
 import os
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from hashlib import sha256
@@ -23,8 +22,7 @@ _CPU = torch.device("cpu")
 # the default process group goes.
 _meshes: WeakKeyDictionary[object, dict[str, _C.Mesh]] = WeakKeyDictionary()
 _device_meshes: dict[tuple[str, tuple[int, ...]], DeviceMesh] = {}
-# A launcher's store outlives a process group, so a second connection needs other keys.
-_connections: Counter[str] = Counter()
+_has_connected = False
 
 
 def _nccl(store: Store, rank: int, size: int, timeout: timedelta) -> object:
@@ -42,7 +40,7 @@ def _let_gloo_finish() -> None:
     """A worker of torch's Gloo group needs the GIL to drop the tensors of its last collective, and
     aborts the process if Python is finalising by then. A DeviceMesh keeps those workers alive past
     `destroy_process_group`, and nothing can join them, so they are given a moment."""
-    if _connections:
+    if _has_connected:
         time.sleep(0.1)
 
 
@@ -70,13 +68,12 @@ def _connect(purpose: str, ranks: Sequence[int], replicas: int, device: torch.de
     key = f"{name}/{replicas}/{os.environ.get('SHARDKIT_TRANSPORT', '')}"
     known = _known_meshes()
     if key not in known:
-        _connections[name] += 1
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        global _has_connected
+        _has_connected = True
         store = _torch_private.default_store()
-        prefix = f"shardkit/{attempt}/{name}/{_connections[name]}"
         simulated = purpose != "checkpoint" and dist.get_backend() == "fake"
         known[key] = _C.Mesh(
-            store=None if simulated else PrefixStore(prefix, store),
+            store=None if simulated else PrefixStore(f"shardkit/{name}", store),
             rank=ranks.index(dist.get_rank()),
             job_ranks=ranks,
             replicas=replicas,
@@ -85,6 +82,7 @@ def _connect(purpose: str, ranks: Sequence[int], replicas: int, device: torch.de
             master_host=_store_host(store),
             rank_0_hosts_store=os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True",
             make_backend=_torch_private.fake_backend if simulated else BACKENDS.get(device.type),
+            trains=purpose == "training",
         )
     return known[key]
 

@@ -48,9 +48,9 @@ class Host:
     def ip(self, command):
         subprocess.run([*self._inside, "ip", *command.split()], check=True)
 
-    def bytes_sent(self):
+    def bytes_sent(self, link="cable"):
         lines = Path(f"/proc/{self.pid}/net/dev").read_text().splitlines()
-        return next(int(line.split(":")[1].split()[8]) for line in lines if "cable:" in line)
+        return next(int(line.split(":")[1].split()[8]) for line in lines if f"{link}:" in line)
 
     def torchrun(self, hosts, *command, **environment):
         """Starts this host's two ranks."""
@@ -59,12 +59,15 @@ class Host:
         # No name here has an address that the other host can reach.
         interface = {"GLOO_SOCKET_IFNAME": "cable" if hosts > 1 else "lo"}
         torchrun = [sys.executable, "-m", "torch.distributed.run", *options]
+        self.start(*torchrun, *command, **interface | environment)
+
+    def start(self, *command, **environment):
         with self.log.open("w") as log:
             self.launcher = subprocess.Popen(
-                [*self._inside, *torchrun, *map(str, command)],
+                [*self._inside, *map(str, command)],
                 stdout=log,
                 stderr=log,
-                env=os.environ | interface | {"OMP_NUM_THREADS": "1"} | environment,
+                env=os.environ | {"OMP_NUM_THREADS": "1"} | environment,
             )
 
     def finish(self, failing=False):

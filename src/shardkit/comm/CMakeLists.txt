@@ -1,5 +1,6 @@
 shardkit_layer(comm
   SOURCES
+    address.cpp
     c10d_transport.cpp
     collectives.cpp
     connect.cpp
@@ -8,6 +9,7 @@ shardkit_layer(comm
     gloo_backend.cpp
     gloo_channel.cpp
     host_collectives.cpp
+    meeting.cpp
     mesh.cpp
     placement.cpp
     reducer.cpp

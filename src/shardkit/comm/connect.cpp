@@ -1,31 +1,45 @@
 #include "shardkit/comm/connect.h"
 
+#include "shardkit/comm/address.h"
 #include "shardkit/comm/c10d_transport.h"
 #include "shardkit/comm/environment.h"
 #include "shardkit/comm/gloo_channel.h"
 #include "shardkit/comm/host_collectives.h"
+#include "shardkit/comm/meeting.h"
 #include "shardkit/comm/shm_channel.h"
 #include "shardkit/comm/shm_transport.h"
 
 namespace shardkit::comm {
 namespace {
 
-/// Throws on every rank unless all want the same mesh. It uses the store, since what they want
-/// decides the kind of channel.
-void check_same_wish(const Peers& peers, const std::string& wish) {
-  if (peers.size() == 1) return;
+/// Returns the ranks with keys of their own, once all are here. Throws on every rank unless all
+/// want the same mesh. It uses the store, since what they want decides the kind of channel.
+Peers meet_with_same_wish(const Peers& lobby, const std::string& wish) {
+  if (lobby.size() == 1) return lobby;
+  Meeting meeting(lobby);
+  Peers peers = meeting.peers();
   const std::string mine = concat(peers.name({peers.rank}), " asks for ", wish);
   const std::string first = peers.store->compareSet("wish", std::string(), mine);
   if (!first.ends_with(" asks for " + wish)) {
     peers.store->set("conflict", concat(first, " but ", mine));
   }
   // If it is WORLD_SIZE that differs, the ranks that one of them waits for do not exist.
-  const auto in_conflict = [&] { return peers.store->check({"conflict"}); };
-  peers.wait_for_all("arrived", in_conflict);
-  if (!in_conflict()) return;
-  const std::string conflict = peers.store->get_to_str("conflict");
-  peers.linger();
-  fail("mesh: ", conflict, "; every rank must ask for the same");
+  const std::string size = concat(peers.size());
+  if (peers.store->compareSet("size", std::string(), size) != size) {
+    peers.store->set("sizes differ", "");
+  }
+  announce_address(peers);
+  peers.wait_for_all("arrived", [&] {
+    meeting.admit();
+    return peers.store->check({"sizes differ"});
+  });
+  if (peers.store->check({"conflict"})) {
+    const std::string conflict = peers.store->get_to_str("conflict");
+    peers.linger();
+    fail("mesh: ", conflict, "; every rank must ask for the same");
+  }
+  peers.own_address = choose_address(peers);
+  return peers;
 }
 
 std::string describe_wish(const Connection& connection, TransportKind kind) {
@@ -46,7 +60,7 @@ class SimulatedChannel final : public Channel {
 
 }  // namespace
 
-std::shared_ptr<MeshState> connect(const Connection& connection) {
+std::shared_ptr<MeshState> connect(Connection connection) {
   const Peers& peers = connection.peers;
   const TransportKind wish =
       connection.kind == TransportKind::kAuto ? default_transport() : connection.kind;
@@ -62,7 +76,7 @@ std::shared_ptr<MeshState> connect(const Connection& connection) {
     state->transport = make_c10d_transport(connection, nullptr);
     return state;
   }
-  check_same_wish(peers, describe_wish(connection, wish));
+  connection.peers = meet_with_same_wish(peers, describe_wish(connection, wish));
   const auto next_peers = [peers, count = std::make_shared<int>(0)] {
     return peers.under(concat("channel", (*count)++));
   };
@@ -71,7 +85,7 @@ std::shared_ptr<MeshState> connect(const Connection& connection) {
     std::string obstacle;
     if (auto channel = ShmChannel::join(next_peers(), obstacle)) {
       state->transport_name = "shm";
-      state->transport = make_shm_transport(channel, connection.position);
+      if (connection.trains) state->transport = make_shm_transport(channel, connection.position);
       state->channel = channel;
       state->open_channel = [channel] { return channel->sibling(); };
       return state;
@@ -83,6 +97,7 @@ std::shared_ptr<MeshState> connect(const Connection& connection) {
   }
   state->open_channel = [next_peers, peers] { return open_gloo_channel(next_peers(), peers); };
   state->channel = state->open_channel();
+  if (!connection.trains) return state;
   std::unique_ptr<ShardCollectives> within_replica;
   if (wish == TransportKind::kAuto && connection.device.is_cpu()) {
     within_replica = connect_host_collectives(connection, *state->channel);

@@ -13,7 +13,7 @@ namespace shardkit::comm {
 using BackendFactory = std::function<c10::intrusive_ptr<c10d::Backend>(const Peers& peers)>;
 
 struct Connection {
-  Peers peers;
+  Peers peers;  ///< Its store may hold what earlier connections left, also of dead processes.
   Position position;
   TransportKind kind = TransportKind::kAuto;
   at::Device device = at::kCPU;
@@ -21,9 +21,12 @@ struct Connection {
   BackendFactory make_backend;
   /// The other ranks do not exist, as with torch's fake process group. For measuring one rank.
   bool simulated = false;
+  /// False for ranks that only agree, as on a checkpoint. They get no transport, which would cost
+  /// each a socket to every other.
+  bool trains = true;
 };
 
 /// Chooses the transport and connects it. Every rank must call it.
-std::shared_ptr<MeshState> connect(const Connection& connection);
+std::shared_ptr<MeshState> connect(Connection connection);
 
 }  // namespace shardkit::comm

@@ -1,5 +1,6 @@
 #include "shardkit/comm/environment.h"
 
+#include <algorithm>
 #include <array>
 #include <charconv>
 #include <cstdlib>
@@ -14,6 +15,7 @@ struct LauncherVariables {
   const char* size;
   const char* local_size;
   const char* local_rank;
+  bool is_mpi = false;
 };
 
 // Slurm comes last, since the others may run inside its jobs. SLURM_STEP_NUM_TASKS, unlike
@@ -21,8 +23,8 @@ struct LauncherVariables {
 constexpr std::array<LauncherVariables, 4> kLaunchers = {{
     {"RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "LOCAL_RANK"},
     {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE",
-     "OMPI_COMM_WORLD_LOCAL_RANK"},
-    {"PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS", "MPI_LOCALRANKID"},
+     "OMPI_COMM_WORLD_LOCAL_RANK", true},
+    {"PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS", "MPI_LOCALRANKID", true},
     {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE", "SLURM_LOCALID"},
 }};
 
@@ -52,11 +54,19 @@ std::string first_slurm_host(const std::string& list) {
   return host;
 }
 
+/// Whether the variables of Slurm's step describe these ranks. Inside a job, mpirun starts its
+/// daemons on the other hosts as a step, whose variables only the ranks there inherit. `srun
+/// --mpi=pmi2` sets MPICH's rank and size, but not its local ones.
+bool started_by_srun(const LauncherVariables& launcher) {
+  return !launcher.is_mpi || environment_variable(launcher.local_size).empty();
+}
+
 std::string master_host(const LauncherVariables& launcher, int size) {
   std::string host = environment_variable("MASTER_ADDR");
   if (!host.empty()) return host;
   if (environment_variable(launcher.local_size) == std::to_string(size)) return "127.0.0.1";
-  host = first_slurm_host(environment_variable("SLURM_STEP_NODELIST"));
+  if (started_by_srun(launcher))
+    host = first_slurm_host(environment_variable("SLURM_STEP_NODELIST"));
   if (host.empty()) {
     fail("mesh: ", launcher.size, " is ", size,
          " but MASTER_ADDR is not set; set it to the host of rank 0 on every rank");
@@ -64,14 +74,15 @@ std::string master_host(const LauncherVariables& launcher, int size) {
   return host;
 }
 
-uint16_t master_port() {
+uint16_t master_port(const LauncherVariables& launcher) {
   if (!environment_variable("MASTER_PORT").empty()) {
     return number_variable("MASTER_PORT", 1, 65535);
   }
   // Slurm jobs that share a host must not share a port.
   const std::string job = environment_variable("SLURM_JOB_ID");
   if (job.empty()) return 29500;
-  return 20000 + std::hash<std::string>{}(job + '.' + environment_variable("SLURM_STEP_ID")) % 9000;
+  const std::string step = started_by_srun(launcher) ? environment_variable("SLURM_STEP_ID") : "";
+  return 20000 + std::hash<std::string>{}(job + '.' + step) % 9000;
 }
 
 }  // namespace
@@ -81,12 +92,20 @@ std::string environment_variable(const char* name) {
   return value == nullptr ? "" : value;
 }
 
-int local_rank() {
+int own_device_index(int visible) {
+  // The launcher that gave the rank may give no local one, and Slurm beneath it then does.
+  const char* variable = nullptr;
   for (const LauncherVariables& launcher : kLaunchers) {
     if (environment_variable(launcher.size).empty()) continue;
-    return number_variable(launcher.local_rank, 0, 127);
+    if (!environment_variable(launcher.local_rank).empty()) {
+      variable = launcher.local_rank;
+      break;
+    }
+    if (variable == nullptr && !environment_variable(launcher.rank).empty()) {
+      variable = launcher.rank;
+    }
   }
-  return 0;
+  return variable == nullptr ? 0 : number_variable(variable, 0, 1 << 20) % std::max(visible, 1);
 }
 
 Launch read_launch() {
@@ -97,9 +116,8 @@ Launch read_launch() {
     return {.rank = number_variable(launcher.rank, 0, size - 1),
             .size = size,
             .master_host = master_host(launcher, size),
-            .master_port = master_port(),
-            .launcher_hosts_store = environment_variable("TORCHELASTIC_USE_AGENT_STORE") == "True",
-            .attempt = environment_variable("TORCHELASTIC_RESTART_COUNT")};
+            .master_port = master_port(launcher),
+            .launcher_hosts_store = environment_variable("TORCHELASTIC_USE_AGENT_STORE") == "True"};
   }
   return {};
 }

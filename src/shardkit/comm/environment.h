@@ -16,14 +16,14 @@ struct Launch {
   std::string master_host;
   uint16_t master_port = 0;
   bool launcher_hosts_store = false;  ///< Otherwise rank 0 does.
-  std::string attempt;                ///< Differs after a restart that keeps the store.
 };
 
 /// Reads the variables of torchrun and `shardkit run`, Open MPI, MPICH or Slurm, in that order.
 Launch read_launch();
 
-/// This rank's number among those on its host, which picks its GPU.
-int local_rank();
+/// Which of the `visible` GPUs is this rank's: its number on its host, modulo their count, since a
+/// scheduler may show each rank only its own.
+int own_device_index(int visible);
 
 /// SHARDKIT_TRANSPORT.
 TransportKind default_transport();

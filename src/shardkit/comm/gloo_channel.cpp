@@ -22,11 +22,17 @@ at::Tensor as_tensor(std::string bytes) {
   return tensor::over(tensor::borrow(owner->data(), owner), {std::ssize(*owner)}, at::kByte);
 }
 
-/// Merges up a binomial tree and passes the result down it.
+/// Merges up a binomial tree and passes the result down it. A rank has sockets only to its
+/// neighbours in the tree, of which there are at most log2(size).
 class GlooChannel final : public Channel {
  public:
   GlooChannel(const Peers& peers, const Peers& everybody)
-      : Channel(peers.rank, peers.size()), waiter_(make_gloo_backend(peers), everybody) {}
+      : Channel(peers.rank, peers.size()),
+        waiter_(make_gloo_backend(peers, GlooSockets::kOnFirstUse), everybody) {
+    // Connects the tree while all are here, so that no later call blocks on a rank that is busy.
+    peers.wait_for_all("listening");
+    fold("", first_present);
+  }
 
  private:
   std::string fold(std::string mine, const Merge& merge) override {

@@ -1,6 +1,7 @@
 #include "shardkit/comm/mesh.h"
 
 #include <ATen/ATen.h>
+#include <ATen/DeviceAccelerator.h>
 
 #include <cstring>
 #include <mutex>
@@ -55,7 +56,10 @@ Mesh Mesh::from_environment(const MeshOptions& options) {
   const auto timeout = options.timeout.count() > 0 ? options.timeout : comm::default_timeout();
   comm::Connection connection{.position = position, .kind = options.transport};
   if (at::Device device = options.device; !device.is_cpu()) {
-    if (!device.has_index()) device.set_index(static_cast<at::DeviceIndex>(comm::local_rank()));
+    if (!device.has_index()) {
+      const int index = comm::own_device_index(at::accelerator::deviceCount());
+      device.set_index(static_cast<at::DeviceIndex>(index));
+    }
     connection.device = device;
     connection.make_backend = comm::use_accelerator(device);
   }

@@ -27,7 +27,8 @@ struct MeshOptions {
   TransportKind transport = TransportKind::kAuto;
   /// How long a rank waits for another. 0 means SHARDKIT_TIMEOUT, in seconds, or else 10 minutes.
   std::chrono::milliseconds timeout{0};
-  /// Where models compute. `at::kCUDA` is the GPU with this rank's number on its host.
+  /// Where models compute. `at::kCUDA` is the GPU with this rank's number on its host, modulo
+  /// the number that it can see.
   at::Device device = at::kCPU;
 };
 

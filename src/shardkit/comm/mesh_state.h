@@ -15,7 +15,7 @@ struct MeshState {
   at::Device device = at::kCPU;
   std::string_view transport_name = "c10d";
   std::shared_ptr<Channel> channel;
-  std::shared_ptr<Transport> transport;
+  std::shared_ptr<Transport> transport;  ///< Null if the ranks do not train.
   /// Opens another channel between the same ranks. Every rank must call it.
   std::function<std::shared_ptr<Channel>()> open_channel;
 

@@ -14,8 +14,9 @@ struct Peers {
   int rank = 0;
   std::vector<int> job_ranks = {0};  ///< Each member's rank in the job, which errors report.
   std::chrono::milliseconds timeout{0};
-  std::string master_host;         ///< If known. Gloo uses the interface that leads there.
+  std::string master_host;         ///< The store's host, if it has one.
   bool rank_0_hosts_store = true;  ///< Rank 0 of the job.
+  std::string own_address;         ///< Where Gloo listens. `connect` chooses it.
 
   [[nodiscard]] int size() const { return static_cast<int>(job_ranks.size()); }
 

@@ -14,6 +14,7 @@
 
 #include "shardkit/base/channel.h"
 #include "shardkit/base/interrupt.h"
+#include "shardkit/comm/descriptors.h"
 
 namespace shardkit::comm {
 namespace {
@@ -40,6 +41,7 @@ c10::intrusive_ptr<c10d::Store> open_store(const Launch& launch,
                                 .isServer = launch.rank == 0 && !launch.launcher_hosts_store,
                                 .waitWorkers = false,
                                 .timeout = timeout};
+  if (options.isServer) reserve_descriptors(launch.size);
   if (options.isServer && launch.master_host == "127.0.0.1") {
     options.masterListenFd = listen_on_loopback(launch.master_port);
   }
@@ -57,7 +59,6 @@ c10::intrusive_ptr<c10d::Store> open_store(const Launch& launch,
 Peers meet(const Launch& launch, std::chrono::milliseconds timeout) {
   if (launch.size == 1) return {.timeout = timeout};
   static std::mutex mutex;
-  static int meetings = 0;
   const std::scoped_lock lock(mutex);
   // Never destroyed: a forked child that exits would wait for the server's thread.
   static const auto* const store = new auto(open_store(launch, timeout));
@@ -70,7 +71,7 @@ Peers meet(const Launch& launch, std::chrono::milliseconds timeout) {
               .master_host = launch.master_host,
               .rank_0_hosts_store = !launch.launcher_hosts_store};
   std::iota(peers.job_ranks.begin(), peers.job_ranks.end(), 0);
-  return peers.under(concat("shardkit/", launch.attempt, '/', meetings++));
+  return peers.under("shardkit");
 }
 
 Peers Peers::under(const std::string& name) const {

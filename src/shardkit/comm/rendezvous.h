@@ -7,8 +7,8 @@
 
 namespace shardkit::comm {
 
-/// Connects to the job's TCPStore, or starts it, and returns all ranks under keys that no earlier
-/// call used. Every rank must call it. The connection lasts as long as the process.
+/// Connects to the job's TCPStore, or starts it, and returns all ranks, for `connect`.
+/// Every rank must call it. The connection lasts as long as the process.
 Peers meet(const Launch& launch, std::chrono::milliseconds timeout);
 
 }  // namespace shardkit::comm

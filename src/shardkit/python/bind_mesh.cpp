@@ -16,7 +16,7 @@ comm::BackendFactory backend_factory(const py::object& function) {
 
 Mesh connect_ranks(const py::object& store, int rank, std::vector<int> job_ranks, int replicas,
                    at::Device device, std::chrono::milliseconds timeout, std::string master_host,
-                   bool rank_0_hosts_store, const py::object& make_backend) {
+                   bool rank_0_hosts_store, const py::object& make_backend, bool trains) {
   const auto size = static_cast<int>(job_ranks.size());
   const comm::Connection connection{
       .peers = {store.is_none() ? nullptr : store.cast<c10::intrusive_ptr<c10d::Store>>(), rank,
@@ -25,7 +25,8 @@ Mesh connect_ranks(const py::object& store, int rank, std::vector<int> job_ranks
       .position = comm::arrange(rank, size, replicas, 0),
       .device = device,
       .make_backend = backend_factory(make_backend),
-      .simulated = store.is_none() && size > 1};
+      .simulated = store.is_none() && size > 1,
+      .trains = trains};
   const py::gil_scoped_release no_gil;
   return Mesh(comm::connect(connection));
 }
@@ -36,7 +37,7 @@ void bind_mesh(py::module_& module) {
   py::class_<Mesh>(module, "Mesh")
       .def(py::init(&connect_ranks), py::arg("store"), py::arg("rank"), py::arg("job_ranks"),
            py::arg("replicas"), py::arg("device"), py::arg("timeout"), py::arg("master_host"),
-           py::arg("rank_0_hosts_store"), py::arg("make_backend"))
+           py::arg("rank_0_hosts_store"), py::arg("make_backend"), py::arg("trains") = true)
       .def_property_readonly("rank", &Mesh::rank)
       .def_property_readonly("shards", &Mesh::shards);
 }
