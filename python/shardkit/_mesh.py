@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import threading
 import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -22,7 +23,7 @@ _CPU = torch.device("cpu")
 # the default process group goes.
 _meshes: WeakKeyDictionary[object, dict[str, _C.Mesh]] = WeakKeyDictionary()
 _device_meshes: dict[tuple[str, tuple[int, ...]], DeviceMesh] = {}
-_has_connected = False
+_has_connected = threading.Event()
 
 
 def _nccl(store: Store, rank: int, size: int, timeout: timedelta) -> object:
@@ -40,7 +41,7 @@ def _let_gloo_finish() -> None:
     """A worker of torch's Gloo group needs the GIL to drop the tensors of its last collective, and
     aborts the process if Python is finalising by then. A DeviceMesh keeps those workers alive past
     `destroy_process_group`, and nothing can join them, so they are given a moment."""
-    if _has_connected:
+    if _has_connected.is_set():
         time.sleep(0.1)
 
 
@@ -68,8 +69,7 @@ def _connect(purpose: str, ranks: Sequence[int], replicas: int, device: torch.de
     key = f"{name}/{replicas}/{os.environ.get('SHARDKIT_TRANSPORT', '')}"
     known = _known_meshes()
     if key not in known:
-        global _has_connected
-        _has_connected = True
+        _has_connected.set()
         store = _torch_private.default_store()
         simulated = purpose != "checkpoint" and dist.get_backend() == "fake"
         known[key] = _C.Mesh(

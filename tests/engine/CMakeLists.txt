@@ -2,6 +2,7 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_executable(engine_tests ${sources} ../package/interface.cpp)
 target_link_libraries(engine_tests PRIVATE shardkit GTest::gmock)
+target_compile_definitions(engine_tests PRIVATE SHARDKIT_TEST_DATA="${PROJECT_SOURCE_DIR}/tests/data")
 shardkit_warnings(engine_tests)
 shardkit_uses_torch(engine_tests)
 shardkit_test_program(engine_tests)

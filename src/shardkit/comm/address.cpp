@@ -56,6 +56,8 @@ std::string address_towards(const std::string& host) {
 /// Where the store has no host, as with a file, this host's own name is the best guess.
 std::string address_towards_store(const Peers& peers) {
   if (!peers.master_host.empty()) return address_towards(peers.master_host);
+  // Looking up a name that no server knows can take seconds, and this would go unused.
+  if (!environment_variable("GLOO_SOCKET_IFNAME").empty()) return {};
   std::array<char, HOST_NAME_MAX + 1> name{};
   gethostname(name.data(), HOST_NAME_MAX);
   return address_towards(name.data());
