@@ -26,13 +26,13 @@ _context.set_forkserver_preload(
 )
 
 
-def _serve(rank, size, store_file, pipe):
+def _serve(rank, size, store_file, pipe, timeout):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", RANK=str(rank), WORLD_SIZE=str(size))
     torch.set_num_threads(1)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     store = dist.FileStore(store_file, size)
     dist.init_process_group(
-        "gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=60)
+        "gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=timeout)
     )
     while True:
         try:
@@ -48,15 +48,17 @@ def _serve(rank, size, store_file, pipe):
 
 
 class Ranks:
-    """Processes with a default Gloo process group."""
+    """Processes with a default Gloo process group, whose collectives wait `timeout` seconds."""
 
-    def __init__(self, size):
+    def __init__(self, size, timeout=60):
+        self._timeout = timeout
         self._folder = tempfile.TemporaryDirectory()
         self._pipes, self.processes = [], []
         for rank in range(size):
             ours, theirs = _context.Pipe()
             store_file = os.path.join(self._folder.name, "store")
-            process = _context.Process(target=_serve, args=(rank, size, store_file, theirs))
+            args = (rank, size, store_file, theirs, timeout)
+            process = _context.Process(target=_serve, args=args)
             process.start()
             theirs.close()
             self._pipes.append(ours)
@@ -71,7 +73,7 @@ class Ranks:
             pipe.send((function.__module__, function.__name__, args, kwargs, transport))
         expected = [pipe for rank, pipe in enumerate(self._pipes) if rank not in lost]
         results, failures = {}, []
-        deadline = time.monotonic() + 240
+        deadline = time.monotonic() + 4 * self._timeout
         while waiting := [pipe for pipe in expected if pipe not in results]:
             ready = wait(waiting, max(deadline - time.monotonic(), 0))
             if not ready:
@@ -101,10 +103,11 @@ class Ranks:
 _pools = {}
 
 
-def pool(size):
-    if size not in _pools or not _pools[size].processes:
-        _pools[size] = Ranks(size)
-    return _pools[size]
+def pool(size, timeout=60):
+    key = size, timeout
+    if key not in _pools or not _pools[key].processes:
+        _pools[key] = Ranks(size, timeout)
+    return _pools[key]
 
 
 def close_pools():
