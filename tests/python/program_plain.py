@@ -98,10 +98,6 @@ class PlainRun(Run):
 
     # Where the plain model acts otherwise than a rank.
 
-    def _loss(self, *args, **kwargs):
-        self.added.clear()
-        return super()._loss(*args, **kwargs)
-
     def _writes(self, scale, routes):
         if scale is not None:
             self.net.scale(scale)
@@ -151,9 +147,8 @@ class PlainRun(Run):
         if not self.unsynced:
             action()
 
-    def state_dict(self):
+    def _follow_added(self):
         self.added.clear()
-        super().state_dict()
 
     def _load(self, state):
         for key, value in state.items():

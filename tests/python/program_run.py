@@ -1,6 +1,7 @@
 """Runs a random program on a sharded model, and records what the program can see."""
 
 import functools
+import gc
 import warnings
 
 import torch
@@ -37,6 +38,7 @@ class Run:
         self.params = net.by_name()
         self.held = net.state_dict()
         self.optimizer = self._make_optimizer()
+        self.own_groups = {}  # The optimizer's, for each parameter that was added.
         self.draws = 0
         self.seen = {}
 
@@ -90,6 +92,7 @@ class Run:
             if read_in_loss in ran:
                 output = output + self.net.read(read_in_loss)
             loss = loss + (output.double() - 1).square().mean()
+        self._follow_added()
         return loss / len(self.ranks)
 
     def _writes(self, scale, routes):
@@ -201,6 +204,7 @@ class Run:
 
     def state_dict(self):
         self.held = self.net.state_dict()
+        self._follow_added()
 
     def load(self):
         """From a checkpoint of new values, into the state dict that is held."""
@@ -228,7 +232,19 @@ class Run:
         groups, alive = self.optimizer.param_groups, set(self.params.values())
         for group in groups:
             group["params"] = [param for param in group["params"] if param in alive]
-        self.optimizer.add_param_group({"params": list(added.values())})
+        for key, param in added.items():
+            self.optimizer.add_param_group({"params": [param]})
+            self.own_groups[key] = groups[-1]
+
+    def _follow_added(self):
+        """They are sharded by now, and the optimizer must hold the sharded ones."""
+        self.params |= {key: group["params"][0] for key, group in self.own_groups.items()}
+
+
+@functools.cache
+def _spare_the_collector():
+    """A search of all that the imports made takes longer than a program."""
+    gc.freeze()
 
 
 @functools.cache
@@ -238,6 +254,7 @@ def _mesh(shape):
 
 def run_on_rank(fields, ours, folder):
     """What this rank sees at each call, under shardkit if `ours` and else under FSDP2."""
+    _spare_the_collector()
     program = Program(**fields)
     library = shardkit.fsdp if ours else torch.distributed.fsdp
     net = sharded_net(program, library.fully_shard, _mesh(program.mesh))
