@@ -45,7 +45,13 @@ class PlainRun(Run):
         if "second" in kept:
             kept["second"] = self._defined_forward(kept["second"], alone=False)
         if "between" in kept:
-            kept["between"] = [call for call in kept["between"] if self._exists(call[1])]
+            # As in FSDP2, these two free a weight that the backward of a read would need.
+            reads = {"read", "read_in_loss"} & {*kept, *kept.get("second", ())}
+            kept["between"] = [
+                (other, options)
+                for other, options in kept["between"]
+                if self._exists(options) and not (reads and other in ("reshard", "state_dict"))
+            ]
         if "penalty" in kept and not self._trains(kept["penalty"]):
             del kept["penalty"]
         return name, kept

@@ -128,6 +128,7 @@ class Run:
 
     def unshard(self, *, unit=ROOT):
         self._units(unit).unshard()
+        self._follow_added()
 
     def reshard(self, *, unit=ROOT):
         self._units(unit).reshard()
@@ -237,7 +238,7 @@ class Run:
             self.own_groups[key] = groups[-1]
 
     def _follow_added(self):
-        """They are sharded by now, and the optimizer must hold the sharded ones."""
+        """Once they are sharded, the optimizer must hold the sharded ones."""
         self.params |= {key: group["params"][0] for key, group in self.own_groups.items()}
 
 
