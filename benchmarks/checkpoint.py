@@ -34,7 +34,7 @@ from shardkit.fsdp import fully_shard
 RANKS = 2
 # How many float32 tensors, and of what shape.
 STATES = {"large": (128, (2048, 1024)), "many": (5000, (64, 64))}
-FLOOR_TARGETS = {"save": 1.2, "load": 1.8, "stall": 1.5}
+FLOOR_TARGETS = {"save": 1.2, "load": 2.0, "stall": 1.5}
 OPERATIONS = list(FLOOR_TARGETS)
 
 # A contender may return what to do once the clock has stopped.

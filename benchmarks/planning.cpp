@@ -90,7 +90,7 @@ class HeadsOnly final : public io::FileSystem {
   }
   bool is_link(const std::string&) override { refuse(); }
   std::unique_ptr<io::WritableFile> create(const std::string&) override { refuse(); }
-  std::vector<std::string> list(const std::string&) override { refuse(); }
+  std::vector<std::string> list(const std::string&) override { return {}; }
   void rename(const std::string&, const std::string&) override { refuse(); }
   bool remove(const std::string&) override { refuse(); }
   void make_folder(const std::string&) override { refuse(); }

@@ -279,6 +279,10 @@ def run_load_post_hooks(module: nn.Module, keys: IncompatibleKeys) -> None:
         hook(module, keys)
 
 
+def has_module_load_hooks(module: nn.Module) -> bool:
+    return bool(module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks)
+
+
 def has_load_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return bool(
         optimizer._optimizer_load_state_dict_pre_hooks

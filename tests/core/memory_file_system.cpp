@@ -19,6 +19,7 @@ class MemoryFileSystem::Reader final : public io::ReadableFile {
 
   void read_scattered(int64_t offset, std::span<const io::MutableBytes> buffers) const override {
     files_->operate("read", path_, [&] {
+      if (files_->locks_are_mandatory && node_->locked) fail(quote(path_), ": Permission denied");
       for (const io::MutableBytes& buffer : buffers) {
         if (offset + buffer.size() > node_->bytes.size()) fail(quote(path_), " ends early");
         if (!buffer.empty()) std::memcpy(buffer.data(), &node_->bytes[offset], buffer.size());
@@ -42,6 +43,7 @@ class MemoryFileSystem::Writer final : public io::WritableFile {
 
   void append_gathered(std::span<const io::Bytes> buffers) override {
     files_->operate("write", path_, [&] {
+      if (files_->locks_are_mandatory && node_->locked) fail(quote(path_), ": Permission denied");
       for (const io::Bytes& buffer : buffers) {
         node_->bytes.append(reinterpret_cast<const char*>(buffer.data()), buffer.size());
       }
@@ -49,7 +51,10 @@ class MemoryFileSystem::Writer final : public io::WritableFile {
   }
 
   void sync_and_close() override {
-    files_->operate("sync", path_, [&] { node_->synced = true; });
+    files_->operate("sync", path_, [&] {
+      node_->synced = true;
+      if (!files_->shows_open_files) files_->record({"", path_, node_});
+    });
   }
 
  private:
@@ -60,10 +65,25 @@ class MemoryFileSystem::Writer final : public io::WritableFile {
 
 class MemoryFileSystem::Lock final : public io::FileLock {
  public:
-  explicit Lock(std::shared_ptr<Node> node) : node_(std::move(node)) {}
-  ~Lock() override { node_->locked = false; }
+  /// `node` is null if there was no such file.
+  Lock(MemoryFileSystem& files, std::string path, std::shared_ptr<Node> node)
+      : files_(&files), path_(std::move(path)), node_(std::move(node)) {}
+  ~Lock() override {
+    if (node_) node_->locked = false;
+  }
+
+  void write_and_sync(io::Bytes contents) override {
+    files_->operate("write", path_, [&] {
+      if (!node_) fail(quote(path_), ": No such file or directory");
+      node_->bytes.append(reinterpret_cast<const char*>(contents.data()), contents.size());
+      node_->synced = false;
+    });
+    files_->operate("sync", path_, [&] { node_->synced = true; });
+  }
 
  private:
+  MemoryFileSystem* files_;
+  std::string path_;
   std::shared_ptr<Node> node_;
 };
 
@@ -145,7 +165,7 @@ std::unique_ptr<io::WritableFile> MemoryFileSystem::create(const std::string& pa
     if (!existing(io::parent_path(path))->is_folder || names_.contains(path)) {
       fail(quote(path), ": File exists");
     }
-    record({"", path, node});
+    if (shows_open_files) record({"", path, node});
   });
   return std::make_unique<Writer>(*this, path, node);
 }
@@ -153,7 +173,9 @@ std::unique_ptr<io::WritableFile> MemoryFileSystem::create(const std::string& pa
 std::optional<io::FileStatus> MemoryFileSystem::status(const std::string& path) {
   std::optional<io::FileStatus> status;
   operate("status", path, [&] {
-    if (names_.contains(path)) status = {names_[path]->is_folder, std::ssize(names_[path]->bytes)};
+    if (!names_.contains(path)) return;
+    const Node& node = *names_[path];
+    status = {node.is_folder, std::ssize(node.bytes), std::hash<std::string>()(node.bytes)};
   });
   return status;
 }
@@ -207,10 +229,9 @@ void MemoryFileSystem::sync_folder(const std::string& path) {
 std::unique_ptr<io::FileLock> MemoryFileSystem::try_lock(const std::string& path) {
   std::unique_ptr<io::FileLock> lock;
   operate("lock", path, [&] {
-    if (!has_locks || !names_.contains(path)) {
-      lock = std::make_unique<io::FileLock>();
-    } else if (!names_[path]->locked.exchange(true)) {
-      lock = std::make_unique<Lock>(names_[path]);
+    const std::shared_ptr<Node> node = names_.contains(path) ? names_[path] : nullptr;
+    if (!has_locks || !node || !node->locked.exchange(true)) {
+      lock = std::make_unique<Lock>(*this, path, node);
     }
   });
   return lock;

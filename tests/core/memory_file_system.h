@@ -23,6 +23,8 @@ class MemoryFileSystem final : public io::FileSystem {
   Hook before;  ///< If it throws, the operation has no effect.
   Hook after;   ///< If it throws, the operation has taken effect all the same.
   bool has_locks = true;
+  bool locks_are_mandatory = false;  ///< As on SMB: only the lock's descriptor may use the file.
+  bool shows_open_files = true;      ///< On gcsfuse, a new file appears only once it is closed.
   std::atomic<int64_t> bytes_read = 0;
 
   MemoryFileSystem();

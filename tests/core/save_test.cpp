@@ -225,17 +225,37 @@ TEST_F(Save, NoticesReplicasWhoseShardsAreSwapped) {
               HasSubstr("\"w\" has different values"));
 }
 
-TEST_F(Save, TakesTheLowestRanksBuffer) {
-  ASSERT_EQ("", save(3, [](RankState& state, const Channel& channel) {
-              state.set("mean", state.whole(channel.rank(), {4}));
-              state.set("cache", state.whole(channel.rank(), {1 + (channel.rank() % 2)}));
-              if (channel.rank() > 0) state.set("late", state.whole(channel.rank(), {4}));
-              for (store::LocalTensor& tensor : state.snapshot.tensors)
-                tensor.lowest_rank_wins = true;
+TEST_F(Save, KeepsEachRanksBuffers) {
+  ASSERT_EQ("", save(5, [](RankState& state, const Channel& channel) {
+              const int rank = channel.rank();
+              state.set("mean", state.whole(rank, {4}));
+              state.set("cache", state.whole(rank, {(rank + 1) % 3, 2}));
+              state.set("halves",
+                        state.tensor(rank / 2, DType::kInt8, {6}, {{{3 * (rank % 2)}, {3}}}));
+              state.set("mask", state.whole(9, {1000}));
+              if (rank > 0) state.set("late", state.whole(rank, {}));
+              for (store::LocalTensor& tensor : state.snapshot.tensors) tensor.may_differ = true;
             }));
-  EXPECT_TRUE(holds_pattern(*open(), 0, 0));
-  EXPECT_TRUE(holds_pattern(*open(), 1, 0));
-  EXPECT_TRUE(holds_pattern(*open(), 2, 1));
+  for (const int size : {5, 4}) {
+    for (int rank = 0; rank < size; ++rank) {
+      const auto source = open();
+      source->show_buffers_of(rank, size);
+      source->verify({});
+      const int saver = size == 5 ? rank : 0;
+      EXPECT_TRUE(holds_pattern(*source, 0, saver));
+      EXPECT_EQ(source->tensors()[1].shape, layout::Shape({(saver + 1) % 3, 2}));
+      EXPECT_TRUE(holds_pattern(*source, 1, saver));
+      const Box half{{3 * (rank % 2)}, {3}};
+      EXPECT_EQ(read_box(*source, 2, half), pattern_bytes(saver / 2, DType::kInt8, {6}, half));
+      EXPECT_TRUE(holds_pattern(*source, 2, 0));
+      EXPECT_TRUE(holds_pattern(*source, 3, 9));
+      EXPECT_TRUE(holds_pattern(*source, 4, std::max(saver, 1)));
+    }
+  }
+  int64_t bytes = 0;
+  const auto source = open();
+  for (const store::TensorInfo& tensor : source->tensors()) bytes += tensor.bytes();
+  EXPECT_LT(bytes, 2 * 4000) << "a buffer that is equal on all ranks is stored once";
 }
 
 TEST_F(Save, RefusesBoxesThatDoNotCoverATensorExactly) {
@@ -350,19 +370,6 @@ TEST_F(Save, RefusesAReadOutOfBounds) {
             }));
   EXPECT_THAT(thrown_by([&] { read_box(*open(), 0, {{3, 0}, {2, 2}}); }),
               HasSubstr("\"w\" is [4, 2] in \"/c\" and has no part [3:5, 0:2]"));
-}
-
-TEST_F(Save, WarnsOfADcpCheckpointInTheSameFolder) {
-  const auto warnings = [&] {
-    EXPECT_EQ("", save(2, [](RankState& state, const Channel&) { state.set("step", 1); }));
-    return results_[0].warnings;
-  };
-  EXPECT_TRUE(warnings().empty());
-  for (const char* index : {"/c/.metadata", "/c/__0.metadata"}) {
-    files_.create(index);
-    EXPECT_THAT(warnings(), ElementsAre(HasSubstr("also holds an older DCP checkpoint")));
-    EXPECT_TRUE(files_.remove(index));
-  }
 }
 
 }  // namespace

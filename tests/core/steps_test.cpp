@@ -9,6 +9,7 @@
 #include "memory_file_system.h"
 #include "shardkit/base/interrupt.h"
 #include "shardkit/store/folder.h"
+#include "shardkit/store/step_keeper.h"
 #include "store_fixtures.h"
 
 namespace shardkit::test {
@@ -16,6 +17,13 @@ namespace {
 
 using testing::ElementsAre;
 using testing::HasSubstr;
+
+/// As a job that has just started does it.
+std::vector<int64_t> prune_run(io::FileSystem& files, const store::Retention& retention,
+                               int64_t latest, const std::string& root = "/run") {
+  SoloChannel channel;
+  return store::StepKeeper(root, retention, {}, files).prune(latest, channel).deleted;
+}
 
 class Steps : public testing::Test {
  protected:
@@ -29,6 +37,21 @@ class Steps : public testing::Test {
   void damage_data(int step) {
     files_.contents(io::join_path(steps_.path(step), files_.list(steps_.path(step)).back()))
         .back() ^= 1;
+  }
+
+  std::optional<int64_t> best(const std::string& metric, bool higher_is_better) {
+    return store::StepKeeper("/run", {.metric = metric, .higher_is_better = higher_is_better}, {},
+                             files_)
+        .best();
+  }
+
+  /// All that a manager does for one save.
+  void save_with(store::StepKeeper& keeper, int step,
+                 const std::map<std::string, double>& metrics = {}) {
+    SoloChannel channel;
+    save_version(steps_.path(step), step, channel, {.metrics = metrics, .files = &files_});
+    keeper.adopt(step, metrics, channel);
+    keeper.prune(step, channel);
   }
 
   MemoryFileSystem files_;
@@ -49,20 +72,126 @@ TEST_F(Steps, KeepsTheLastAndTheBest) {
   int step = 0;
   for (const double loss : {double{NAN}, 3.0, 1.0, 9.0, 2.0, 5.0, 4.0})
     save(step++, {{"loss", loss}});
-  EXPECT_EQ(steps_.best("loss", false), 2);
-  EXPECT_EQ(steps_.best("loss", true), 3);
-  EXPECT_EQ(steps_.best("accuracy", true), std::nullopt);
-  EXPECT_THAT(steps_.prune({.keep_last = 2, .keep_best = 1, .metric = "loss"}, 6),
+  EXPECT_EQ(best("loss", false), 2);
+  EXPECT_EQ(best("loss", true), 3);
+  EXPECT_EQ(best("accuracy", true), std::nullopt);
+  EXPECT_THAT(prune_run(files_, {.keep_last = 2, .keep_best = 1, .metric = "loss"}, 6),
               ElementsAre(4, 3, 1, 0));
   EXPECT_THAT(files_.list("/run"), ElementsAre("step-2", "step-5", "step-6"));
-  EXPECT_THAT(thrown_by([&] { steps_.prune({.keep_last = 0}, 6); }), HasSubstr("keep_last"));
+  EXPECT_THAT(thrown_by([&] { prune_run(files_, {.keep_last = 0}, 6); }), HasSubstr("keep_last"));
 }
 
 TEST_F(Steps, DamagedStepsDoNotPushOutIntactOnes) {
   for (const int step : {1, 2, 3, 4, 9}) save(step);
   damage_data(9);
   files_.contents(store::manifest_path(steps_.path(3))).back() ^= 1;
-  EXPECT_THAT(steps_.prune({.keep_last = 2}, 4), ElementsAre(1));
+  EXPECT_THAT(prune_run(files_, {.keep_last = 2}, 4), ElementsAre(1));
+}
+
+TEST_F(Steps, DamageThatNoResumeHasSeenCostsNoIntactStep) {
+  for (const int damaged : {2, 4, 5}) {
+    store::StepKeeper keeper("/run", {.keep_last = 3, .keep_best = 1, .metric = "loss"}, {},
+                             files_);
+    for (const auto& [step, loss] : {std::pair{1, 2}, {2, 1}, {3, 5}, {4, 5}, {5, 5}}) {
+      steps_.take_back(step);
+      save(step, {{"loss", loss}});
+    }
+    damage_data(damaged);
+    save_with(keeper, 6, {{"loss", 5}});
+    const std::map<int, std::vector<int64_t>> expected{
+        {2, {6, 5, 4, 1}}, {4, {6, 5, 3, 2}}, {5, {6, 4, 3, 2}}};
+    EXPECT_EQ(keeper.steps(), expected.at(damaged));
+    EXPECT_TRUE(store::has_manifest(files_, steps_.path(damaged)));
+  }
+}
+
+TEST_F(Steps, AStepThatOnceVerifiedIsReadAgainOnlyIfItsFilesChange) {
+  store::StepKeeper keeper("/run", {.keep_last = 1, .keep_best = 1, .metric = "loss"}, {}, files_);
+  for (const int step : {1, 2, 3}) save_with(keeper, step, {{"loss", step}});
+  files_.before = [&](std::string_view operation, const std::string& path) {
+    EXPECT_FALSE(operation == "open" && path.starts_with(steps_.path(1)));
+  };
+  save_with(keeper, 4, {{"loss", 4}});
+  files_.before = {};
+  damage_data(1);
+  save_with(keeper, 5, {{"loss", 5}});
+  EXPECT_THAT(keeper.steps(), ElementsAre(5, 4));
+}
+
+TEST_F(Steps, ASaveTakesTheSameOperationsHoweverManyStepsAreKept) {
+  const auto operations = [&](int kept) {
+    for (const int64_t step : steps_.committed())
+      store::remove_checkpoint(files_, steps_.path(step));
+    for (int step = 1; step <= kept; ++step) save(step, {{"loss", -step}});
+    store::StepKeeper keeper("/run", {.keep_last = kept, .keep_best = kept, .metric = "loss"}, {},
+                             files_);
+    keeper.read_ahead();
+    int count = 0;
+    files_.before = [&](std::string_view, const std::string&) { ++count; };
+    for (const int step : {kept + 1, kept + 2}) save_with(keeper, step, {{"loss", -step}});
+    files_.before = {};
+    EXPECT_EQ(std::ssize(keeper.steps()), kept);
+    return count;
+  };
+  EXPECT_EQ(operations(4), operations(40));
+}
+
+TEST_F(Steps, LosingPowerWhileARunStartsAgainResumesTheOldRunOrTheNew) {
+  for (const int step : {8, 9}) save(step);
+  store::StepKeeper keeper("/run", {.keep_last = 1}, {}, files_);
+  SoloChannel channel;
+  const auto resumed = [&](uint64_t survivors) {
+    const auto disk = files_.after_power_loss(survivors);
+    return store::StepFolders("/run", *disk).newest_intact(channel).step;
+  };
+  files_.after = [&](std::string_view, const std::string&) {
+    for (uint64_t survivors = 0; survivors < uint64_t{1} << files_.unsynced_changes(); ++survivors)
+      EXPECT_THAT(resumed(survivors), testing::AnyOf(9, 1));
+  };
+  save_with(keeper, 1);
+  files_.after = {};
+  EXPECT_EQ(resumed(0), 1);
+  for (const int step : {8, 10}) {
+    save_with(keeper, step);
+    EXPECT_EQ(resumed(0), step);
+  }
+  EXPECT_THAT(files_.list("/run"), ElementsAre("step-10", "step-9", "step-9.abandoned"));
+}
+
+TEST_F(Steps, ACommitAtAnyOperationOfADeletionLeavesNoUnusedFiles) {
+  for (int at = 0;; ++at) {
+    SCOPED_TRACE(at);
+    MemoryFileSystem files;
+    SoloChannel channel;
+    save_version("/step", 1, channel, {.files = &files});
+    int count = 0;
+    files.before = [&](std::string_view, const std::string&) {
+      if (count++ == at) save_version("/step", 2, channel, {.files = &files});
+    };
+    store::remove_checkpoint(files, "/step");
+    files.before = {};
+    if (count <= at) break;
+    EXPECT_TRUE(files.list("/step").empty() || load_version("/step", files) == 2);
+    EXPECT_THAT(files.list("/step").size(), testing::AnyOf(0, 2));
+  }
+}
+
+TEST_F(Steps, ADeletionAtAnyOperationOfACommitLeavesNoUnusedFiles) {
+  for (int at = 0;; ++at) {
+    SCOPED_TRACE(at);
+    MemoryFileSystem files;
+    SoloChannel channel;
+    save_version("/step", 1, channel, {.files = &files});
+    int count = 0;
+    files.before = [&](std::string_view, const std::string&) {
+      if (count++ == at) store::remove_checkpoint(files, "/step");
+    };
+    save_version("/step", 2, channel, {.files = &files});
+    files.before = {};
+    if (count <= at) break;
+    EXPECT_TRUE(files.list("/step").empty() || load_version("/step", files) == 2);
+    EXPECT_THAT(files.list("/step").size(), testing::AnyOf(0, 2));
+  }
 }
 
 TEST_F(Steps, AStepLinkedFromAnotherRunIsNeverDeleted) {
@@ -72,7 +201,8 @@ TEST_F(Steps, AStepLinkedFromAnotherRunIsNeverDeleted) {
   save_version(scratch.path() + "/other", 1, channel, {});
   std::filesystem::create_directory_symlink("other", steps.path(1));
   for (const int step : {2, 3}) save_version(steps.path(step), step, channel, {});
-  EXPECT_THAT(steps.prune({.keep_last = 1}, 3), ElementsAre(2));
+  EXPECT_THAT(prune_run(io::posix_file_system(), {.keep_last = 1}, 3, scratch.path()),
+              ElementsAre(2));
   EXPECT_EQ(load_version(steps.path(1), io::posix_file_system()), 1);
 }
 
@@ -103,7 +233,7 @@ TEST_F(Steps, LosingPowerWhilePruningLeavesEachStepWholeOrGone) {
         EXPECT_EQ(load_version(steps.path(step), *disk), step);
     }
   };
-  EXPECT_THAT(steps_.prune({.keep_last = 1}, 3), ElementsAre(2, 1));
+  EXPECT_THAT(prune_run(files_, {.keep_last = 1}, 3), ElementsAre(2, 1));
 }
 
 TEST_F(Steps, AnotherJobMayPruneAndClearAtAnyOperation) {
@@ -117,13 +247,13 @@ TEST_F(Steps, AnotherJobMayPruneAndClearAtAnyOperation) {
     files.before = [&](std::string_view, const std::string&) {
       if (count++ != at) return;
       steps.clear_interrupted();
-      steps.prune({.keep_last = 1}, 2);
+      prune_run(files, {.keep_last = 1}, 2);
       const auto disk = files.after_power_loss(0);
       EXPECT_GE(
           load_version(steps.path(store::StepFolders("/run", *disk).committed().at(0)), *disk), 1);
     };
     save_version(steps.path(2), 2, channel, {.files = &files});
-    steps.prune({.keep_last = 1}, 2);
+    prune_run(files, {.keep_last = 1}, 2);
     files.before = {};
     EXPECT_THAT(files.list("/run"), ElementsAre("step-2"));
     EXPECT_EQ(load_version(steps.path(2), files), 2);
@@ -179,7 +309,7 @@ TEST_F(Steps, AManifestThatCannotBeReadDoesNotChangeTheBestStep) {
     const bool is_best = operation == "open" && path == store::manifest_path(steps_.path(1));
     if (is_best && ++opened == 2) fail_inconclusive("Input/output error");
   };
-  EXPECT_THROW(static_cast<void>(steps_.best("loss", false)), InconclusiveError);
+  EXPECT_THROW(static_cast<void>(best("loss", false)), InconclusiveError);
 }
 
 TEST_F(Steps, ANewerVersionIsNeitherPassedOverNorReplacedNorDeleted) {
@@ -195,7 +325,7 @@ TEST_F(Steps, ANewerVersionIsNeitherPassedOverNorReplacedNorDeleted) {
                              save_version(steps_.path(3), 3, channel, {.files = &files_});
                            }),
               advice);
-  EXPECT_TRUE(steps_.prune({.keep_last = 1}, 3).empty());
+  EXPECT_TRUE(prune_run(files_, {.keep_last = 1}, 3).empty());
   steps_.clear_interrupted();
   for (const int step : {1, 3}) {
     EXPECT_EQ(files_.list(steps_.path(step)).size(), 3);
@@ -210,7 +340,7 @@ TEST_F(Steps, ACopyThatStillLacksItsManifestIsLeftAlone) {
   files_.create(store::claim_path(steps_.path(1), 7));
   files_.create(store::data_file_path(steps_.path(1), 7, 0));
   steps_.clear_interrupted();
-  steps_.prune({.keep_last = 1}, 2);
+  prune_run(files_, {.keep_last = 1}, 2);
   files_.rename("/in-transit", manifest);
   EXPECT_EQ(files_.list(steps_.path(1)).size(), 3);
   EXPECT_EQ(load_version(steps_.path(1), files_), 1);
@@ -252,7 +382,8 @@ TEST_F(Steps, PruningAlsoDeletesWhatAStepReplaced) {
   files_.create(store::data_file_path(steps_.path(1), 7, 0));
   files_.sync_folder(steps_.path(1));
   on_each_power_loss(
-      files_, [&] { steps_.prune({.keep_last = 1}, 2); }, expect_only_whole_steps_after_clearing);
+      files_, [&] { prune_run(files_, {.keep_last = 1}, 2); },
+      expect_only_whole_steps_after_clearing);
   EXPECT_THAT(files_.list("/run"), ElementsAre("step-2"));
 }
 

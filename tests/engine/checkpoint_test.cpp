@@ -19,7 +19,8 @@ TEST_F(Checkpoint, AResumedRunEqualsTheUnbrokenOne) {
     EXPECT_EQ(step, 3);
     EXPECT_THAT(resumed.history, ElementsAre(1.5, 2.5));
     EXPECT_EQ(fresh->state().size(), optimizer->state().size());
-    EXPECT_TRUE(resumed.count.equal(at::full({2}, 0.3)));
+    EXPECT_TRUE(resumed.count.equal(at::full({2}, 0.3 + mesh.rank())));
+    EXPECT_TRUE(read(path, {}, options).tensor("model.count").equal(at::full({2}, 0.3)));
 
     model.train_with(*optimizer, 2);
     resumed.train_with(*fresh, 2);

@@ -59,8 +59,9 @@ def test_a_failure_reaches_the_caller_once(tmp_path):
         async_save({"a": 1}, checkpoint_id=tmp_path / "file").result()
     async_save({"a": 1}, checkpoint_id=tmp_path / "file")
     with pytest.raises(shardkit.Error, match=r"background save .* is a file"):
-        save({"a": 1}, checkpoint_id=tmp_path / "folder")
-    save({"a": 1}, checkpoint_id=tmp_path / "folder")
+        save({"a": 2}, checkpoint_id=tmp_path / "folder")
+    assert read(tmp_path / "folder") == {"a": 2}
+    save({"a": 3}, checkpoint_id=tmp_path / "folder")
 
 
 def test_saves_finish_before_exit_and_an_unheard_failure_fails_the_process(tmp_path):

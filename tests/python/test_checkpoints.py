@@ -318,4 +318,5 @@ def test_damage_is_named_on_every_rank(dtype, tmp_path):
         state["x"] = torch.zeros_like(state["x"], dtype=dtype)
         with pytest.raises(shardkit.Error, match=file.name) as caught:
             load(state, checkpoint_id=tmp_path)
-        assert '"x"' in str(caught.value) if damaged is data else not state["x"].to_local().any()
+        assert '"x"' in str(caught.value)
+        assert not state["x"].to_local().any()

@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import functools
 import gc
 import itertools
@@ -349,8 +350,9 @@ def test_mixing_with_stock_dcp_works_or_is_refused(tmp_path):
         with pytest.raises(shardkit.Error, match=r"no state was loaded.*shardkit.checkpoint.load"):
             load(resumed, fresh, path, options, dcp.load)
         train(resumed, fresh, [5])
-        with pytest.warns(UserWarning, match="unused.weight"):
+        with pytest.raises(shardkit.Error, match=r"unused.weight.*strict=False"):
             load(resumed, fresh, path, options, dcp.load)
+        load(resumed, fresh, path, dataclasses.replace(options, strict=False), dcp.load)
         assert_same(fresh.state_dict(), optimizer.state_dict())
         resumed, fresh = adamw("shardkit", 1)
         load(resumed, fresh, path, options)

@@ -24,8 +24,6 @@ def _path_of(checkpoint_id: PathLike | None, storage: Any, known: tuple[type, ..
     path = checkpoint_id if checkpoint_id is not None else getattr(storage, "path", None)
     if path is None:
         raise _C.Error("there is no path; pass checkpoint_id")
-    if "://" in os.fsdecode(path):
-        raise _C.Error(f'"{path}" is a URL; shardkit needs a path in a file system')
     if not getattr(storage, "overwrite", True) and os.path.isdir(path) and os.listdir(path):
         raise _C.Error(f'"{path}" is not empty, and the writer has overwrite=False')
     return os.fsencode(path)
@@ -117,7 +115,8 @@ def async_save(
     """`save`, but it returns once the state has been copied; the caller may then change it.
 
     It first waits for the group's previous save. If nobody asks the future for its result, a
-    failure is raised by the next save or load, or at exit makes the process's status 1.
+    failure is raised by the next load, or by the next save once that has done its own work, or at
+    exit makes the process's status 1.
     """
     mesh = _steps.mesh_for(process_group, no_dist)
     in_a_thread = getattr(async_checkpointer_type, "name", "THREAD") == "THREAD"
@@ -147,8 +146,9 @@ def load(
     """Fills `state_dict` in place from a checkpoint of any format and number of ranks.
 
     Entries not asked for are passed over; None and an empty dict ask for whatever was saved there.
-    If any entry is missing or misshapen, all such are listed and nothing is changed. After a failed
-    checksum, what the tensors hold is unspecified. Every rank must call it, unless `no_dist`.
+    If any entry is missing or misshapen, all such are listed. A load that fails changes nothing,
+    also if the files are damaged or a `load_state_dict` raises. Every rank must call it, unless
+    `no_dist`.
 
     Args:
         allow_pickle: Unpickle what `save` was allowed to pickle. That can run any code.

@@ -2,8 +2,7 @@
 
 import pickle
 from collections import Counter, deque
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -13,10 +12,8 @@ from torch.optim import Optimizer
 
 from shardkit import _C
 from shardkit import _torch_private as private
-from shardkit.checkpoint import _hints, _model, _optimizer, _shards, _values
-from shardkit.checkpoint._optimizer_load import Assignment
+from shardkit.checkpoint import _hints, _model, _optimizer, _owners, _shards, _values
 from shardkit.checkpoint._values import SCALARS, Mark, PerRank
-from shardkit.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 
 # The marks of src/shardkit/state/request.h.
 AS_SAVED = "shardkit.as_saved"
@@ -26,32 +23,19 @@ OF_PARAMETER = "shardkit.of_parameter"
 BY_PREFIX = "shardkit.by_prefix"
 NOTHING = "shardkit.nothing"
 
-_NORM_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _BY_POSITION = (
     "{} of an optimizer's parameters, the first of {}, belong to no module in the state, so its "
     "state is keyed by position and depends on their order; put them in a module to key it by name"
 )
 
 
-@dataclass
-class Owner:
-    """An object with state of its own."""
-
-    state: Any
-    # Checks the loaded state, whose tensors may be unread, and returns what will restore it.
-    prepare: Callable[[Any], Callable[[], object]]
-    # The flattened optimizer state dicts that it may have merged into its own.
-    merged: list[_hints.OptimizerStateDict] = field(default_factory=list)
-
-
-def is_stateful(value: object) -> bool:
-    methods = (getattr(value, name, None) for name in ("state_dict", "load_state_dict"))
-    stateful = all(map(callable, methods)) and not isinstance(value, type)
-    return stateful or isinstance(value, torch.Generator)
-
-
 def child_path(path: str, key: object) -> str:
     return f"{path}.{key}" if path else str(key)
+
+
+def in_visiting_order(keys: Iterable[Any]) -> list[Any]:
+    """Getters and setters may communicate, so all ranks must call them in one order."""
+    return sorted(keys, key=str)
 
 
 def _modules_in(value: object, path: str, depth: int = 0) -> dict[str, nn.Module]:
@@ -69,7 +53,7 @@ class Description:
         self.rank, self.loading, self.allow_pickle = rank, loading, allow_pickle
         self.tensors: list[torch.Tensor] = []
         self.warnings: list[str] = []
-        self.owners: dict[int, Owner] = {}
+        self.owners: dict[int, _owners.Owner] = {}
         # Whether a load cannot tell how some optimizer's state should be sharded.
         self.lacks_placements = False
         self._merged: list[_hints.OptimizerStateDict] = []
@@ -125,7 +109,7 @@ class Description:
         kind = type(value)
         if kind in (list, tuple, set, frozenset):
             return kind(self._items(value, path))
-        if kind is not dict and is_stateful(value):
+        if kind is not dict and _owners.is_stateful(value):
             return self._owner(value, path)
         if isinstance(value, Mapping):
             return self._mapping(value, path)
@@ -161,9 +145,11 @@ class Description:
         ]
 
     def _entries(self, mapping: Mapping[Any, Any], path: str) -> dict[Any, Any]:
+        nodes = dict(mapping.items())
+        for key in in_visiting_order(k for k, value in nodes.items() if type(value) not in SCALARS):
+            nodes[key] = self._node(nodes[key], child_path(path, key))
         entries = {}
-        for key, value in mapping.items():
-            node = value if type(value) in SCALARS else self._node(value, child_path(path, key))
+        for key, node in nodes.items():
             if type(key) is not str:
                 entries[self._node(key, path)] = node
             elif self.loading and key.endswith(_model.EXTRA_STATE):
@@ -219,16 +205,15 @@ class Description:
         return None if unexplained else patterns
 
     def _mark_buffers(self, state: Mapping[str, Any], entries: dict[Any, Any]) -> None:
-        """`Module.state_dict` does not say which entries are buffers. Parameters that differ by
-        rank must be refused, so only what can be told to be a buffer is taken for one."""
-        sharded = any(isinstance(value, DTensor) for value in state.values())
+        """`Module.state_dict` does not say which entries are buffers. So any that may be one is
+        saved for each rank if it differs; only those known to be parameters are refused."""
         for key, node in entries.items():
-            if isinstance(node, Mark) and node.tag == _values.TENSOR:
-                local, layout, _ = self._leaves[node.inner]
-                if key.endswith(_model.EXTRA_STATE) or state[key] in _hints.parameters:
-                    continue
-                if layout is None and (sharded or key.endswith(_NORM_STATISTICS)):
-                    self._leaves[node.inner] = (local, None, True)
+            if not (isinstance(node, Mark) and node.tag == _values.TENSOR):
+                continue
+            local, layout, _ = self._leaves[node.inner]
+            is_parameter = isinstance(state[key], nn.Parameter) or state[key] in _hints.parameters
+            if layout is None and not is_parameter and not key.endswith(_model.EXTRA_STATE):
+                self._leaves[node.inner] = (local, None, True)
 
     def _optimizer_request(
         self, entries: dict[Any, Any], patterns: _hints.Patterns, flat: bool, path: str
@@ -247,7 +232,7 @@ class Description:
 
     def _owner(self, value: Any, path: str) -> Any:
         if id(value) not in self.owners:
-            self.owners[id(value)] = self._state_of(value)
+            self.owners[id(value)] = self._state_of(value, path)
         owner, outer = self.owners[id(value)], self._merged
         self._scopes.append(owner.state)
         self._merged = owner.merged
@@ -256,22 +241,19 @@ class Description:
         self._scopes.pop()
         return Mark(AS_SAVED, node) if self.loading and not isinstance(value, nn.Module) else node
 
-    def _state_of(self, value: Any) -> Owner:
+    def _state_of(self, value: Any, path: str) -> _owners.Owner:
         if isinstance(value, nn.Module):
-            state = get_model_state_dict(value)
-            return Owner(state, lambda loaded: lambda: set_model_state_dict(value, loaded))
+            return _owners.of_module(value)
         if isinstance(value, torch.Generator):
-            return Owner(value.get_state(), lambda loaded: lambda: value.set_state(loaded))
+            return _owners.of_generator(value, path)
         with _hints.recording() as merged:
             own = value.state_dict()
         if not (isinstance(value, Optimizer) and _optimizer.has_stock_layout(value, own)):
-            return Owner(own, lambda loaded: lambda: value.load_state_dict(loaded), merged)
+            return _owners.of_stateful(value, own, merged)
         models = {k: m for scope in self._scopes for k, m in _modules_in(scope, "").items()}
         names = _optimizer.Names(models, [value])
         if unnamed := names.unnamed([value]):
             if not self.loading and self.rank == 0:
                 self.warnings.append(_BY_POSITION.format(len(unnamed), list(unnamed[0].shape)))
             names = _optimizer.Names({}, [value])
-        nested = _optimizer.get_state([value], names, own)
-        state = _optimizer.with_hints(nested, [value], names, flat=False, full=False)
-        return Owner(state, lambda loaded: Assignment([value], names, loaded, strict=True).apply)
+        return _owners.of_optimizer(value, own, names)

@@ -66,12 +66,29 @@ def wire_device() -> torch.device:
     return torch.device(accelerator.type, torch.accelerator.current_device_index())
 
 
+def _check_on_all_ranks(check: Callable[[Any], None], outline: Any) -> None:
+    reason = None
+    try:
+        check(outline)
+    except _C.Error as error:
+        reason = str(error)
+    reasons: list[str | None] = [None] * dist.get_world_size()
+    dist.all_gather_object(reasons, reason)
+    if any(reasons):
+        raise _C.Error(next(filter(None, reasons)))
+
+
 @torch.no_grad()
-def broadcast(state: Any, target_for: Callable[[torch.Tensor, Path], torch.Tensor | None]) -> Any:
+def broadcast(
+    state: Any,
+    target_for: Callable[[torch.Tensor, Path], torch.Tensor | None],
+    check: Callable[[Any], None] | None = None,
+) -> Any:
     """Rank 0's state, on every rank.
 
     `target_for` is shown each tensor, on the meta device, and gives the tensor to fill with this
-    rank's part of it, or None for a whole copy on the CPU.
+    rank's part of it, or None for a whole copy on the CPU. Before that, `check` is shown the whole
+    state on the meta device; if it raises on any rank, all do.
     """
     wholes: list[torch.Tensor] = []
 
@@ -85,6 +102,8 @@ def broadcast(state: Any, target_for: Callable[[torch.Tensor, Path], torch.Tenso
     dist.broadcast_object_list(message, src=0)
     if message[0] is None:
         raise _C.Error("broadcast_from_rank0: rank 0 must pass a full state dict, with its values")
+    if check is not None:
+        _check_on_all_ranks(check, message[0])
     device, sources = wire_device(), iter(wholes)
 
     def receive(meta: torch.Tensor, path: Path) -> torch.Tensor:

@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
 
 class TensorSet:
@@ -85,6 +86,12 @@ class OptimizerStateDict(_Hinted):
             return False
         return found is not original
 
+
+# For an optimizer whose state dict was got while it had no state: a group, a float option and
+# the very object. It does the work of `witness` for copies of that mapping, until `load` has run.
+stateless: "weakref.WeakKeyDictionary[Optimizer, tuple[int, str, float]]" = (
+    weakref.WeakKeyDictionary()
+)
 
 _recorded: ContextVar[list[OptimizerStateDict] | None] = ContextVar("recorded", default=None)
 

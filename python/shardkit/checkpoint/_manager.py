@@ -79,7 +79,10 @@ class Manager:
     def save(
         self, state: Any, step: int, metrics: Mapping[str, SupportsFloat] | None = None
     ) -> None:
-        """Saves a step, and then deletes the earlier ones that are no longer kept."""
+        """Saves a step, and then deletes the earlier ones that are no longer kept.
+
+        Later steps in the folder are abandoned: they stay there, but are no longer part of the run.
+        """
         with self._turn:
             with _steps.together(self._mesh, "save"):
                 step = operator.index(step)
@@ -111,11 +114,11 @@ class Manager:
             self._native.wait()
 
     def steps(self) -> list[int]:
-        """The committed steps, oldest first."""
+        """The run's steps, oldest first."""
         return self._native.steps()
 
     def best_step(self) -> int | None:
-        """The committed step with the best `metric`, if any has it."""
+        """The run's step with the best `metric`, if any has it."""
         return self._native.best_step()
 
     def path(self, step: int) -> Path:

@@ -173,6 +173,8 @@ def with_hints(
             nested_keys = ("param_groups", position, floats[-1])
             keys = (f"param_groups.{group['params'][0]}.{floats[-1]}",) if flat else nested_keys
             hinted.witness = (keys, group[floats[-1]])
+            if not state["state"] and position < len(optimizers[0].param_groups):
+                _hints.stateless[optimizers[0]] = (position, floats[-1], group[floats[-1]])
             break
     _hints.record(hinted)
     return hinted

@@ -1,7 +1,6 @@
 """Giving optimizers their saved state: first the checks, then the change."""
 
 import copy
-import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -33,6 +32,11 @@ def _same_options(a: Mapping[str, Any], b: Mapping[str, Any]) -> bool:
         or value == b.get(key)
         for key, value in a.items()
     )
+
+
+def has_own_loader(optimizer: Optimizer) -> bool:
+    overrides = type(optimizer).load_state_dict is not Optimizer.load_state_dict
+    return overrides or private.has_load_hooks(optimizer)
 
 
 class Assignment:
@@ -74,7 +78,8 @@ class Assignment:
         problems += self._misfits()
         if problems:
             raise _C.Error("the optimizer's state does not fit:\n  " + "\n  ".join(problems))
-        self._check_nothing_was_skipped(saved, has_any=bool(states))
+        if strict or not states:
+            self._check_nothing_was_skipped(saved, has_any=bool(states))
 
     def _groups(self) -> Iterator[tuple[Optimizer, dict[str, Any], Mapping[str, Any]]]:
         """Each live group, with its saved options."""
@@ -94,10 +99,17 @@ class Assignment:
             if options and (lacking := optimizer.defaults.keys() - options.keys() - _OPTIONAL):
                 yield f"{sorted(lacking)} were not saved: it was another kind of optimizer"
 
+    def _passed_another_loader(self, saved: Mapping[str, Any], has_any: bool) -> bool:
+        if isinstance(saved, _hints.OptimizerStateDict):
+            return saved.passed_another_loader()
+        if has_any or not self.optimizers or self.optimizers[0] not in _hints.stateless:
+            return False
+        group, option, original = _hints.stateless[self.optimizers[0]]
+        return any(o.get(option) is not original for o in self.options[0][group : group + 1])
+
     def _check_nothing_was_skipped(self, saved: Mapping[str, Any], has_any: bool) -> None:
         """Other loaders fill only the entries that are there, and a fresh optimizer has none."""
-        ours = isinstance(saved, _hints.OptimizerStateDict)
-        if isinstance(saved, _hints.OptimizerStateDict) and not saved.passed_another_loader():
+        if not self._passed_another_loader(saved, has_any):
             return
         lacking = [
             self.names.by_id[id(p)]
@@ -106,20 +118,13 @@ class Assignment:
             for p in group["params"]
             if p.requires_grad and self.states.get(self.names.by_id[id(p)]) is None
         ]
-        if not lacking:
-            return
-        advice = (
-            "torch.distributed.checkpoint.load fills only the entries that a state dict has, and "
-            "a parameter has none before its first step. Use shardkit.checkpoint.load, which also "
-            "reads DCP's checkpoints"
-        )
-        if ours and not has_any:
-            raise _C.Error(f"no state was loaded for the optimizer: {advice}")
-        if ours or not has_any:
-            warnings.warn(
-                f"the state dict has no optimizer state for {len(lacking)} parameter(s), such as "
-                f'"{lacking[0]}". If the checkpoint has: {advice}',
-                stacklevel=7,
+        if lacking:
+            raise _C.Error(
+                f"no state was loaded for {len(lacking)} of the optimizer's parameters, such as "
+                f'"{lacking[0]}": torch.distributed.checkpoint.load fills only the entries that a '
+                "state dict has, and a parameter has none before its first step. Use "
+                "shardkit.checkpoint.load, which also reads DCP's checkpoints"
+                + ("; or if none was saved for them, pass strict=False" if has_any else "")
             )
 
     @torch.no_grad()
@@ -158,8 +163,7 @@ class Assignment:
     def apply(self) -> None:
         for position, optimizer in enumerate(self.optimizers):
             groups, states = self.placed(position)
-            overrides = type(optimizer).load_state_dict is not Optimizer.load_state_dict
-            if overrides or private.has_load_hooks(optimizer):
+            if has_own_loader(optimizer):
                 optimizer.load_state_dict(self.by_position(optimizer, groups, states))
             else:
                 # The base class's loader takes quadratic time, casts integer and master-weight

@@ -30,12 +30,16 @@ def _is_tensor(node: Any) -> bool:
     return isinstance(node, Mark) and node.tag == TENSOR
 
 
+def _rank_and_size() -> tuple[int, int]:
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+
+
 class StorageReader(storage.StorageReader):
     """`dcp.load(state, storage_reader=StorageReader(path))` reads any format that shardkit does,
     and verifies its checksums.
 
-    A `PerRank` value appears as this rank's, if as many ranks load it as saved it. Pickled objects
-    are refused.
+    A `PerRank` value or a buffer appears as this rank's, if as many ranks load it as saved it.
+    Pickled objects are refused.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -62,9 +66,7 @@ class StorageReader(storage.StorageReader):
         elif node.tag != PER_RANK:
             self._list(node.inner, keys)
         else:
-            rank, size = (
-                (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-            )
+            rank, size = _rank_and_size()
             if self._source.world_size() == size and rank in node.inner:
                 self._list(node.inner[rank], keys)
 
@@ -72,6 +74,7 @@ class StorageReader(storage.StorageReader):
         mesh = _steps.mesh_for(None, no_dist=True)
         with _steps.turn(mesh):
             self._source = _C.open_source(os.fsencode(self.path), mesh)
+        self._source.show_buffers_of(*_rank_and_size())
         self._entries = {}
         self._list(self._source.tree(Mark), ())
         described: dict[str, Any] = {}

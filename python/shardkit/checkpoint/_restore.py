@@ -7,7 +7,8 @@ from functools import partial
 from typing import Any
 
 from shardkit.checkpoint import _hints, _model, _values
-from shardkit.checkpoint._describe import Owner, child_path
+from shardkit.checkpoint._describe import child_path, in_visiting_order
+from shardkit.checkpoint._owners import Change, Owner
 from shardkit.checkpoint._values import SCALARS, Mark, PerRank
 
 
@@ -28,7 +29,16 @@ class Restoration:
     ) -> None:
         self._tensor_at, self._owners, self._allow_pickle = tensor_at, owners, allow_pickle
         self._refilled: set[int] = set()
-        self.changes: list[Callable[[], object]] = []
+        self.changes: list[Change] = []
+        self._undo_planners: list[Callable[[], Change]] = []
+
+    def plan_undo(self) -> list[Change]:
+        """The changes that take back `changes`, which must not have run yet."""
+        return [plan() for plan in self._undo_planners]
+
+    def _assign(self, setter: Callable[[Any], object], new: Any, old: Callable[[], Any]) -> None:
+        self.changes.append(partial(setter, new))
+        self._undo_planners.append(lambda: partial(setter, old()))
 
     def build(self, node: Any, fresh: Any, path: str, in_place: bool) -> Any:
         """The object for `node`, where the caller had `fresh`.
@@ -38,6 +48,7 @@ class Restoration:
         """
         if (owner := self._owners.get(id(fresh))) is not None:
             self.changes.append(owner.prepare(self.build(node, owner.state, path, False)))
+            self._undo_planners.append(owner.plan_undo)
             return fresh
         kind = type(node)
         if kind in SCALARS:
@@ -56,7 +67,7 @@ class Restoration:
         # As in DCP, a list of plain values is itself a value, and is replaced.
         holds_more = isinstance(fresh, list) and any(type(item) not in SCALARS for item in fresh)
         if kind is list and holds_more and self._may_refill(fresh, in_place):
-            self.changes.append(partial(fresh.__setitem__, slice(None), items))
+            self._assign(partial(fresh.__setitem__, slice(None)), items, fresh.copy)
             return fresh
         return kind(items)
 
@@ -68,14 +79,17 @@ class Restoration:
 
     def _mapping(self, node: dict[Any, Any], fresh: Any, path: str, in_place: bool) -> Any:
         given = fresh if isinstance(fresh, Mapping) else {}
-        entries = {}
-        for saved_key, item in node.items():
-            key = saved_key if type(saved_key) is str else self.build(saved_key, None, path, False)
+        saved = {
+            key if type(key) is str else self.build(key, None, path, False): item
+            for key, item in node.items()
+        }
+        entries = dict(saved)
+        for key in in_visiting_order(saved):
             is_extra = type(key) is str and key.endswith(_model.EXTRA_STATE)
             below = child_path(path, key)
-            entries[key] = self.build(item, given.get(key), below, in_place and not is_extra)
+            entries[key] = self.build(saved[key], given.get(key), below, in_place and not is_extra)
         if isinstance(fresh, MutableMapping) and self._may_refill(fresh, in_place):
-            self.changes.append(partial(_refill, fresh, entries))
+            self._assign(partial(_refill, fresh), entries, partial(dict, fresh))
             return fresh
         if type(fresh) is dict or not isinstance(fresh, dict):
             return entries
@@ -94,7 +108,7 @@ class Restoration:
                 value = self.build(own, value, path, in_place)
             if not (in_place and isinstance(fresh, PerRank)):
                 return PerRank(value)
-            self.changes.append(partial(setattr, fresh, "value", value))
+            self._assign(partial(setattr, fresh, "value"), value, lambda: fresh.value)
             return fresh
         if node.tag == _values.COUNTER:
             return Counter(self.build(node.inner, None, path, False))

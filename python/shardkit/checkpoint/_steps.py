@@ -20,6 +20,7 @@ from shardkit._mesh import mesh_of_group, solo_mesh
 from shardkit.checkpoint import _hints, _shards
 from shardkit.checkpoint._collector import collector_paused
 from shardkit.checkpoint._describe import Description
+from shardkit.checkpoint._owners import Change
 from shardkit.checkpoint._restore import Restoration
 from shardkit.checkpoint._values import Mark
 
@@ -89,14 +90,46 @@ def fill(state: Any, source: _C.Source, mesh: _C.Mesh, allow_pickle: bool) -> No
     warn_of("load", match.warnings())
     if _loads_sharded_state_whole(asked, match):
         warn_of("load", [_LOADED_WHOLE])
+    undo = _plan_undo(asked, restoration, mesh)
     match.read(source, mesh)
+    try:
+        with together(mesh, "load"), collector_paused():
+            for position in match.filled():
+                filled: torch.Tensor = tensors[position]
+                if isinstance(filled, DTensor) and any(p.is_partial() for p in filled.placements):
+                    _shards.keep_one_term(filled)
+            _apply_all(restoration.changes)
+    except Exception as error:
+        try:
+            _apply_all(undo)
+        except Exception as again:
+            raise _C.Error(
+                f"{error}; putting back the earlier state failed too: {again}"
+            ) from error
+        raise
+
+
+def _plan_undo(asked: Description, restoration: Restoration, mesh: _C.Mesh) -> list[Change]:
+    """Nothing, unless some rank will run a setter that may refuse what was loaded."""
+    if not _C.any_rank(mesh, "load", any(owner.may_refuse() for owner in asked.owners.values())):
+        return []
     with together(mesh, "load"), collector_paused():
-        for position in match.filled():
-            filled: torch.Tensor = tensors[position]
-            if isinstance(filled, DTensor) and any(p.is_partial() for p in filled.placements):
-                _shards.keep_one_term(filled)
-        for change in restoration.changes:
+        backup = _C.Backup([private.awaited(private.local_of(t)) for t in asked.tensors])
+        return [backup.put_back, *restoration.plan_undo()]
+
+
+def _apply_all(changes: Iterable[Change]) -> None:
+    """The other ranks may wait for this one in a later change, so all run before one raises."""
+    # What is set now has come through this loader, or was never loaded.
+    _hints.stateless.clear()
+    errors = []
+    for change in changes:
+        try:
             change()
+        except Exception as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]
 
 
 @atexit.register

@@ -6,6 +6,7 @@ It stands in for `torch.distributed.checkpoint.state_dict`, and never takes an o
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from shardkit import _torch_private as private
-from shardkit.checkpoint import _full, _hints, _model, _optimizer
+from shardkit.checkpoint import _full, _hints, _model, _model_load, _optimizer
 from shardkit.checkpoint._collector import collector_paused
 from shardkit.checkpoint._optimizer_load import Assignment, assign
 
@@ -152,9 +153,11 @@ def set_model_state_dict(
 ) -> private.IncompatibleKeys:
     """Copies sharded or whole tensors into the model's own; those on the meta device get memory.
 
-    Returns the missing and unexpected keys, as `load_state_dict` does.
+    Returns the missing and unexpected keys, as `load_state_dict` does. If it raises, nothing has
+    changed.
     """
     options = options or StateDictOptions()
+    may_lack = _ignored_keys(model, options)
     if _broadcasts(options):
         live = _model.live_state(model)
 
@@ -165,13 +168,13 @@ def set_model_state_dict(
             if target.shape != meta.shape:
                 return None
             if target.is_meta:
-                _model.materialise(target, _full.wire_device())
+                _model_load.materialise(target, _full.wire_device())
             return target
 
-        model_state_dict = _full.broadcast(model_state_dict, target_for)
+        check = partial(_model_load.check_outline, model, strict=options.strict, may_lack=may_lack)
+        model_state_dict = _full.broadcast(model_state_dict, target_for, check)
     _full.held_here(model_state_dict)
-    may_lack = _ignored_keys(model, options)
-    return _model.load_state(model, model_state_dict, strict=options.strict, may_lack=may_lack)
+    return _model_load.load_state(model, model_state_dict, strict=options.strict, may_lack=may_lack)
 
 
 def _assign(
@@ -211,10 +214,10 @@ def set_state_dict(
     options, optimizers = options or StateDictOptions(), _listed(optimizers)
     keys = private.IncompatibleKeys([], [])
     broadcast = _broadcasts(options)
-    # Checked before the model changes, but a broadcast must wait: it allocates the state, and
-    # parameters on the meta device get their memory first.
+    # Checked before the model changes. A broadcast allocates the state, though, and parameters on
+    # the meta device, which have nothing to lose, get their memory first.
     checked = None
-    if optimizers and not broadcast:
+    if optimizers and not (broadcast and any(p.is_meta for p in model.parameters())):
         checked = _assign(model, optimizers, optim_state_dict, options)
     has_model = bool(model_state_dict if broadcast else _full.held_here(model_state_dict))
     if _full.rank_zero_says(has_model) if broadcast else has_model:

@@ -1,6 +1,7 @@
 shardkit_layer(checkpoint
   SOURCES
     arena.cpp
+    backup.cpp
     checkpoint.cpp
     convert.cpp
     load.cpp

@@ -26,7 +26,8 @@ StateDict read(const std::string& path, const std::vector<std::string>& keys,
                const Options& options) {
   StateDict dict;
   for (const std::string& key : keys) dict.tree.as_dict().set(key, {});
-  load(dict, path, options);
+  const Mesh mesh = choose_mesh(dict, options.mesh);
+  load_from(dict, *open_source(path, mesh, Buffers::kLowestRanks), mesh, options);
   return dict;
 }
 

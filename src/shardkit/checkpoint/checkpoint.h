@@ -11,7 +11,8 @@
 
 /// Every rank must make these calls, in the same order. A failure on one rank is thrown on all, as
 /// an Error. Each call first waits for the mesh's background save, and throws if that failed and
-/// nobody has been told. One thread at a time may make them for a mesh.
+/// nobody has been told; a save does so after its own work. One thread at a time may make them for
+/// a mesh.
 namespace shardkit::checkpoint {
 
 using state::Entry;
@@ -33,7 +34,7 @@ void save(const State& state, const std::string& path, const Options& options = 
 
 /// Fills `state` from the checkpoint at `path`, whatever its format and the number of ranks that
 /// saved it. Entries not asked for are passed over. If any is missing or misshapen, all such are
-/// listed and nothing is changed. After a failed checksum, what the tensors hold is unspecified.
+/// listed. A load that fails changes nothing, also if the files are damaged or `after_load` throws.
 void load(const State& state, const std::string& path, const Options& options = {});
 
 /// The checkpoint's entries under these keys of its root, or all, with whole tensors on the CPU.

@@ -2,6 +2,12 @@
 
 #include <ATen/ATen.h>
 
+#include <filesystem>
+#include <mutex>
+#include <set>
+#include <utility>
+
+#include "shardkit/checkpoint/backup.h"
 #include "shardkit/checkpoint/saver.h"
 #include "shardkit/comm/mesh_state.h"
 #include "shardkit/format/tree.h"
@@ -31,50 +37,138 @@ void read_staged(store::Source& source, std::span<const StagedRead> reads) {
       request.target = static_cast<std::byte*>(buffers.back().mutable_data_ptr());
     }
     source.read(requests);
-    for (size_t i = 0; i < buffers.size(); ++i) reads[i].target.copy_(buffers[i]);
+    for (size_t i = 0; i < buffers.size(); ++i) {
+      const c10::InferenceMode mode(reads[i].target.is_inference());
+      const at::NoGradGuard no_grad;
+      reads[i].target.copy_(buffers[i]);
+    }
     reads = reads.subspan(buffers.size());
   }
+}
+
+struct Reads {
+  std::vector<store::ReadRequest> direct;
+  std::vector<StagedRead> staged;
+  std::vector<store::ReadRequest> all;
+};
+
+/// The reads into the tensors that the match made, or else into the caller's.
+Reads plan_reads(const state::Match& match, const store::Source& source, bool into_new) {
+  Reads reads;
+  std::set<std::pair<at::ScalarType, at::ScalarType>> casts;
+  for (const state::Fill& fill : match.fills) {
+    if (fill.is_new != into_new) continue;
+    const state::Leaf& leaf = match.loaded.tensors[fill.leaf];
+    const at::ScalarType stored = tensor::to_scalar_type(source.tensors()[fill.stored].dtype);
+    const bool same_dtype = leaf.local.scalar_type() == stored;
+    // Not every pair of dtypes converts, and that must show before any tensor is written.
+    if (!same_dtype && casts.emplace(stored, leaf.local.scalar_type()).second)
+      at::empty({1}, leaf.local.scalar_type()).copy_(at::empty({1}, stored));
+    for (const state::Part& part : leaf.parts) {
+      if (part.box.empty()) continue;
+      at::Tensor view = view_of(leaf, part);
+      reads.all.push_back({.tensor = fill.stored, .box = part.box});
+      store::ReadRequest request{.tensor = fill.stored, .box = part.box, .rehearsed = !into_new};
+      if (same_dtype && tensor::is_plain_memory(view)) {
+        request.target = static_cast<std::byte*>(view.mutable_data_ptr());
+        reads.direct.push_back(std::move(request));
+      } else {
+        reads.staged.push_back({std::move(request), std::move(view)});
+      }
+    }
+  }
+  return reads;
+}
+
+void run_reads(const Reads& reads, store::Source& source) {
+  source.read(reads.direct);
+  read_staged(source, reads.staged);
+}
+
+struct LoadedFolders {
+  std::mutex mutex;
+  std::set<std::filesystem::path> paths;
+};
+
+LoadedFolders& loaded_folders() {
+  static LoadedFolders folders;
+  return folders;
+}
+
+std::filesystem::path normal_folder(const std::string& path) {
+  return (std::filesystem::absolute(path) / "").lexically_normal();
+}
+
+using Changes = std::vector<std::function<void()>>;
+
+/// The other ranks may wait for this one in a later change, so all run before a failure is thrown.
+void apply_all(const Changes& changes) {
+  std::exception_ptr first;
+  for (const auto& change : changes) {
+    try {
+      change();
+    } catch (...) {
+      if (!first) first = std::current_exception();
+    }
+  }
+  if (first) std::rethrow_exception(first);
+}
+
+/// The changes that give the objects of a state back what they hold now.
+Changes plan_undo(const State& state, const state::Described& wanted, const state::Walk& asked) {
+  state::Walk walk{.modules = asked.modules, .rank = asked.rank};
+  const format::Value present = describe(state, walk, "").node;
+  std::vector<at::Tensor> tensors;
+  for (const StateDict* dict : {&asked.out, &std::as_const(walk.out)}) {
+    for (const state::Leaf& leaf : dict->tensors) tensors.push_back(leaf.local);
+  }
+  state::Findings findings;
+  state::Restore restore{walk.out, findings};
+  restore.changes.emplace_back(
+      [backup = std::make_shared<Backup>(tensors)] { backup->put_back(); });
+  state::restore_from(wanted, present, restore);
+  return std::move(restore.changes);
 }
 
 }  // namespace
 
 void read_fills(const state::Match& match, store::Source& source, Channel& channel) {
   const at::NoGradGuard no_grad;
-  std::vector<store::ReadRequest> direct;
-  std::vector<StagedRead> staged;
+  Reads in_place;
   channel.together("load", [&] {
-    std::vector<store::ReadRequest> others;
-    for (const state::Fill& fill : match.fills) {
-      const state::Leaf& leaf = match.loaded.tensors[fill.leaf];
-      const bool same_dtype =
-          tensor::to_dtype(leaf.local.scalar_type()) == source.tensors()[fill.stored].dtype;
-      for (const state::Part& part : leaf.parts) {
-        if (part.box.empty()) continue;
-        at::Tensor view = view_of(leaf, part);
-        if (same_dtype && tensor::is_plain_memory(view)) {
-          direct.push_back(
-              {fill.stored, part.box, static_cast<std::byte*>(view.mutable_data_ptr())});
-          // Autograd, and caches of gathered weights, must learn that the values changed.
-          if (!view.is_inference()) view.unsafeGetTensorImpl()->bump_version();
-        } else {
-          others.push_back({fill.stored, part.box});
-          staged.push_back({others.back(), std::move(view)});
-        }
-      }
-    }
-    source.check(direct);
-    source.check(others);
+    in_place = plan_reads(match, source, /*into_new=*/false);
+    const Reads fresh = plan_reads(match, source, /*into_new=*/true);
+    source.check(fresh.all);
+    source.rehearse(in_place.all);
+    run_reads(fresh, source);
   });
   channel.together("load", [&] {
-    source.read(direct);
-    read_staged(source, staged);
+    for (const state::Fill& fill : match.fills) {
+      // Autograd, and caches of gathered weights, must learn that the values changed.
+      const at::Tensor& target = match.loaded.tensors[fill.leaf].local;
+      if (!target.is_inference()) target.unsafeGetTensorImpl()->bump_version();
+    }
+    const auto subject = [] {
+      return "a file that had just verified failed when read again, so the state is partly loaded";
+    };
+    blaming(subject, [&] { run_reads(in_place, source); });
   });
 }
 
-std::unique_ptr<store::Source> open_source(const std::string& path, const Mesh& mesh) {
+std::unique_ptr<store::Source> open_source(const std::string& path, const Mesh& mesh,
+                                           Buffers buffers) {
   Saver::of(mesh).settle("load");
   wait_for_saves();
-  return store::open(path, *mesh.state()->channel);
+  std::unique_ptr<store::Source> source = store::open(path, *mesh.state()->channel);
+  if (buffers == Buffers::kOwn) source->show_buffers_of(mesh.rank(), mesh.size());
+  const std::scoped_lock lock(loaded_folders().mutex);
+  loaded_folders().paths.insert(normal_folder(path + "/.."));
+  return source;
+}
+
+bool has_loaded_from(const std::string& folder) {
+  const std::scoped_lock lock(loaded_folders().mutex);
+  return loaded_folders().paths.contains(normal_folder(folder));
 }
 
 state::Match agree_on_match(const StateDict& wanted, const store::Source& source, Channel& channel,
@@ -97,7 +191,7 @@ void load_from(const State& state, store::Source& source, const Mesh& mesh,
   channel.together("load", [&] { described = describe(state, walk, ""); });
   walk.out.tree = std::move(described.node);
 
-  std::vector<std::function<void()>> changes;
+  Changes changes;
   const state::Match match = agree_on_match(walk.out, source, channel, [&](state::Match& planned) {
     // Where an entry is missing, the tree holds the request and not something to restore from.
     if (!planned.findings.problems.empty()) return;
@@ -105,10 +199,24 @@ void load_from(const State& state, store::Source& source, const Mesh& mesh,
     state::restore_from(described, planned.loaded.tree, restore);
     changes = std::move(restore.changes);
   });
-  read_fills(match, source, channel);
+  Changes undo;
+  const bool may_be_refused = channel.any("load", walk.has_own_setters);
   channel.together("load", [&] {
-    for (const auto& change : changes) change();
+    if (may_be_refused) undo = plan_undo(state, described, walk);
   });
+  read_fills(match, source, channel);
+  try {
+    channel.together("load", [&] { apply_all(changes); });
+  } catch (const PeerError&) {
+    throw;
+  } catch (const Error& error) {
+    try {
+      apply_all(undo);
+    } catch (const std::exception& again) {
+      fail(error.what(), "; putting back the earlier state failed too: ", again.what());
+    }
+    throw;
+  }
   for (const std::string& warning : match.findings.warnings)
     warn(options, mesh, "load: " + warning);
 }

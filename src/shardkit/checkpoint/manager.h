@@ -41,7 +41,8 @@ class Manager {
   /// if no step was ever committed, and throws if all are damaged or one cannot be read.
   std::optional<int64_t> resume(const State& state);
 
-  /// Saves a step, and then deletes the earlier ones that are no longer kept.
+  /// Saves a step, and then deletes the earlier ones that are no longer kept. Later steps in the
+  /// folder are abandoned: they stay there, but are no longer part of the run.
   void save(const State& state, int64_t step, const Metrics& metrics = {});
 
   /// Call it after every step. If SIGTERM has reached any rank, all save this step, wait until it
@@ -51,7 +52,7 @@ class Manager {
   /// Waits for a background save, and throws if it failed.
   void wait();
 
-  /// The committed steps, oldest first.
+  /// The run's steps, oldest first.
   [[nodiscard]] std::vector<int64_t> steps() const;
   [[nodiscard]] std::optional<int64_t> best_step() const;
   [[nodiscard]] std::string path(int64_t step) const;

@@ -1,8 +1,8 @@
 #include "shardkit/checkpoint/run.h"
 
 #include <algorithm>
-#include <filesystem>
 
+#include "shardkit/checkpoint/load.h"
 #include "shardkit/checkpoint/sigterm.h"
 #include "shardkit/comm/mesh_state.h"
 
@@ -13,25 +13,35 @@ store::Retention retention_of(const ManagerOptions& options) {
   return {options.keep_last, options.keep_best, options.metric, options.higher_is_better};
 }
 
-void check_manager_options(const std::string& root, const ManagerOptions& options) {
-  if (root.empty()) fail("the path of the run's folder is empty");
-  retention_of(options).check();
+/// The save stands whatever happens here, so it returns warnings.
+std::vector<std::string> prune_steps(store::StepKeeper& keeper, int64_t step, Channel& channel) {
+  std::vector<std::string> warnings;
+  try {
+    for (const auto& [damaged, reason] : keeper.prune(step, channel).damaged) {
+      warnings.push_back(concat("step ", damaged, " no longer counts among those kept: ", reason));
+    }
+  } catch (const PeerError&) {
+    throw;
+  } catch (const Error& error) {
+    warnings.emplace_back(error.what());
+  }
+  return channel.rank() == 0 ? warnings : std::vector<std::string>();
 }
 
 }  // namespace
 
 Run::Run(const std::string& root, Mesh mesh, ManagerOptions options)
-    : root_(root),
-      mesh_(std::move(mesh)),
-      options_(std::move(options)),
-      folders_(std::make_shared<store::StepFolders>(
-          std::filesystem::absolute(root.empty() ? "." : root).string())) {
+    : root_(root), mesh_(std::move(mesh)), options_(std::move(options)) {
   Saver::of(mesh_).settle("Manager");
   std::string trouble;
   mesh_.state()->channel->together("Manager", [&] {
-    check_manager_options(root, options_);
+    if (root.empty()) fail("the path of the run's folder is empty");
+    keeper_ = std::make_shared<store::StepKeeper>(io::absolute_path(root), retention_of(options_),
+                                                  mesh_.state()->timeout);
+    if (mesh_.rank() != 0) return;
     try {
-      if (mesh_.rank() == 0) folders_->clear_interrupted();
+      keeper_->folders().clear_interrupted();
+      keeper_->read_ahead();
     } catch (const Error& error) {
       trouble = error.what();  // A folder that is read-only can still be resumed from.
     }
@@ -43,7 +53,7 @@ Run::Run(const std::string& root, Mesh mesh, ManagerOptions options)
 store::NewestStep Run::open_newest() {
   Saver::of(mesh_).settle("resume");
   Channel& channel = *mesh_.state()->channel;
-  store::NewestStep newest = folders_->newest_intact(channel);
+  store::NewestStep newest = keeper_->resume(channel);
   std::string reasons;
   for (const auto& [step, reason] : newest.passed_over) {
     reasons += concat("\n  step ", step, ": ", reason);
@@ -56,16 +66,23 @@ store::NewestStep Run::open_newest() {
     fail("resume: no step in ", quote(root_), " is intact; to start afresh, move the folder away",
          reasons);
   }
+  if (newest.source) newest.source->show_buffers_of(channel.rank(), channel.size());
   return newest;
 }
 
 void Run::save(SaveTask task, int64_t step, const Manager::Metrics& metrics) {
   // The channel compares the operations, and so the steps.
-  mesh_.state()->channel->together(concat("the save of step ", step),
-                                   [&] { task.path = folders_->path_to_save(step); });
+  Channel& channel = *mesh_.state()->channel;
+  channel.together(concat("the save of step ", step), [&] { task.path = path(step); });
   task.metrics = metrics;
-  task.after_commit = [folders = folders_, step, retention = retention_of(options_)] {
-    folders->prune(retention, step);
+  const std::string root = io::parent_path(task.path);
+  task.before_writing = [root, step](io::FileSystem& files) {
+    static_cast<void>(store::StepFolders(root, files).path_to_save(step));
+  };
+  task.after_commit = [keeper = keeper_, step, metrics,
+                       loaded = has_loaded_from(root)](Channel& its_channel) {
+    keeper->adopt(step, metrics, its_channel, loaded);
+    return prune_steps(*keeper, step, its_channel);
   };
   if (options_.keep_best > 0 && !metrics.empty() && !metrics.contains(options_.metric)) {
     warn({.warn = options_.warn}, mesh_,
@@ -109,18 +126,18 @@ void Run::wait() {
 }
 
 std::vector<int64_t> Run::steps() const {
-  std::vector<int64_t> steps = folders_->committed();
+  std::vector<int64_t> steps = keeper_->steps();
   std::ranges::reverse(steps);
   return steps;
 }
 
 std::string Run::path(int64_t step) const {
-  return folders_->path(step);
+  return keeper_->folders().path(step);
 }
 
 std::optional<int64_t> Run::best_step() const {
   if (options_.metric.empty()) fail("best_step: the manager was made without a metric");
-  return folders_->best(options_.metric, options_.higher_is_better);
+  return keeper_->best();
 }
 
 }  // namespace shardkit::checkpoint

@@ -8,7 +8,7 @@
 
 #include "shardkit/checkpoint/manager.h"
 #include "shardkit/checkpoint/saver.h"
-#include "shardkit/store/steps.h"
+#include "shardkit/store/step_keeper.h"
 
 namespace shardkit::checkpoint {
 
@@ -36,7 +36,7 @@ class Run {
   std::string root_;
   Mesh mesh_;
   ManagerOptions options_;
-  std::shared_ptr<const store::StepFolders> folders_;
+  std::shared_ptr<store::StepKeeper> keeper_;  ///< Shared with the thread of a running save.
   std::optional<int64_t> last_saved_;
   std::shared_ptr<SaveJob> last_job_;
   std::shared_ptr<void> sigterm_handler_;

@@ -4,7 +4,6 @@
 
 #include <cstdio>
 #include <cstdlib>
-#include <filesystem>
 #include <iostream>
 #include <thread>
 
@@ -13,6 +12,7 @@
 #include "shardkit/comm/mesh_state.h"
 #include "shardkit/state/describe.h"
 #include "shardkit/store/save.h"
+#include "shardkit/store/watched_files.h"
 
 namespace shardkit::checkpoint {
 namespace {
@@ -57,18 +57,35 @@ std::vector<std::shared_ptr<SaveJob>> jobs_started_here() {
 }
 
 std::vector<std::string> write_snapshot(const SaveTask& task, const store::Snapshot& snapshot,
-                                        Channel& channel, store::PlanCache& plans) {
-  std::vector<std::string> warnings =
-      store::save(task.path, snapshot, channel, {.plan_cache = &plans, .metrics = task.metrics})
-          .warnings;
-  if (!task.after_commit) return warnings;
-  try {
-    if (channel.rank() == 0) task.after_commit();
-  } catch (const std::exception& error) {
-    warnings.emplace_back(error.what());
+                                        Channel& channel, std::chrono::milliseconds timeout,
+                                        store::PlanCache& plans) {
+  if (task.before_writing) {
+    store::WatchedFiles files(io::posix_file_system(), channel, timeout);
+    files.together("save", [&] {
+      if (channel.rank() == 0) task.before_writing(files);
+    });
   }
-  channel.barrier("save");  // So that every rank sees the folder as rank 0 left it.
+  const store::SaveOptions options{
+      .plan_cache = &plans, .metrics = task.metrics, .timeout = timeout};
+  std::vector<std::string> warnings = store::save(task.path, snapshot, channel, options).warnings;
+  if (task.after_commit)
+    std::ranges::move(task.after_commit(channel), std::back_inserter(warnings));
   return warnings;
+}
+
+/// Runs `save` even if an earlier one has failed, and only then reports that.
+template <typename Save>
+auto save_despite(const std::string& earlier, std::string_view operation, std::string_view outcome,
+                  const Save& save) {
+  if (earlier.empty()) return save();
+  try {
+    save();
+  } catch (const PeerError& error) {
+    throw PeerError(concat(error.what(), "; before that, ", earlier));
+  } catch (const Error& error) {
+    fail(error.what(), "; before that, ", earlier);
+  }
+  fail(operation, ": ", earlier, "; the present save ", outcome);
 }
 
 }  // namespace
@@ -119,51 +136,64 @@ Saver::~Saver() {
     job_->outcome(/*interruptible=*/false);
 }
 
-void Saver::settle(std::string_view operation) {
+std::string Saver::untold_failure(std::string_view operation) {
   const std::optional<std::string> failure =
       job_ ? job_->outcome(/*interruptible=*/true) : std::nullopt;
   const std::shared_ptr<SaveJob> job = std::exchange(job_, nullptr);
   // All ranks had the same outcome, and one that was told is enough: often only rank 0 waits.
   const bool untold = failure && job->mark_told();
-  const std::string reason = mesh_.channel->combine(
-      operation, untold ? *failure : "", [](std::string_view lower, std::string_view higher) {
-        return std::string(higher.empty() ? higher : lower);
-      });
+  return mesh_.channel->combine(operation, untold ? *failure : "",
+                                [](std::string_view lower, std::string_view higher) {
+                                  return std::string(higher.empty() ? higher : lower);
+                                });
+}
+
+void Saver::settle(std::string_view operation) {
+  const std::string reason = untold_failure(operation);
   if (!reason.empty()) fail(operation, ": ", reason);
 }
 
 std::vector<std::string> Saver::save(const SaveTask& task) {
-  settle("save");
-  Staging staging;
-  store::Snapshot snapshot;
-  mesh_.channel->together("save", [&] {
-    snapshot = staging.take(task.collect(), /*copy_all=*/false);
-    staging.wait_for_devices();
+  return save_despite(untold_failure("save"), "save", "is complete", [&] {
+    Staging staging;
+    store::Snapshot snapshot;
+    mesh_.channel->together("save", [&] {
+      snapshot = staging.take(task.collect(), /*copy_all=*/false);
+      staging.wait_for_devices();
+    });
+    return write_snapshot(task, snapshot, *mesh_.channel, mesh_.timeout, reused_->plans);
   });
-  return write_snapshot(task, snapshot, *mesh_.channel, reused_->plans);
 }
 
 std::shared_ptr<SaveJob> Saver::start(const SaveTask& task) {
-  settle("async_save");
-  if (!reused_->channel) reused_->channel = mesh_.open_channel();
+  return save_despite(untold_failure("async_save"), "async_save", "has started all the same",
+                      [&] { return start_thread(task); });
+}
+
+std::shared_ptr<SaveJob> Saver::start_thread(const SaveTask& task) {
+  if (mesh_.channel->any("async_save", !reused_->channel)) reused_->channel = mesh_.open_channel();
   store::Snapshot snapshot;
   // The thread holds nothing of the caller's, and is not misled by a later change of directory.
-  SaveTask rest{.metrics = task.metrics, .after_commit = task.after_commit};
+  SaveTask rest = task;
+  rest.collect = nullptr;
   mesh_.channel->together("async_save", [&] {
-    rest.path = task.path.empty() ? "" : std::filesystem::absolute(task.path).string();
+    rest.path = io::absolute_path(task.path);
     snapshot = reused_->staging.take(task.collect(), /*copy_all=*/true);
   });
 
   auto job = std::make_shared<SaveJob>(task.path);
-  std::thread([job, reused = reused_, rest = std::move(rest),
+  std::thread([job, reused = reused_, rest = std::move(rest), timeout = mesh_.timeout,
                snapshot = std::move(snapshot)]() mutable {
     std::optional<std::string> failure;
     try {
       reused->channel->together("async_save", [&] { reused->staging.wait_for_devices(); });
       for (const std::string& warning :
-           write_snapshot(rest, snapshot, *reused->channel, reused->plans)) {
+           write_snapshot(rest, snapshot, *reused->channel, timeout, reused->plans)) {
         std::cerr << concat("shardkit: warning: async_save: ", warning, "\n");
       }
+    } catch (const PeerError& error) {
+      failure = error.what();
+      reused->channel.reset();  // The next save opens another.
     } catch (const std::exception& error) {
       failure = error.what();
     }

@@ -9,8 +9,9 @@
 #include <string>
 #include <vector>
 
-#include "shardkit/base/fail.h"
+#include "shardkit/base/channel.h"
 #include "shardkit/checkpoint/checkpoint.h"
+#include "shardkit/io/file_system.h"
 
 namespace shardkit::checkpoint {
 
@@ -40,8 +41,10 @@ struct SaveTask {
   std::function<StateDict()> collect;
   std::string path;
   std::map<std::string, double> metrics;
-  /// Runs on rank 0 once the checkpoint is durable. What it throws is only a warning.
-  std::function<void()> after_commit;
+  /// Runs on rank 0, and may refuse the folder.
+  std::function<void(io::FileSystem&)> before_writing;
+  /// Runs on every rank once the checkpoint is durable, and returns warnings.
+  std::function<std::vector<std::string>(Channel&)> after_commit;
 };
 
 /// A mesh's saves, one at a time, and what they reuse: plans, staging memory and a channel.
@@ -55,6 +58,9 @@ class Saver {
   Saver& operator=(const Saver&) = delete;
   ~Saver();
 
+  // If the last background save failed and nobody was told, these two throw that, but only once
+  // their own save is durable or has started.
+
   /// Returns the warnings, which only rank 0 has.
   std::vector<std::string> save(const SaveTask& task);
   std::shared_ptr<SaveJob> start(const SaveTask& task);
@@ -63,6 +69,10 @@ class Saver {
 
  private:
   struct Reused;
+
+  /// `settle`, but it returns the reason.
+  std::string untold_failure(std::string_view operation);
+  std::shared_ptr<SaveJob> start_thread(const SaveTask& task);
 
   comm::MeshState& mesh_;
   std::shared_ptr<Reused> reused_;  ///< Shared with the thread of a running save.

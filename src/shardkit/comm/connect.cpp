@@ -71,6 +71,7 @@ std::shared_ptr<MeshState> connect(Connection connection) {
   auto state = std::make_shared<MeshState>();
   state->position = connection.position;
   state->device = connection.device;
+  state->timeout = peers.timeout;
   if (connection.simulated) {
     state->channel = std::make_shared<SimulatedChannel>(peers.rank, peers.size());
     state->transport = make_c10d_transport(connection, nullptr);

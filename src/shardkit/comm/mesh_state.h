@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <functional>
 #include <memory>
 
@@ -14,6 +15,7 @@ struct MeshState {
   Position position;
   at::Device device = at::kCPU;
   std::string_view transport_name = "c10d";
+  std::chrono::milliseconds timeout{0};  ///< How long a rank waits for the others.
   std::shared_ptr<Channel> channel;
   std::shared_ptr<Transport> transport;  ///< Null if the ranks do not train.
   /// Opens another channel between the same ranks. Every rank must call it.

@@ -59,6 +59,18 @@ void append_stored_tensor(std::string& out, const StoredTensor& tensor) {
   out += "]}";
 }
 
+void append_rank_copies(std::string& out, const RankCopies& copies) {
+  append_json_int(out += R"({"tensor":)", copies.tensor);
+  append_json_int(out += R"(,"stack":)", copies.stack);
+  append_json_ints(out += R"(,"shape":)", copies.shape);
+  append_json_ints(out += R"(,"offsets":)", copies.offsets);
+  out += R"(,"ranks":[)";
+  for (const layout::Range& run : copies.ranks) {
+    append_json_ints(out += out.back() == '[' ? "" : ",", std::array{run.offset, run.size});
+  }
+  out += "]}";
+}
+
 int64_t int_between(const Value& json, int64_t least, int64_t most, std::string_view what) {
   const int64_t number = json.as_int();
   if (number < least || number > most) {
@@ -146,7 +158,45 @@ std::map<int64_t, FileRecord> decode_file_records(const List& items) {
   return files;
 }
 
+RankCopies decode_rank_copies(const Dict& fields, const Manifest& manifest) {
+  const int64_t last = std::ssize(manifest.tensors) - 1;
+  RankCopies copies{.tensor = int_between(fields.at("tensor"), 0, last, "a buffer's position"),
+                    .stack = int_between(fields.at("stack"), 0, last, "a stack's position")};
+  for (const Value& size : fields.at("shape").items()) copies.shape.push_back(size.as_int());
+  for (const Value& at : fields.at("offsets").items()) copies.offsets.push_back(at.as_int());
+  int64_t next = 0;
+  for (const Value& json : fields.at("ranks").items()) {
+    const List& run = items_of_length(json, 2);
+    const int64_t first = int_between(run[0], next, manifest.world_size, "a rank");
+    const int64_t count = int_between(run[1], 1, manifest.world_size - first, "a count of ranks");
+    copies.ranks.push_back({first, count});
+    next = first + count;
+  }
+  const StoredTensor& stack = manifest.tensors[copies.stack];
+  checked_mul(layout::numel(copies.shape), dtype_size(stack.dtype));
+  if (stack.shape.size() != copies.offsets.size() + 1 || stack.shape.front() != copies.rows() ||
+      !layout::fits({copies.offsets, {stack.shape.begin() + 1, stack.shape.end()}}, copies.shape)) {
+    fail("the tensor ", quote(stack.name), " does not hold a box for each of its ranks");
+  }
+  return copies;
+}
+
 }  // namespace
+
+int64_t RankCopies::rows() const {
+  int64_t count = 0;
+  for (const layout::Range& run : ranks) count += run.size;
+  return count;
+}
+
+std::optional<int64_t> RankCopies::row_of(int rank) const {
+  int64_t row = 0;
+  for (const auto& [first, count] : ranks) {
+    if (rank >= first && rank < first + count) return row + rank - first;
+    row += count;
+  }
+  return std::nullopt;
+}
 
 std::string this_release() {
   return "shardkit " SHARDKIT_VERSION;
@@ -160,6 +210,10 @@ std::string encode_manifest(const Manifest& manifest) {
   std::string out = manifest_body_start() + to_hex(manifest.id);
   append_json_int(out += R"(","world_size":)", manifest.world_size);
   append_json_string(out += R"(,"writer":)", manifest.writer);
+  if (manifest.retires_dcp) out += R"(,"retires_dcp":true)";
+  if (manifest.weights_beside) {
+    append_json_string(out += R"(,"weights_beside":)", to_hex(*manifest.weights_beside));
+  }
   out += ",\n\"metrics\":{";
   for (const auto& [name, number] : manifest.metrics) {
     if (!is_utf8(name)) fail("the name of the metric ", quote(name), " is not UTF-8");
@@ -175,6 +229,8 @@ std::string encode_manifest(const Manifest& manifest) {
   }
   out += "],\n\"tensors\":[";
   for (const StoredTensor& tensor : manifest.tensors) append_stored_tensor(next_line(out), tensor);
+  if (!manifest.rank_copies.empty()) out += "],\n\"rank_copies\":[";
+  for (const RankCopies& copies : manifest.rank_copies) append_rank_copies(next_line(out), copies);
   append_tree_json(out += "],\n\"tree\":", manifest.tree);
   out = seal_manifest(out += "}\n");
 
@@ -223,6 +279,15 @@ Manifest decode_manifest(std::string_view text) {
   manifest.tensors = decode_stored_tensors(fields.at("tensors").items());
   manifest.tree = tree_from_json(fields.at("tree"));
   check_tree(manifest.tree, manifest.tensors.size());
+  if (const Value* listed = fields.find("rank_copies")) {
+    for (const Value& json : listed->items()) {
+      manifest.rank_copies.push_back(decode_rank_copies(json.as_dict(), manifest));
+    }
+  }
+  if (const Value* retires = fields.find("retires_dcp")) manifest.retires_dcp = retires->as_bool();
+  if (const Value* weights = fields.find("weights_beside")) {
+    manifest.weights_beside = from_hex(weights->as_string());
+  }
   return manifest;
 }
 

@@ -2,12 +2,14 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "shardkit/base/dtype.h"
 #include "shardkit/format/value.h"
+#include "shardkit/layout/geometry.h"
 #include "shardkit/layout/grid.h"
 
 namespace shardkit::format {
@@ -38,6 +40,18 @@ struct FileRecord {
   bool operator==(const FileRecord&) const = default;
 };
 
+/// What some ranks held of a buffer that differed by rank. The tree has the lowest rank's.
+struct RankCopies {
+  int64_t tensor = 0;     ///< The buffer's position in `Manifest::tensors`.
+  int64_t stack = 0;      ///< The position of a tensor that has a row for each of `ranks`.
+  layout::Shape shape;    ///< Of the buffer on those ranks.
+  layout::Shape offsets;  ///< Of the box that each row holds.
+  std::vector<layout::Range> ranks;
+
+  [[nodiscard]] int64_t rows() const;
+  [[nodiscard]] std::optional<int64_t> row_of(int rank) const;
+};
+
 /// "shardkit 0.1.0".
 std::string this_release();
 
@@ -50,6 +64,10 @@ struct Manifest {
   std::vector<StoredTensor> tensors;
   Value tree;
   std::string writer = this_release();  ///< Empty if a manifest does not say.
+  std::vector<RankCopies> rank_copies;
+  // How to tell whether another format in the folder is newer: see store/neighbours.h.
+  bool retires_dcp = false;
+  std::optional<uint64_t> weights_beside;
 };
 
 std::string encode_manifest(const Manifest& manifest);

@@ -1,5 +1,9 @@
 #include "shardkit/io/file_system.h"
 
+#include <algorithm>
+#include <array>
+#include <filesystem>
+
 #include "shardkit/base/fail.h"
 
 namespace shardkit::io {
@@ -10,7 +14,42 @@ std::string_view without_trailing_slashes(std::string_view path) {
   return path;
 }
 
+bool is_url(std::string_view path) {
+  constexpr std::string_view kSchemeCharacters =
+      "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789+-_:";
+  constexpr auto kStores = std::to_array<std::string_view>(
+      {"abfs", "abfss", "adl", "az",   "dbfs",  "file", "ftp",  "gcs",
+       "gs",   "hdfs",  "hf",  "http", "https", "msc",  "oci",  "oss",
+       "r2",   "s3",    "s3a", "s3n",  "sftp",  "ssh",  "wasb", "wasbs"});
+  if (path.find("://") != std::string_view::npos) return true;
+  const std::string_view first = path.substr(0, path.find('/'));
+  if (first.ends_with(':') && first.find_first_not_of(kSchemeCharacters) == std::string_view::npos)
+    return true;
+  // Further down, a colon may well end an ordinary folder's name.
+  return path.find(":/") != std::string_view::npos &&
+         std::ranges::any_of(kStores, [&](std::string_view scheme) {
+           return path.find(concat("/", scheme, ":/")) != std::string_view::npos;
+         });
+}
+
 }  // namespace
+
+void refuse_url(std::string_view path) {
+  if (!is_url(path)) return;
+  fail_inconclusive(quote(path), " is a URL; shardkit needs a path in a file system, so mount the ",
+                    "store or copy the checkpoint");
+}
+
+std::string absolute_path(const std::string& path) {
+  if (path.empty()) fail("the path is empty");
+  refuse_url(path);
+  return std::filesystem::absolute(path).string();
+}
+
+void ReadableFile::inspect(int64_t offset, int64_t length,
+                           const std::function<void(Bytes)>& look) const {
+  look(as_bytes(read_string(offset, length)));
+}
 
 std::string ReadableFile::read_string(int64_t offset, int64_t length) const {
   if (offset < 0 || length < 0 || offset > size() || length > size() - offset) {
@@ -48,6 +87,28 @@ void make_folders(FileSystem& files, const std::string& path) {
   }
   // Also for a folder that exists: whoever made it may have died before syncing its name.
   files.sync_folder(parent);
+}
+
+bool create_by_rename(FileSystem& files, const std::string& first_name, const std::string& path) {
+  const std::string folder = parent_path(path);
+  bool closed = false;
+  try {
+    files.create(first_name)->sync_and_close();
+    closed = true;
+    files.rename(first_name, path);
+    return true;
+  } catch (const Error& error) {
+    if (!files.status(closed ? first_name : folder) && !files.status(path)) return false;
+    try {
+      files.remove(first_name);
+      files.remove(path);
+    } catch (
+        const Error&) {  // NOLINT(bugprone-empty-catch): the first failure is the one to report
+    }
+    if (!closed) throw;
+    fail_inconclusive(error.what(), "; a checkpoint is committed by a rename, so if ",
+                      quote(folder), " has none, write it elsewhere and copy it there");
+  }
 }
 
 std::string read_file(FileSystem& files, const std::string& path, int64_t max_bytes) {

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -18,6 +19,10 @@ inline Bytes as_bytes(std::string_view text) {
   return std::as_bytes(std::span(text));
 }
 
+/// The system caches a file in pages of this size where writes cover them whole, and reads or maps
+/// those fastest.
+inline constexpr int64_t kHugePageBytes = int64_t{2} << 20;
+
 // Every call below throws an Error that names the path and gives the system's reason. It is an
 // InconclusiveError unless the file is missing, too short or of the wrong kind.
 
@@ -33,6 +38,10 @@ class ReadableFile {
   virtual void read_scattered(int64_t offset, std::span<const MutableBytes> buffers) const = 0;
 
   void read(int64_t offset, MutableBytes buffer) const { read_scattered(offset, {&buffer, 1}); }
+
+  /// Shows `look` a range of the file, if possible where the system has it and without a copy.
+  virtual void inspect(int64_t offset, int64_t length,
+                       const std::function<void(Bytes)>& look) const;
 
   /// Checks the range against the file's size before it allocates.
   [[nodiscard]] std::string read_string(int64_t offset, int64_t length) const;
@@ -55,11 +64,16 @@ class WritableFile {
 class FileLock {
  public:
   virtual ~FileLock() = default;
+
+  /// Gives the locked file, which is empty, durable contents. On SMB a lock is mandatory, and no
+  /// other descriptor could write them.
+  virtual void write_and_sync(Bytes contents) = 0;
 };
 
 struct FileStatus {
   bool is_folder = false;
   int64_t size = 0;
+  uint64_t version = 0;  ///< It changes when the file is written to. It has no order.
 };
 
 /// The one way in which shardkit touches files, so that tests can fail any operation or forget
@@ -100,12 +114,25 @@ class FileSystem {
 
 FileSystem& posix_file_system();
 
+/// Throws for a URL, also one that a path library has turned into "s3:/bucket" or
+/// "/cwd/s3:/bucket". The POSIX file system does so for every path.
+void refuse_url(std::string_view path);
+
+/// For work that must not be misled by a later change of directory. It refuses a URL.
+std::string absolute_path(const std::string& path);
+
 std::string join_path(std::string_view folder, std::string_view name);
 /// "a" for "a/b/", "." for "a", and "/" for "/a".
 std::string parent_path(std::string_view path);
 
 /// Makes a folder and any missing parents, durably.
 void make_folders(FileSystem& files, const std::string& path);
+
+/// Makes the empty file `path` by creating `first_name`, closing it and renaming it. So a file
+/// system that cannot commit is found out before any data is written, and one that shows a file
+/// only once it is closed shows this one. False if another process took the file or its folder
+/// away.
+bool create_by_rename(FileSystem& files, const std::string& first_name, const std::string& path);
 
 /// A whole file. One that is larger than `max_bytes` is refused unread.
 std::string read_file(FileSystem& files, const std::string& path, int64_t max_bytes);

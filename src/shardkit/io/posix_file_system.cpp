@@ -1,12 +1,14 @@
 #include <dirent.h>
 #include <fcntl.h>
 #include <sys/file.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
+#include <chrono>
 #include <climits>
 #include <cstdio>
 #include <system_error>
@@ -29,6 +31,7 @@ namespace {
 /// The system would stop reading the path at a NUL, and so act on another file.
 const char* system_path(const std::string& path) {
   if (path.find('\0') != std::string::npos) fail("the path ", quote(path), " holds a NUL");
+  refuse_url(path);
   return path.c_str();
 }
 
@@ -80,6 +83,18 @@ void move_all(std::span<const Buffer> buffers, const Move& move) {
   }
 }
 
+void write_all(const Descriptor& file, const std::string& path, std::span<const Bytes> buffers) {
+  move_all(buffers, [&](const iovec* vectors, int count) {
+    const ssize_t moved = uninterrupted([&] { return ::writev(file.number(), vectors, count); });
+    if (moved <= 0) fail_on("write", path);
+    return static_cast<size_t>(moved);
+  });
+}
+
+void sync_file(const Descriptor& file, const std::string& path) {
+  if (uninterrupted([&] { return ::fsync(file.number()); }) != 0) fail_on("sync", path);
+}
+
 class PosixReadableFile final : public ReadableFile {
  public:
   // Without O_NONBLOCK, opening a named pipe would wait for a writer.
@@ -104,6 +119,28 @@ class PosixReadableFile final : public ReadableFile {
     });
   }
 
+  void inspect(int64_t offset, int64_t length,
+               const std::function<void(Bytes)>& look) const override {
+    constexpr int kPopulateRead = 22;  // MADV_POPULATE_READ, which older headers lack.
+    // In whole huge pages, since the kernel can map one of those in a single step.
+    const int64_t skipped = offset % kHugePageBytes;
+    const auto mapped =
+        static_cast<size_t>(((skipped + length) / kHugePageBytes) + 1) * kHugePageBytes;
+    void* start = ::mmap(nullptr, mapped, PROT_READ, MAP_PRIVATE, file_.number(), offset - skipped);
+    if (start == MAP_FAILED) return ReadableFile::inspect(offset, length, look);
+    const auto unmap = [mapped](std::byte* address) { ::munmap(address, mapped); };
+    const std::unique_ptr<std::byte, decltype(unmap)> mapping(static_cast<std::byte*>(start),
+                                                              unmap);
+    // Touching a page that cannot be read would kill the process, so all are fetched first. If that
+    // fails, a read gives the bytes or the system's reason.
+    const int64_t within_page = skipped % ::getpagesize();
+    if (::madvise(mapping.get() + skipped - within_page, within_page + length, kPopulateRead) !=
+        0) {
+      return ReadableFile::inspect(offset, length, look);
+    }
+    look(Bytes(mapping.get() + skipped, length));
+  }
+
  private:
   std::string path_;
   Descriptor file_;
@@ -118,17 +155,13 @@ class PosixWritableFile final : public WritableFile {
   }
 
   void append_gathered(std::span<const Bytes> buffers) override {
-    move_all(buffers, [&](const iovec* vectors, int count) {
-      const ssize_t moved = uninterrupted([&] { return ::writev(file_.number(), vectors, count); });
-      if (moved <= 0) fail_on("write", path_);
-      size_ += moved;
-      return static_cast<size_t>(moved);
-    });
+    write_all(file_, path_, buffers);
+    for (const Bytes& buffer : buffers) size_ += std::ssize(buffer);
     start_writeback();
   }
 
   void sync_and_close() override {
-    if (uninterrupted([&] { return ::fsync(file_.number()); }) != 0) fail_on("sync", path_);
+    sync_file(file_, path_);
     if (file_.close() != 0 && errno != EINTR) fail_on("close", path_);
   }
 
@@ -152,7 +185,15 @@ class PosixWritableFile final : public WritableFile {
 class PosixFileLock final : public FileLock {
  public:
   // NFS grants an exclusive lock only on a file that is open for writing.
-  explicit PosixFileLock(const std::string& path) : file_(path, O_RDWR | O_NONBLOCK) {}
+  explicit PosixFileLock(const std::string& path)
+      : path_(path), file_(path, O_RDWR | O_NONBLOCK), why_not_open_(errno) {}
+
+  void write_and_sync(Bytes contents) override {
+    errno = why_not_open_;
+    if (!file_.is_open()) fail_on("open", path_);
+    write_all(file_, path_, {&contents, 1});
+    sync_file(file_, path_);
+  }
 
   bool acquire() {
     return !file_.is_open() || ::flock(file_.number(), LOCK_EX | LOCK_NB) == 0 ||
@@ -160,7 +201,9 @@ class PosixFileLock final : public FileLock {
   }
 
  private:
+  std::string path_;
   Descriptor file_;
+  int why_not_open_;
 };
 
 class PosixFileSystem final : public FileSystem {
@@ -175,8 +218,12 @@ class PosixFileSystem final : public FileSystem {
 
   std::optional<FileStatus> status(const std::string& path) override {
     struct stat facts{};
-    if (::stat(system_path(path), &facts) == 0)
-      return FileStatus{S_ISDIR(facts.st_mode), facts.st_size};
+    if (::stat(system_path(path), &facts) == 0) {
+      const std::chrono::nanoseconds changed = std::chrono::seconds(facts.st_ctim.tv_sec) +
+                                               std::chrono::nanoseconds(facts.st_ctim.tv_nsec);
+      return FileStatus{S_ISDIR(facts.st_mode), facts.st_size,
+                        static_cast<uint64_t>(changed.count())};
+    }
     if (errno != ENOENT && errno != ENOTDIR) fail_on("look up", path);
     return std::nullopt;
   }

@@ -1,3 +1,4 @@
+#include "shardkit/checkpoint/backup.h"
 #include "shardkit/checkpoint/checkpoint.h"
 #include "shardkit/checkpoint/convert.h"
 #include "shardkit/checkpoint/load.h"
@@ -118,6 +119,7 @@ py::tuple match_saved_groups(py::handle live, py::handle saved, py::handle alias
 void bind_loading(py::module_& module) {
   py::class_<store::Source>(module, "Source")
       .def("world_size", &store::Source::world_size)
+      .def("show_buffers_of", &store::Source::show_buffers_of)
       .def("tree", [](const store::Source& source,
                       py::handle mark) { return from_value(source.tree(), mark); })
       .def("describe",
@@ -152,7 +154,21 @@ void bind_loading(py::module_& module) {
           ReleaseGil());
   module.attr("KEPT_GROUP_KEYS") = py::frozenset(py::cast(state::kKeptGroupKeys));
   module.def("match_groups", &match_saved_groups);
-  module.def("open_source", &checkpoint::open_source, ReleaseGil());
+  py::class_<checkpoint::Backup>(module, "Backup")
+      .def(py::init([](const std::vector<at::Tensor>& tensors) {
+        return std::make_unique<checkpoint::Backup>(tensors);
+      }))
+      .def("put_back", &checkpoint::Backup::put_back);
+  module.def(
+      "any_rank",
+      [](const Mesh& mesh, const std::string& operation, bool mine) {
+        return mesh.state()->channel->any(operation, mine);
+      },
+      ReleaseGil());
+  module.def(
+      "open_source",
+      [](const std::string& path, const Mesh& mesh) { return checkpoint::open_source(path, mesh); },
+      ReleaseGil());
   module.def(
       "match",
       [](const StateDict& wanted, const store::Source& source, const Mesh& mesh) {

@@ -26,6 +26,8 @@ struct Walk {
   Modules modules;
   int rank = 0;
   bool loading = false;
+  /// Whether a load will run the user's code, which may throw once tensors have been written.
+  bool has_own_setters = false;
 };
 
 /// Takes an object's loaded state. The tensors may not have been read yet, so it changes nothing:

@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 
+#include <map>
 #include <mutex>
 
 #include "shardkit/comm/mesh_state.h"
@@ -35,12 +36,18 @@ Described describe_plain(const plain::Access& access, Walk& walk, const std::str
 }
 
 Described describe_entries(const std::vector<Entry>& entries, Walk& walk, const std::string& path) {
+  // Objects may communicate in their setters, so all ranks visit them in one order: that of the
+  // keys.
+  std::map<std::string, const State*> sorted;
   Dict nodes;
-  std::vector<std::pair<std::string, Described>> children;
   for (const auto& [key, state] : entries) {
-    const std::string below = format::child_path(path, key);
-    if (nodes.find(key) != nullptr) fail("the key ", quote(below), " is given twice");
-    Described child = describe(state, walk, below);
+    if (!sorted.emplace(key, &state).second)
+      fail("the key ", quote(format::child_path(path, key)), " is given twice");
+    nodes.set(key, {});
+  }
+  std::vector<std::pair<std::string, Described>> children;
+  for (const auto& [key, state] : sorted) {
+    Described child = describe(*state, walk, format::child_path(path, key));
     nodes.set(key, std::move(child.node));
     children.emplace_back(key, Described{.restore = std::move(child.restore)});
   }
@@ -96,6 +103,7 @@ Described describe_generator(at::Generator generator, Walk& walk) {
 }
 
 Described describe_stateful(Stateful& object, Walk& walk, const std::string& path) {
+  walk.has_own_setters = true;
   Described inner = describe(object.state(), walk, path);
   Value node = std::move(inner.node);
   return {std::move(node), [&object, inner](const Value& loaded, Restore& restore) {

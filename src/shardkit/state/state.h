@@ -89,7 +89,7 @@ class Stateful {
 
   /// Its members, in braces. Containers among them come back as saved, whatever they hold now.
   virtual State state() = 0;
-  /// Called once a load has set them.
+  /// Called once a load has set them. If it throws, the load is undone, and it is called again.
   virtual void after_load() {}
 };
 

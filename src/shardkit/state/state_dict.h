@@ -23,7 +23,7 @@ struct Part {
 enum class Role : uint8_t {
   kValue,      ///< Its owner defines it, so it may come back from a load in another shape.
   kParameter,  ///< Its shape is fixed.
-  kBuffer,     ///< Its shape is fixed, and if ranks differ the lowest one's is saved.
+  kBuffer,     ///< Its shape is fixed, and if ranks differ each one's is saved.
 };
 
 /// What this rank holds of one tensor. It shares the tensor's memory.

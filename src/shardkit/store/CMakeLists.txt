@@ -1,6 +1,7 @@
 shardkit_layer(store
   SOURCES
     block_reader.cpp
+    buffers.cpp
     convert.cpp
     data_file_writer.cpp
     entries.cpp
@@ -21,6 +22,7 @@ shardkit_layer(store
     holdings.cpp
     merge_trees.cpp
     native_source.cpp
+    neighbours.cpp
     open.cpp
     open_files.cpp
     save.cpp
@@ -28,5 +30,7 @@ shardkit_layer(store
     save_plan.cpp
     snapshot.cpp
     source.cpp
+    step_keeper.cpp
     steps.cpp
+    watched_files.cpp
   USES shardkit_format shardkit_io)

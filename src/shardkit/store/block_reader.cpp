@@ -13,6 +13,9 @@ namespace {
 /// Half of a small second-level cache.
 constexpr int64_t kReadBatchBytes = int64_t{256} << 10;
 static_assert(kReadBatchBytes >= format::kMaxBlockBytes);
+/// Smaller ranges are cheaper in a batch than mapped or read by themselves.
+constexpr int64_t kWorthOwnCallBytes = int64_t{64} << 10;
+constexpr int64_t kMappedBytes = int64_t{8} << 20;
 
 }  // namespace
 
@@ -21,7 +24,14 @@ BlockReader::BlockReader(const io::ReadableFile& file, const std::string& path,
     : file_(&file), path_(&path), head_checksum_(head_checksum), tensors_(tensors) {}
 
 void BlockReader::read(const format::StoredPiece& piece, int64_t offset, int64_t size,
-                       std::byte* target) {
+                       std::byte* target, bool verify) {
+  if (verify != verifying_) flush();
+  verifying_ = verify;
+  if (size >= kWorthOwnCallBytes && target == nullptr) return verify_in_place(piece, offset, size);
+  if (size >= kWorthOwnCallBytes && !verify) {
+    bytes_read_ += size;
+    return file_->read(piece.offset + offset, io::MutableBytes(target, size));
+  }
   const int64_t end = offset + size;
   for (int64_t number = offset / piece.block_size; number * piece.block_size < end; ++number) {
     const int64_t block_begin = number * piece.block_size;
@@ -40,6 +50,37 @@ void BlockReader::read(const format::StoredPiece& piece, int64_t offset, int64_t
       copies_.push_back({blocks_.back().bytes.subspan(from - block_begin, wanted), to});
     }
   }
+}
+
+void BlockReader::verify_in_place(const format::StoredPiece& piece, int64_t offset, int64_t size) {
+  flush();
+  const int64_t end = (offset + size + piece.block_size - 1) / piece.block_size;
+  for (int64_t first = offset / piece.block_size; first < end; first += std::ssize(checksums_)) {
+    poll_interrupt();
+    checksums_.resize(std::min(end - first, kMappedBytes / piece.block_size));
+    file_->read(piece.checksums_offset + (first * format::kChecksumBytes),
+                std::as_writable_bytes(std::span(checksums_)));
+    const int64_t begin = first * piece.block_size;
+    const int64_t length = std::min(std::ssize(checksums_) * piece.block_size, piece.size - begin);
+    file_->inspect(piece.offset + begin, length, [&](io::Bytes bytes) {
+      int64_t at = 0;
+      for (const uint64_t expected : checksums_) {
+        verify_block(piece.id.tensor, piece.offset + begin + at,
+                     bytes.subspan(at, std::min(piece.block_size, length - at)), expected);
+        at += piece.block_size;
+      }
+    });
+    bytes_read_ += length + (std::ssize(checksums_) * format::kChecksumBytes);
+  }
+}
+
+void BlockReader::verify_block(int64_t tensor, int64_t offset, io::Bytes bytes,
+                               uint64_t expected) const {
+  const uint64_t found = format::block_checksum(bytes, offset, head_checksum_);
+  if (found == expected) return;
+  fail(quote(tensors_[tensor].name), " is damaged in ", quote(*path_), ": the ", bytes.size(),
+       " bytes at offset ", offset, " should have the checksum ", to_hex(expected), " but have ",
+       to_hex(found), "; use another checkpoint");
 }
 
 void BlockReader::add_block(const format::StoredPiece& piece, int64_t number, int64_t size,
@@ -69,20 +110,15 @@ void BlockReader::add_block(const format::StoredPiece& piece, int64_t number, in
 
 void BlockReader::flush() {
   if (blocks_.empty()) return;
-  poll_interrupt();
-  checksums_.resize(blocks_.size());
+  // Ctrl-C waits while verified bytes are copied, so that it cannot leave a load half done.
+  if (verifying_) poll_interrupt();
+  checksums_.resize(verifying_ ? blocks_.size() : 0);
   file_->read(checksums_offset_, std::as_writable_bytes(std::span(checksums_)));
   file_->read_scattered(blocks_.front().offset, buffers_);
-  bytes_read_ += batch_size_ + (std::ssize(blocks_) * format::kChecksumBytes);
+  bytes_read_ += batch_size_ + (std::ssize(checksums_) * format::kChecksumBytes);
 
-  for (size_t i = 0; i < blocks_.size(); ++i) {
-    const Block& block = blocks_[i];
-    const uint64_t found = format::block_checksum(block.bytes, block.offset, head_checksum_);
-    if (found != checksums_[i]) {
-      fail(quote(tensors_[block.tensor].name), " is damaged in ", quote(*path_), ": the ",
-           block.bytes.size(), " bytes at offset ", block.offset, " should have the checksum ",
-           to_hex(checksums_[i]), " but have ", to_hex(found), "; use another checkpoint");
-    }
+  for (size_t i = 0; i < checksums_.size(); ++i) {
+    verify_block(blocks_[i].tensor, blocks_[i].offset, blocks_[i].bytes, checksums_[i]);
   }
   for (const Copy& copy : copies_) std::memcpy(copy.to, copy.from.data(), copy.from.size());
 

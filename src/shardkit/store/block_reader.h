@@ -11,7 +11,7 @@
 
 namespace shardkit::store {
 
-/// Reads byte ranges of one data file's pieces, and verifies every block that it touches.
+/// Reads byte ranges of one data file's pieces, and verifies the blocks that it touches.
 ///
 /// Neighbouring blocks form a batch, which takes one call for the data and one for the checksums,
 /// and is hashed while it is still in cache. A block that is wanted whole goes straight to its
@@ -24,7 +24,8 @@ class BlockReader {
 
   /// Asks for `size` bytes from `offset` within the piece. They may not arrive until `flush`. With
   /// a null target they are only verified. Ranges in ascending order are the cheapest.
-  void read(const format::StoredPiece& piece, int64_t offset, int64_t size, std::byte* target);
+  void read(const format::StoredPiece& piece, int64_t offset, int64_t size, std::byte* target,
+            bool verify = true);
   void flush();
 
   [[nodiscard]] int64_t bytes_read() const { return bytes_read_; }
@@ -41,6 +42,9 @@ class BlockReader {
     std::byte* to;
   };
 
+  /// Verifies the blocks of a range where the system has them, which saves copying them.
+  void verify_in_place(const format::StoredPiece& piece, int64_t offset, int64_t size);
+  void verify_block(int64_t tensor, int64_t offset, io::Bytes bytes, uint64_t expected) const;
   /// Adds a block to the batch; a null `target` stands for scratch space.
   void add_block(const format::StoredPiece& piece, int64_t number, int64_t size, std::byte* target);
 
@@ -55,6 +59,7 @@ class BlockReader {
   std::vector<Copy> copies_;
   std::vector<uint64_t> checksums_;
   std::vector<std::byte> scratch_;
+  bool verifying_ = true;  ///< For the whole batch.
   int64_t checksums_offset_ = 0;
   int64_t batch_size_ = 0;
   int64_t scratch_used_ = 0;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <random>
 #include <set>
 #include <utility>
 
@@ -144,6 +145,16 @@ void check_convert_options(const std::string& destination, Format format,
   }
 }
 
+/// The other formats' writers rename their files only once all the data is written.
+void check_destination_has_renames(const std::string& destination, io::FileSystem& files) {
+  std::string folder = destination;
+  while (folder != "." && !files.status(folder)) folder = io::parent_path(folder);
+  if (!files.status(folder).value_or(io::FileStatus{}).is_folder) return;
+  const std::string probe = io::join_path(folder, concat(".shardkit-", std::random_device()()));
+  if (io::create_by_rename(files, probe + ".first", probe + ".partial"))
+    files.remove(probe + ".partial");
+}
+
 }  // namespace
 
 std::string_view format_name(Format format) {
@@ -160,6 +171,8 @@ Format format_from_name(std::string_view name) {
 
 ConvertResult convert(const std::string& source, const std::string& destination,
                       const ConvertOptions& options) {
+  io::refuse_url(source);
+  io::refuse_url(destination);
   ConvertResult result{.format = options.format ? *options.format : implied_format(destination)};
   check_convert_options(destination, result.format, options);
   const std::unique_ptr<Source> original = open(source, *options.files);
@@ -174,6 +187,8 @@ ConvertResult convert(const std::string& source, const std::string& destination,
   result.tensors = std::ssize(everything);
   converted.check(everything);
 
+  if (result.format != Format::kShardkit)
+    check_destination_has_renames(destination, *options.files);
   const CopyOptions copy{.max_file_bytes = options.max_file_bytes.value_or(kDefaultMaxFileBytes),
                          .progress = options.progress,
                          .files = options.files};

@@ -5,12 +5,6 @@
 #include "shardkit/base/fail.h"
 
 namespace shardkit::store {
-namespace {
-
-/// Small enough that the kernel finds the bytes still in cache from their hashing.
-constexpr size_t kWriteBatchBytes = size_t{512} << 10;
-
-}  // namespace
 
 DataFileWriter::DataFileWriter(io::FileSystem& files, const std::string& path,
                                const format::DataFileHead& head)
@@ -28,13 +22,12 @@ void DataFileWriter::append(io::Bytes bytes) {
     const io::Bytes block = bytes.first(size);
     checksums_.push_back(format::block_checksum(block, offset_, head_->record.head_checksum));
 
-    if (!pending_.empty() && std::to_address(pending_.back().end()) == block.data()) {
-      pending_.back() = {pending_.back().data(), pending_.back().size() + size};
-    } else {
-      pending_.push_back(block);
+    const auto room = static_cast<size_t>(io::kHugePageBytes - (offset_ % io::kHugePageBytes));
+    queue(block.first(std::min(size, room)));
+    if (size >= room) {
+      flush();
+      queue(block.subspan(room));
     }
-    pending_size_ += size;
-    if (pending_size_ >= kWriteBatchBytes) flush();
 
     bytes = bytes.subspan(size);
     offset_ += static_cast<int64_t>(size);
@@ -42,10 +35,17 @@ void DataFileWriter::append(io::Bytes bytes) {
   }
 }
 
+void DataFileWriter::queue(io::Bytes bytes) {
+  if (!pending_.empty() && std::to_address(pending_.back().end()) == bytes.data()) {
+    pending_.back() = {pending_.back().data(), pending_.back().size() + bytes.size()};
+  } else if (!bytes.empty()) {
+    pending_.push_back(bytes);
+  }
+}
+
 void DataFileWriter::flush() {
   if (!pending_.empty()) file_->append_gathered(pending_);
   pending_.clear();
-  pending_size_ = 0;
 }
 
 void DataFileWriter::finish() {

@@ -11,7 +11,7 @@
 namespace shardkit::store {
 
 /// Writes one data file: the head, then the bytes of the head's pieces in order, then their
-/// checksums. It copies nothing, and gathers small pieces into large writes.
+/// checksums. It copies nothing, and gathers small pieces into writes of one huge page.
 class DataFileWriter {
  public:
   /// `head` must outlive the writer.
@@ -26,12 +26,13 @@ class DataFileWriter {
   void finish();
 
  private:
+  void queue(io::Bytes bytes);
+
   const format::DataFileHead* head_;
   std::unique_ptr<io::WritableFile> file_;
   size_t piece_ = 0;
   int64_t offset_;
   std::vector<io::Bytes> pending_;
-  size_t pending_size_ = 0;
   std::vector<uint64_t> checksums_;
 };
 

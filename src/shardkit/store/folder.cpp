@@ -1,13 +1,13 @@
 // The commit protocol. One process, the committer, does all but step 2.
 //
-// 1. Clear leftovers. Draw an id, create and lock the claim, an empty file shardkit-ID.pending.
-//    Sync the folder, so that no data file can outlast its claim.
+// 1. Clear leftovers. Draw an id, and make the claim, an empty file shardkit-ID.pending, by
+//    renaming one with another id. Lock it. Sync the folder, so that no data file can outlast it.
 // 2. Each writer checks that it sees the claim, then writes and syncs shardkit-ID-N.safetensors.
 //    The writers agree that all succeeded.
 // 3. Check that every data file is here and has its size. Sync the folder.
-// 4. Write the manifest into the claim and sync it.
+// 4. Write the manifest into the claim, through the lock's descriptor, and sync it.
 // 5. Rename the claim to manifest.json. This is the commit.
-// 6. Sync the folder.
+// 6. Sync the folder. If it has a DCP checkpoint, retire that: until then it is the one that loads.
 // 7. Clear leftovers, which now include the checkpoint that was replaced.
 //
 // To clear leftovers, as anyone may at any time:
@@ -20,7 +20,8 @@
 //    that have a tombstone: the others may be a copy whose manifest is still to come.
 // e. Sync the folder, and delete the tombstones.
 //
-// To delete a checkpoint, rename its manifest to its tombstone and clear leftovers.
+// To delete a checkpoint, rename its manifest to its tombstone and clear leftovers, also those
+// with no tombstone: another job may have just replaced the manifest.
 //
 // Safety rests on the atomic rename alone. The lock only keeps a running save from being cancelled;
 // where locks do not work, one of two concurrent saves may fail, and the folder stays whole.
@@ -33,6 +34,7 @@
 
 #include "shardkit/base/checksum.h"
 #include "shardkit/base/fail.h"
+#include "shardkit/store/neighbours.h"
 
 namespace shardkit::store {
 namespace {
@@ -74,18 +76,6 @@ auto decode_manifest_file(io::FileSystem& files, const std::string& folder, cons
   return blaming([&] { return "cannot use " + quote(path); }, [&] { return decode(text); });
 }
 
-/// Runs `work` on a path that another job may delete or rename. False if it failed and that is why.
-template <typename Work>
-bool unless_gone(io::FileSystem& files, const std::string& path, const Work& work) {
-  try {
-    work();
-    return true;
-  } catch (const Error&) {
-    if (files.status(path)) throw;
-    return false;
-  }
-}
-
 /// Nothing if there is no manifest. Throws if there is one that cannot be read.
 std::optional<uint64_t> committed_id(io::FileSystem& files, const std::string& folder) {
   std::optional<uint64_t> id;
@@ -114,7 +104,9 @@ void remove_save(io::FileSystem& files, const std::string& folder,
 }
 
 void check_manifest_may_be_replaced(io::FileSystem& files, const std::string& folder) {
-  if (files.status(manifest_path(folder)) && !has_manifest(files, folder)) {
+  // Another job may commit or delete ours between any two of these.
+  const auto is_there = [&] { return files.status(manifest_path(folder)).has_value(); };
+  if (is_there() && !has_manifest(files, folder) && is_there()) {
     fail(quote(manifest_path(folder)), " was not written by shardkit and will not be replaced; ",
          "move it, or save to another folder");
   }
@@ -191,7 +183,8 @@ bool Claim::try_claim() {
   io::make_folders(*files_, folder_);
   id_ = random_save_id();
   const std::string path = claim_path(folder_, id_);
-  if (!unless_gone(*files_, folder_, [&] { file_ = files_->create(path); })) return false;
+  // A cleaner that saw the first name must not take it for this save's.
+  if (!io::create_by_rename(*files_, claim_path(folder_, random_save_id()), path)) return false;
   lock_ = files_->try_lock(path);
   if (lock_ == nullptr || !files_->status(path)) return false;
   sync_if_present(*files_, folder_);
@@ -201,7 +194,6 @@ bool Claim::try_claim() {
 Claim::~Claim() {
   if (phase_ == Phase::kCommitted) return;
   // NFS keeps a deleted file under another name for as long as it is open.
-  file_.reset();
   lock_.reset();
   try {
     // A rename can take effect and still report failure; only a claim that is still here proves
@@ -214,7 +206,7 @@ Claim::~Claim() {
   }
 }
 
-std::vector<std::string> Claim::commit(const format::Manifest& manifest) {
+std::vector<std::string> Claim::commit(format::Manifest manifest) {
   const std::string path = claim_path(folder_, id_);
   if (!files_->status(path)) {
     fail(quote(path), " is gone: another job that uses this folder took this save for an ",
@@ -228,22 +220,37 @@ std::vector<std::string> Claim::commit(const format::Manifest& manifest) {
       fail(quote(data_path), " was written with ", record.size, " bytes but shows ", size, " here");
     }
   }
+  note_neighbours(*files_, folder_, manifest);
   files_->sync_folder(folder_);
-  file_->append(io::as_bytes(format::encode_manifest(manifest)));
-  file_->sync_and_close();
+  lock_->write_and_sync(io::as_bytes(format::encode_manifest(manifest)));
   phase_ = Phase::kRenaming;
   files_->rename(path, manifest_path(folder_));
   phase_ = Phase::kCommitted;
   lock_.reset();
-  files_->sync_folder(folder_);
+  // Another job may have pruned the folder by now.
+  unless_gone(*files_, folder_, [&] {
+    files_->sync_folder(folder_);
+    retire_dcp(*files_, folder_);
+  });
   return try_to_clear_leftovers(*files_, folder_);
+}
+
+bool unless_gone(io::FileSystem& files, const std::string& path,
+                 const std::function<void()>& work) {
+  try {
+    work();
+    return true;
+  } catch (const Error&) {
+    if (files.status(path)) throw;
+    return false;
+  }
 }
 
 void sync_if_present(io::FileSystem& files, const std::string& folder) {
   unless_gone(files, folder, [&] { files.sync_folder(folder); });
 }
 
-void clear_leftovers(io::FileSystem& files, const std::string& folder) {
+void clear_leftovers(io::FileSystem& files, const std::string& folder, Unclaimed unclaimed) {
   auto saves = list_saves(files, folder);
   for (auto save = saves.begin(); save != saves.end();) {
     const std::string claim = claim_path(folder, save->first);
@@ -257,7 +264,8 @@ void clear_leftovers(io::FileSystem& files, const std::string& folder) {
   if (saves.empty()) return;
   const std::optional<uint64_t> committed = committed_id(files, folder);
   std::erase_if(saves, [&](const auto& save) {
-    return committed ? save.first == *committed : !files.status(tombstone_path(folder, save.first));
+    if (committed) return save.first == *committed;
+    return unclaimed == Unclaimed::kSpare && !files.status(tombstone_path(folder, save.first));
   });
   if (saves.empty()) return;
   sync_if_present(files, folder);
@@ -277,7 +285,8 @@ std::vector<std::string> try_to_clear_leftovers(io::FileSystem& files, const std
 }
 
 void remove_checkpoint(io::FileSystem& files, const std::string& folder) {
-  if (has_manifest(files, folder)) {
+  const bool had_manifest = has_manifest(files, folder);
+  if (had_manifest) {
     // Once the manifest is gone, nothing shows that the files which it replaced are leftovers.
     clear_leftovers(files, folder);
     sync_if_present(files, folder);
@@ -285,7 +294,7 @@ void remove_checkpoint(io::FileSystem& files, const std::string& folder) {
       bury(files, manifest_path(folder), tombstone_path(folder, *id));
     }
   }
-  clear_leftovers(files, folder);
+  clear_leftovers(files, folder, had_manifest ? Unclaimed::kDelete : Unclaimed::kSpare);
   files.remove_folder_if_empty(folder);
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -40,7 +41,7 @@ class Claim {
 
   /// Makes `manifest` the folder's checkpoint, durably. Its data files must have been synced.
   /// Returns why files that are no longer needed could not be deleted, if any could not.
-  std::vector<std::string> commit(const format::Manifest& manifest);
+  std::vector<std::string> commit(format::Manifest manifest);
 
  private:
   enum class Phase : uint8_t { kWriting, kRenaming, kCommitted };
@@ -50,19 +51,25 @@ class Claim {
   io::FileSystem* files_;
   std::string folder_;
   uint64_t id_ = 0;
-  std::unique_ptr<io::WritableFile> file_;
   std::unique_ptr<io::FileLock> lock_;
   Phase phase_ = Phase::kWriting;
 };
 
+/// What becomes of data files that have neither a claim nor a tombstone, in a folder with no
+/// manifest.
+enum class Unclaimed : uint8_t { kSpare, kDelete };
+
 /// Deletes the files of saves that were replaced or interrupted. It spares the checkpoint, saves
-/// that are still running, and every file that shardkit did not write. With no manifest, it also
-/// spares data files that have neither a claim nor a tombstone, such as a copy in progress. If the
-/// manifest cannot be read, it throws and deletes no data.
-void clear_leftovers(io::FileSystem& files, const std::string& folder);
+/// that are still running, and every file that shardkit did not write. Unclaimed files may be a
+/// copy in progress. If the manifest cannot be read, it throws and deletes no data.
+void clear_leftovers(io::FileSystem& files, const std::string& folder,
+                     Unclaimed unclaimed = Unclaimed::kSpare);
 
 /// The same, but it returns the reason for a failure.
 std::vector<std::string> try_to_clear_leftovers(io::FileSystem& files, const std::string& folder);
+
+/// Runs `work` on a path that another job may delete or rename. False if it failed and that is why.
+bool unless_gone(io::FileSystem& files, const std::string& path, const std::function<void()>& work);
 
 /// Syncs a folder that another job may have deleted.
 void sync_if_present(io::FileSystem& files, const std::string& folder);

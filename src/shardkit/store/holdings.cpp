@@ -9,7 +9,7 @@ namespace shardkit::store {
 namespace {
 
 void put_holding(WireWriter& out, const Holding& holding) {
-  out.put(holding.number).put(holding.dtype).put(holding.lowest_rank_wins);
+  out.put(holding.number).put(holding.dtype).put(holding.sameness);
   out.put(holding.shape.size()).put(holding.grids.size());
   for (const int64_t size : holding.shape) out.put(size);
   for (const layout::Grid& grid : holding.grids) {
@@ -21,7 +21,7 @@ void put_holding(WireWriter& out, const Holding& holding) {
 }
 
 Holding get_holding(WireReader& in) {
-  Holding holding{in.get<int64_t>(), in.get<DType>(), in.get<bool>()};
+  Holding holding{in.get<int64_t>(), in.get<DType>(), in.get<Sameness>()};
   holding.shape.resize(in.get<size_t>());
   holding.grids.resize(in.get<size_t>());
   for (int64_t& size : holding.shape) size = in.get<int64_t>();
@@ -38,14 +38,14 @@ Holding get_holding(WireReader& in) {
 }
 
 void absorb_holding(Holding& lower, Holding higher, const std::string& name) {
+  if (lower.sameness != higher.sameness) lower.sameness = Sameness::kUnchecked;
   if (lower.dtype != higher.dtype || lower.shape != higher.shape) {
-    if (lower.lowest_rank_wins && higher.lowest_rank_wins) return;
+    if (lower.sameness == Sameness::kDifferent) return;
     fail("save: ", quote(name), " is ", dtype_name(lower.dtype), " ",
          layout::to_string(lower.shape), " on one rank and ", dtype_name(higher.dtype), " ",
          layout::to_string(higher.shape),
          " on another; if it is meant to differ, wrap it in PerRank");
   }
-  lower.lowest_rank_wins = lower.lowest_rank_wins && higher.lowest_rank_wins;
   std::ranges::move(higher.grids, std::back_inserter(lower.grids));
   layout::coalesce(lower.grids);
 }
@@ -54,8 +54,8 @@ void absorb_holding(Holding& lower, Holding higher, const std::string& name) {
 
 std::string describe_holdings(std::span<const Leaf> leaves, int rank) {
   WireWriter out;
-  for (const auto& [number, tensor] : leaves) {
-    Holding holding{number, tensor->dtype, tensor->lowest_rank_wins, tensor->shape};
+  for (const auto& [number, tensor, sameness] : leaves) {
+    Holding holding{number, tensor->dtype, sameness, tensor->shape};
     for (const Piece& piece : tensor->pieces) {
       if (!piece.box.empty()) holding.grids.push_back(layout::Grid::of(piece.box, rank));
     }

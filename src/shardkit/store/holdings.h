@@ -18,7 +18,7 @@ namespace shardkit::store {
 struct Holding {
   int64_t number = 0;
   DType dtype = DType::kFloat32;
-  bool lowest_rank_wins = false;
+  Sameness sameness = Sameness::kUnchecked;
   layout::Shape shape;
   std::vector<layout::Grid> grids;
 };

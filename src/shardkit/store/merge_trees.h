@@ -8,10 +8,18 @@
 
 namespace shardkit::store {
 
+/// What is known of the copies that several ranks hold of one box.
+enum class Sameness : uint8_t {
+  kUnchecked,  ///< They must be compared, and be equal.
+  kEqual,
+  kDifferent,  ///< The lowest rank's stands for all.
+};
+
 /// One of this rank's tensor leaves.
 struct Leaf {
   int64_t number = 0;  ///< Its index in the merged tree.
   const LocalTensor* tensor = nullptr;
+  Sameness sameness = Sameness::kUnchecked;
 };
 
 struct MergedTree {

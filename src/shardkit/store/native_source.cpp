@@ -18,6 +18,7 @@ Source::Contents contents_of(const std::string& path, format::Manifest& manifest
                             .path = path,
                             .tree = std::move(manifest.tree),
                             .world_size = manifest.world_size,
+                            .rank_copies = std::move(manifest.rank_copies),
                             .metrics = manifest.metrics,
                             .writer = manifest.writer};
   contents.tensors.reserve(manifest.tensors.size());
@@ -110,14 +111,21 @@ class NativeSource final : public Source {
     }
   }
 
+  void verify_boxes(std::span<const ReadRequest> requests) override {
+    std::vector<ReadRequest> untargeted(requests.begin(), requests.end());
+    for (ReadRequest& request : untargeted) request.target = nullptr;
+    read_boxes(untargeted);
+  }
+
   void read_overlap(const Overlap& overlap, BlockReader& reader) const {
     const ReadRequest& request = *overlap.request;
-    const int64_t size = dtype_size(tensors()[request.tensor].dtype);
+    const int64_t size = dtype_size(manifest_.tensors[request.tensor].dtype);
     const layout::Box stored = overlap.grid->cell_box(overlap.cell);
     const std::optional<layout::Box> shared = layout::intersect(stored, request.box);
     if (!shared) return;
     layout::for_each_run(*shared, stored, request.box, [&](int64_t from, int64_t to, int64_t run) {
-      reader.read(*overlap.piece, from * size, run * size, request.target + (to * size));
+      std::byte* target = request.target == nullptr ? nullptr : request.target + (to * size);
+      reader.read(*overlap.piece, from * size, run * size, target, /*verify=*/!request.rehearsed);
     });
   }
 
@@ -144,7 +152,8 @@ class NativeSource final : public Source {
   [[nodiscard]] std::map<int64_t, FileShare> files_of_part(const VerifyOptions& options) const {
     std::map<int64_t, FileShare> shares;
     for (int64_t tensor = 0; tensor < std::ssize(tensors()); ++tensor) {
-      for_each_stored_cell(manifest_.tensors[tensor], layout::Box::whole(tensors()[tensor].shape),
+      const format::StoredTensor& stored = manifest_.tensors[tensor];
+      for_each_stored_cell(stored, layout::Box::whole(stored.shape),
                            [&](const layout::Grid&, int64_t, int64_t, int64_t number) {
                              if (number % options.parts != options.part) return;
                              ++shares.try_emplace(number, FileShare{tensor}).first->second.cells;

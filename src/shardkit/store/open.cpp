@@ -3,6 +3,7 @@
 #include "shardkit/store/folder.h"
 #include "shardkit/store/foreign/readers.h"
 #include "shardkit/store/native_source.h"
+#include "shardkit/store/neighbours.h"
 #include "shardkit/store/source.h"
 
 namespace shardkit::store {
@@ -11,6 +12,8 @@ std::unique_ptr<Source> open(const std::string& path, io::FileSystem& files) {
   const std::optional<io::FileStatus> status = files.status(path);
   if (!status) fail("there is no checkpoint at ", quote(path), ": it does not exist");
   // Each format's opener returns null for a path that is not of its format.
+  if (auto source = open_newer_dcp(files, path)) return source;
+  if (auto source = open_newer_weights(files, path)) return source;
   if (auto source = open_native(path, files)) return source;
   if (auto source = foreign::open(path, files)) return source;
   if (status->is_folder && has_save_files(files, path)) {

@@ -6,11 +6,12 @@
 #include "shardkit/base/checksum.h"
 #include "shardkit/base/wire.h"
 #include "shardkit/format/tree.h"
+#include "shardkit/store/buffers.h"
 #include "shardkit/store/data_file_writer.h"
 #include "shardkit/store/folder.h"
-#include "shardkit/store/foreign/readers.h"
 #include "shardkit/store/holdings.h"
 #include "shardkit/store/save_plan.h"
+#include "shardkit/store/watched_files.h"
 
 namespace shardkit::store {
 namespace {
@@ -24,9 +25,9 @@ io::Bytes piece_bytes(std::span<const Leaf> leaves, PiecePlace place) {
 }
 
 /// The cached plan, if it still stands on every rank, or else a new one.
-std::shared_ptr<const SavePlan> agree_on_plan(const MergedTree& merged, Channel& channel,
+std::shared_ptr<const SavePlan> agree_on_plan(const MergedTree& merged,
+                                              std::span<const std::string> names, Channel& channel,
                                               const std::shared_ptr<const SavePlan>& cached) {
-  const std::vector<std::string> names = format::name_tensors(merged.tree);
   std::string own = describe_holdings(merged.leaves, channel.rank());
   const bool stands = cached && cached->rank == channel.rank() &&
                       cached->world_size == channel.size() && cached->own_holdings == own &&
@@ -128,48 +129,52 @@ std::map<int64_t, format::FileRecord> gather_records(const format::FileRecord& m
 // the files of a failed save, since another rank that loses contact cannot know that it failed.
 SaveResult save(const std::string& path, const Snapshot& snapshot, Channel& channel,
                 const SaveOptions& options) {
-  io::FileSystem& files = *options.files;
   const int rank = channel.rank();
   channel.together(kSave, [&] { check_snapshot(snapshot, rank); });
   MergedTree merged = merge_trees(snapshot, channel);
+  std::vector<std::string> names = format::name_tensors(merged.tree);
+  BufferStacks stacks = stack_differing_buffers(merged.leaves, names, channel);
 
   PlanCache unused;
   PlanCache& cache = options.plan_cache == nullptr ? unused : *options.plan_cache;
-  const std::shared_ptr<const SavePlan> plan = agree_on_plan(merged, channel, cache.plan);
+  const std::shared_ptr<const SavePlan> plan = agree_on_plan(merged, names, channel, cache.plan);
   SaveResult result{.reused_plan = plan == cache.plan};
   cache.plan = plan;
   check_replicas(*plan, merged.leaves, channel);
 
+  WatchedFiles files(*options.files, channel, options.timeout);
   std::optional<Claim> claim;
-  channel.together(kSave, [&] {
+  files.together(kSave, [&] {
     if (rank == 0) claim.emplace(files, path);
   });
-  const std::string id_message = WireWriter().put(claim ? claim->id() : uint64_t{0}).take();
-  const auto id = WireReader(channel.broadcast(kSave, id_message)).get<uint64_t>();
+  try {
+    const std::string id_message = WireWriter().put(claim ? claim->id() : uint64_t{0}).take();
+    const auto id = WireReader(channel.broadcast(kSave, id_message)).get<uint64_t>();
 
-  format::FileRecord record;
-  channel.together(kSave, [&] {
-    if (plan->writes.empty()) return;
-    record = write_data_file(files, path, id, rank, *plan, merged.leaves);
-  });
-  std::map<int64_t, format::FileRecord> records = gather_records(record, *plan, channel);
+    format::FileRecord record;
+    files.together(kSave, [&] {
+      if (plan->writes.empty()) return;
+      record = write_data_file(files, path, id, rank, *plan, merged.leaves);
+    });
+    std::map<int64_t, format::FileRecord> records = gather_records(record, *plan, channel);
 
-  channel.together(kSave, [&] {
-    if (!claim) return;
-    const bool beside_dcp = foreign::has_dcp(path, files);
-    result.warnings = claim->commit({.id = id,
-                                     .world_size = channel.size(),
-                                     .metrics = options.metrics,
-                                     .files = std::move(records),
-                                     .tensors = plan->tensors,
-                                     .tree = std::move(merged.tree)});
-    if (beside_dcp) {
-      result.warnings.push_back(
-          concat(quote(path),
-                 " also holds an older DCP checkpoint, which torch.distributed.checkpoint.load "
-                 "still reads; delete its .metadata and .distcp files, or save to another folder"));
-    }
-  });
+    files.together(kSave, [&] {
+      if (!claim) return;
+      result.warnings = claim->commit({.id = id,
+                                       .world_size = channel.size(),
+                                       .metrics = options.metrics,
+                                       .files = std::move(records),
+                                       .tensors = plan->tensors,
+                                       .tree = std::move(merged.tree),
+                                       .rank_copies = std::move(stacks.copies)});
+    });
+  } catch (const PeerError&) {
+    throw;
+  } catch (const Error&) {
+    // All ranks are here, and must not go on to wait for rank 0 while it deletes the files.
+    files.together(kSave, [&] { claim.reset(); });
+    throw;
+  }
   return result;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -26,12 +27,13 @@ struct SaveOptions {
   /// Recorded in the manifest, for choosing the best step. Rank 0's count.
   std::map<std::string, double> metrics;
   io::FileSystem* files = &io::posix_file_system();
+  /// The channel's, if it has one. A slow disk then never makes it time out: see WatchedFiles.
+  std::chrono::milliseconds timeout{0};
 };
 
 struct SaveResult {
   bool reused_plan = false;
-  /// On rank 0, what stays in the folder and should not: old files that could not be deleted, or a
-  /// DCP checkpoint. The save stands.
+  /// On rank 0, why old files could not be deleted. The save stands.
   std::vector<std::string> warnings;
 };
 
@@ -44,7 +46,8 @@ struct SaveResult {
 ///
 /// The trees are merged. An entry of a mapping that only some ranks hold is saved. Plain values
 /// under one key must be equal, and so must the bytes of one box, unless they are in a per-rank
-/// value. The distinct boxes of a tensor must cover it exactly; replicas share the writing.
+/// value or a buffer. The distinct boxes of a tensor must cover it exactly; replicas share the
+/// writing.
 SaveResult save(const std::string& path, const Snapshot& snapshot, Channel& channel,
                 const SaveOptions& options = {});
 

@@ -100,7 +100,7 @@ void save_copy(const std::string& path, Source& source, const CopyOptions& optio
     writer.finish();
     manifest.files[number] = head.record;
   }
-  claim.commit(manifest);
+  claim.commit(std::move(manifest));
 }
 
 }  // namespace shardkit::store

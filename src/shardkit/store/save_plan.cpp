@@ -98,7 +98,7 @@ std::vector<Grid> choose_writers(const Holding& holding, std::span<const Replica
                                  std::span<int64_t> loads) {
   if (groups.empty()) return {};
   const Replicas first = groups.front();
-  const int64_t n = holding.lowest_rank_wins ? 0 : least_loaded_copy(first, loads);
+  const int64_t n = holding.sameness == Sameness::kDifferent ? 0 : least_loaded_copy(first, loads);
   std::vector<Grid> grids;
   int64_t cells = 0;
   for (const Replicas& group : groups) {
@@ -143,7 +143,8 @@ void plan_own_pieces(SavePlan& plan, const Holding& holding, const LocalTensor& 
     const PiecePlace place{leaf, piece};
     const std::optional<int64_t> cell = cell_to_write(plan.tensors[holding.number], box, rank);
     const bool writes = cell && plan.writes.try_emplace({holding.number, *cell}, place).second;
-    const int64_t copies = holding.lowest_rank_wins ? 1 : copies_of_box(holding.grids, box);
+    if (holding.sameness != Sameness::kUnchecked) continue;
+    const int64_t copies = copies_of_box(holding.grids, box);
     if (copies > 1) plan.replica_checks.push_back({place, writes ? 1 - copies : 1});
   }
 }
@@ -173,10 +174,10 @@ SavePlan plan_save(std::string_view all_holdings, std::span<const std::string> n
               const std::vector<Replicas> groups = covering_groups(holding);
               plan.tensors[number] = {names[number], holding.dtype, holding.shape,
                                       choose_writers(holding, groups, loads)};
-              plan.any_replica_checks |=
-                  !holding.lowest_rank_wins && std::ranges::any_of(groups, [](Replicas group) {
-                    return count_copies(group) > 1;
-                  });
+              plan.any_replica_checks |= holding.sameness == Sameness::kUnchecked &&
+                                         std::ranges::any_of(groups, [](Replicas group) {
+                                           return count_copies(group) > 1;
+                                         });
             });
   }
   for (size_t leaf = 0; leaf < leaves.size(); ++leaf) {

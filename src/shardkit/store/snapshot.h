@@ -20,8 +20,8 @@ struct LocalTensor {
   DType dtype = DType::kFloat32;
   layout::Shape shape;  ///< Of the whole tensor.
   std::vector<Piece> pieces;
-  /// Replicas may differ, even in shape, and the lowest rank's is saved: for a module's buffers.
-  bool lowest_rank_wins = false;
+  /// Replicas may differ, even in shape, and then each rank's is saved: for a module's buffers.
+  bool may_differ = false;
 };
 
 /// One rank's state. The tree's tensor leaves are positions in `tensors`.

@@ -12,6 +12,7 @@
 
 #include "shardkit/base/channel.h"
 #include "shardkit/base/dtype.h"
+#include "shardkit/format/manifest.h"
 #include "shardkit/format/value.h"
 #include "shardkit/io/file_system.h"
 #include "shardkit/layout/geometry.h"
@@ -32,6 +33,7 @@ struct ReadRequest {
   layout::Box box;
   /// Room for the box, row-major, in the stored dtype. `check` does not use it.
   std::byte* target = nullptr;
+  bool rehearsed = false;  ///< `Source::rehearse` has just verified it, so `read` need not.
 };
 
 struct VerifyOptions {
@@ -53,6 +55,7 @@ class Source {
     std::vector<TensorInfo> tensors;
     int world_size = 0;  ///< How many ranks saved it; 0 if the format does not say.
     // Only shardkit's own format has these.
+    std::vector<format::RankCopies> rank_copies;
     std::map<std::string, double> metrics;
     std::string writer;  ///< The release that wrote it.
     // Only foreign formats have these.
@@ -84,6 +87,10 @@ class Source {
   /// Equal for two openings of one checkpoint. By default, a checksum of the contents.
   [[nodiscard]] virtual uint64_t identity() const;
 
+  /// From now on, a buffer that differed by rank has the shape and values that `rank` saved, and
+  /// not the lowest rank's. On another number of ranks than saved it, nothing changes.
+  void show_buffers_of(int rank, int world_size);
+
   /// Throws if a request is out of bounds, or a file that it needs is missing or of the wrong size.
   void check(std::span<const ReadRequest> requests);
 
@@ -91,19 +98,34 @@ class Source {
   /// If a checksum fails, what the targets hold is unspecified.
   void read(std::span<const ReadRequest> requests);
 
+  /// Throws as `read` would, but writes no target. It takes bounded memory.
+  void rehearse(std::span<const ReadRequest> requests);
+
   /// Reads every byte, in bounded memory, and throws at the first damage.
   virtual void verify(const VerifyOptions& options) = 0;
 
  protected:
   explicit Source(Contents contents) : contents_(std::move(contents)) {}
 
-  // Both are given only requests that are in bounds and not empty.
+  // They are given only requests that are in bounds and not empty.
   virtual void check_files(std::span<const ReadRequest> requests) = 0;
   virtual void read_boxes(std::span<const ReadRequest> requests) = 0;
+  /// By default it reads them into a scratch buffer.
+  virtual void verify_boxes(std::span<const ReadRequest> requests);
 
  private:
   [[nodiscard]] std::vector<ReadRequest> in_bounds(std::span<const ReadRequest> requests) const;
+  [[nodiscard]] ReadRequest from_own_row(const ReadRequest& request) const;
 
+  /// Where the rank of `show_buffers_of` has a box of a buffer.
+  struct OwnRow {
+    layout::Box box;
+    size_t stack = 0;
+    int64_t row = 0;
+    bool like_the_lowest = false;  ///< In dtype and shape.
+  };
+
+  std::multimap<size_t, OwnRow> own_rows_;  ///< By the buffer's position.
   Contents contents_;
 };
 

@@ -3,26 +3,16 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
 #include "shardkit/base/channel.h"
 #include "shardkit/io/file_system.h"
 #include "shardkit/store/source.h"
+#include "shardkit/store/watched_files.h"
 
 namespace shardkit::store {
-
-/// Which steps `StepFolders::prune` keeps.
-struct Retention {
-  int keep_last = 3;  ///< At least 1.
-  /// Kept as well, by `metric`. A step that lacks it, or has NaN, is not ranked.
-  int keep_best = 0;
-  std::string metric;  ///< A name in `SaveOptions::metrics`.
-  bool higher_is_better = false;
-
-  /// Throws if it makes no sense.
-  void check() const;
-};
 
 struct PassedOver {
   int64_t step = 0;
@@ -33,13 +23,27 @@ struct NewestStep {
   std::optional<int64_t> step;     ///< Nothing if no step is intact.
   std::unique_ptr<Source> source;  ///< That step, opened.
   /// Newer steps that are damaged or unfinished, newest first. The caller should warn of them.
+  /// If no step is intact, the abandoned ones follow.
   std::vector<PassedOver> passed_over;
 };
 
-/// A run's checkpoints: the folders step-0, step-100... in one root folder. It holds no state, and
-/// each call is safe beside another job's calls and if the process dies half-way. Files and folders
-/// that shardkit did not write are left alone. Except for `newest_intact`, one rank makes the
-/// calls.
+/// The steps in a run's folder, newest first, as their names show them.
+struct StepNames {
+  std::vector<int64_t> live;  ///< Committed or not.
+  std::set<int64_t> abandoned;
+};
+
+struct StepVerdict {
+  std::unique_ptr<Source> source;  ///< Null if it could not be opened.
+  std::string damage;              ///< Empty if the step is intact.
+};
+
+/// A run's checkpoints: the folders step-0, step-100... in one root folder. An empty file
+/// step-N.abandoned beside one takes it out of the run, and keeps it from being deleted.
+///
+/// It holds no state, and each call is safe beside another job's calls and if the process dies
+/// half-way. Files and folders that shardkit did not write are left alone. One rank makes the
+/// calls, unless they say otherwise.
 class StepFolders {
  public:
   explicit StepFolders(std::string root, io::FileSystem& files = io::posix_file_system());
@@ -51,30 +55,29 @@ class StepFolders {
   /// one was started, and nothing here changes it.
   [[nodiscard]] std::string path_to_save(int64_t step) const;
 
-  /// The steps that have been committed, newest first. Their data is not verified.
+  [[nodiscard]] StepNames names() const;
+
+  /// The live steps that shardkit committed, newest first. Their data is not verified.
   [[nodiscard]] std::vector<int64_t> committed() const;
+  [[nodiscard]] bool is_committed(int64_t step) const;
 
-  /// The step with the best recorded metric; the newer wins a tie. Damaged manifests are passed
-  /// over, and one that cannot be read for another reason throws.
-  [[nodiscard]] std::optional<int64_t> best(const std::string& metric, bool higher_is_better) const;
-
-  /// Deletes the steps that `retention` does not keep, and returns them. Pass the step that was
-  /// just saved as `latest`. Later steps, left by a run that went further, are neither counted nor
-  /// deleted, since they may be the damaged ones that a resume passed over. Nor is a step whose
-  /// manifest cannot be read, and one that is a symbolic link is never deleted.
-  std::vector<int64_t> prune(const Retention& retention, int64_t latest) const;
+  /// Both are durable once they return.
+  void abandon(int64_t step) const;
+  void take_back(int64_t step) const;
 
   /// Deletes what interrupted saves and deletions left. Saves that are still running are spared.
   void clear_interrupted() const;
 
-  /// The newest step whose every byte verifies; here a step that DCP wrote counts too. Every rank
-  /// must call it; they share the reading and get the same answer. Only damage passes over a step.
-  /// If one cannot be read for any other reason, all throw, since training would overwrite it.
+  /// Reads every byte of a step. Every rank must call it; they share the reading and get the same
+  /// answer. If the step cannot be read for another reason than damage, all throw.
+  StepVerdict verify(int64_t step, WatchedFiles& files, std::string_view operation) const;
+
+  /// The newest live step that verifies; here a step that DCP wrote counts too. Every rank must
+  /// call it. Only damage passes over a step, since training would overwrite it.
   NewestStep newest_intact(Channel& channel) const;
 
  private:
-  /// Every step folder, committed or not, newest first.
-  [[nodiscard]] std::vector<int64_t> numbered() const;
+  [[nodiscard]] std::string marker_path(int64_t step) const;
 
   std::string root_;
   io::FileSystem* files_;

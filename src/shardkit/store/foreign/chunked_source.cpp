@@ -100,6 +100,13 @@ class ChunkedSource final : public Source {
     });
   }
 
+  void verify_boxes(std::span<const ReadRequest> requests) override {
+    for_each_chunk(requests, [&](const ReadRequest& /*request*/, Chunk& chunk) {
+      const Storage& storage = chunk.view.storage;
+      if (storage.crc) reader_.verify(files_.open(storage.file), storage, {});
+    });
+  }
+
   template <typename Visit>
   void for_each_chunk(std::span<const ReadRequest> requests, const Visit& visit) {
     for (const ReadRequest& request : requests) {
