@@ -102,8 +102,7 @@ bool create_by_rename(FileSystem& files, const std::string& first_name, const st
     try {
       files.remove(first_name);
       files.remove(path);
-    } catch (
-        const Error&) {  // NOLINT(bugprone-empty-catch): the first failure is the one to report
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the first failure is reported
     }
     if (!closed) throw;
     fail_inconclusive(error.what(), "; a checkpoint is committed by a rename, so if ",
