@@ -4,7 +4,10 @@ The binding also reads ``_local_tensor`` and ``_spec`` of a DTensor, and ``_para
 ``_forward_pre_hooks`` of a module.
 """
 
+import functools
+import inspect
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -14,8 +17,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
+from torch.distributed._composable.contract import STATE_KEY
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard as torch_fully_shard
 from torch.distributed.tensor import DTensor, Placement, Shard
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor.placement_types import _StridedShard
@@ -34,10 +39,12 @@ StridedShard = _StridedShard
 
 
 def make_spec(
-    mesh: DeviceMesh, placements: Sequence[Placement], shape: torch.Size, dtype: torch.dtype
+    mesh: DeviceMesh, placements: Sequence[Placement], like: torch.Tensor, dtype: torch.dtype
 ) -> Spec:
-    stride = torch.empty(shape, device="meta").stride()
-    return DTensorSpec(mesh, tuple(placements), TensorMeta(shape, stride, dtype))
+    """With the shape and the memory format of ``like``."""
+    pattern = torch.empty_strided(like.shape, like.stride(), device="meta")
+    stride = torch.empty_like(pattern).stride()
+    return DTensorSpec(mesh, tuple(placements), TensorMeta(like.shape, stride, dtype))
 
 
 def make_dtensor(local: torch.Tensor, spec: Spec) -> DTensor:
@@ -54,12 +61,73 @@ def local_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
+def take_local(tensor: DTensor, source: torch.Tensor) -> None:
+    """Has a DTensor share another's values, and lie as it does."""
+    tensor._local_tensor, tensor._spec = local_of(source).detach(), spec_of(source)
+
+
+TENSOR_DATA = vars(torch._C.TensorBase)["data"]
+
+
+def handle_dtensor_operator(operator: Any, handler: Callable[..., Any]) -> None:
+    """The handler gets the operator, args and kwargs. It may return NotImplemented."""
+    handlers: dict[Any, Any] = DTensor._op_dispatcher._custom_op_handlers
+
+    def handle(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if (result := handler(operator, args, kwargs)) is not NotImplemented:
+            return result
+        del handlers[operator]
+        try:
+            return operator(*args, **kwargs)
+        finally:
+            handlers[operator] = handle
+
+    handlers.setdefault(operator, handle)
+
+
+def gradient_hooks_of(tensor: torch.Tensor) -> dict[int, Callable[..., Any]]:
+    """The dictionary that their handles remove them from."""
+    return tensor._backward_hooks or {}
+
+
+def set_gradient_hook(tensor: torch.Tensor, hook: Callable[..., Any]) -> None:
+    """Unlike ``register_hook``, it takes a tensor that is frozen for now."""
+    tensor._backward_hooks = OrderedDict({-1: hook})
+
+
+def restore_hooks(tensor: torch.Tensor) -> None:
+    """``swap_tensors`` leaves them on the object, where autograd no longer finds them."""
+    if tensor._backward_hooks is not None:
+        tensor._backward_hooks = tensor._backward_hooks
+    if tensor._post_accumulate_grad_hooks is not None:
+        tensor._post_accumulate_grad_hooks = tensor._post_accumulate_grad_hooks
+
+
+def share_post_accumulate_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
+    if source._post_accumulate_grad_hooks:
+        target._post_accumulate_grad_hooks = source._post_accumulate_grad_hooks
+
+
 def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
 def concatenate_meshes(meshes: Sequence[DeviceMesh]) -> DeviceMesh:
     return DeviceMesh._concatenate(list(meshes))
+
+
+def ranks_spanned_by(meshes: Sequence[DeviceMesh]) -> list[int]:
+    """For slices of one mesh: the ranks along all their dimensions. Otherwise those of the job."""
+    root = meshes[0]._get_root_mesh()
+    if any(mesh._get_root_mesh() != root for mesh in meshes):
+        return list(range(dist.get_world_size()))
+    grid = root.mesh
+    members = torch.tensor([rank for mesh in meshes for rank in mesh.mesh.flatten().tolist()])
+    places = torch.isin(grid, members).nonzero().T
+    ranks: list[int] = (
+        grid[torch.meshgrid(*map(torch.unique, places), indexing="ij")].flatten().tolist()
+    )
+    return ranks
 
 
 def flatten_mesh(mesh: DeviceMesh) -> DeviceMesh:
@@ -72,8 +140,10 @@ def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: _T) -> 
     return mapped
 
 
-def non_persistent_buffers(module: nn.Module) -> set[str]:
-    return module._non_persistent_buffers_set
+def remove_forward_pre_hook(module: nn.Module, hook: object) -> None:
+    for key in [key for key, other in module._forward_pre_hooks.items() if other is hook]:
+        del module._forward_pre_hooks[key]
+        module._forward_pre_hooks_with_kwargs.pop(key, None)
 
 
 MODULE_CALL = nn.Module._call_impl.__code__
@@ -148,14 +218,49 @@ def while_tracing(function: Callable[[Any], None]) -> None:
     comptime(function)
 
 
-def used_graph_inputs(context: Any) -> list[object]:
-    """The real values of those that the graph has computed with so far."""
-    tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output.root_tracer
-    return [
-        node.meta["grapharg"].example
-        for node in tracer.graph.find_nodes(op="placeholder")
+def _translator(context: Any) -> Any:
+    return context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+
+
+def traced_local(context: Any, name: str) -> Any:
+    """The real object behind a local variable of the function that called ``while_tracing``."""
+    variable = context.get_local(name, stacklevel=1)
+    return variable._i_will_not_complain_if_bc_breaks_VariableTracker().realize().value
+
+
+def traced_node(context: Any, name: str) -> torch.fx.Node:
+    node: torch.fx.Node = context.get_local(name, stacklevel=1).as_proxy().node
+    return node
+
+
+def may_break_graph(context: Any) -> bool:
+    """Whether a break here leaves the rest compiled, and is no error."""
+    output = _translator(context).output
+    strict = output.root_tx.one_graph or torch._dynamo.utils._get_error_on_graph_break()
+    return not strict and output.is_root_tracer()
+
+
+def when_graph_is_complete(context: Any, function: Callable[[torch.fx.Graph], None]) -> None:
+    finalizers = _translator(context).output.register_finalizer_fns
+    if not any(getattr(finalizer, "args", None) == (function,) for finalizer in finalizers):
+        finalizers.append(functools.partial(lambda run, module: run(module.graph), function))
+
+
+def graph_inputs(graph: torch.fx.Graph) -> dict[torch.fx.Node, object]:
+    """The real values of those that the graph computes with."""
+    return {
+        node: node.meta["grapharg"].example
+        for node in graph.find_nodes(op="placeholder")
         if node.users and "grapharg" in node.meta
-    ]
+    }
+
+
+def used_graph_inputs(context: Any) -> dict[torch.fx.Node, object]:
+    return graph_inputs(_translator(context).output.root_tracer.graph)
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
 
 
 def mutate_while_tracing(function: Callable[..., _T], *args: Any) -> _T:
@@ -225,8 +330,26 @@ def children_of(module: nn.Module) -> dict[str, nn.Module | None]:
     return module._modules
 
 
+PARAMETERS = "_parameters"
+
+
 def parameters_of(module: nn.Module) -> dict[str, nn.Parameter | None]:
-    return module._parameters
+    """The dictionary itself, also while `fsdp._shown` stands in for it."""
+    parameters: Any = module._parameters
+    return getattr(parameters, "registered", parameters)  # type: ignore[no-any-return]
+
+
+def parameters_in(module: nn.Module) -> Iterator[nn.Parameter]:
+    for member in module.modules():
+        yield from (param for param in parameters_of(member).values() if param is not None)
+
+
+COMPOSABLE_STATES = STATE_KEY
+
+
+def set_fsdp_state(module: nn.Module, state: object) -> None:
+    """What torch's ``fully_shard.state(module)`` is to return."""
+    vars(module).setdefault(STATE_KEY, {})[inspect.unwrap(torch_fully_shard)] = state
 
 
 def buffers_of(module: nn.Module) -> dict[str, torch.Tensor | None]:

@@ -130,27 +130,33 @@ class SGD(_Fused, torch.optim.SGD):
         ).run(group["params"], self.state, _align_gradient, complete_state)
 
 
-def _plan_norm(specs: list[_torch_private.Spec | None]) -> tuple[_C.Mesh | None, list[bool]]:
-    meshes = [_mesh.ranks_of(spec.mesh) for spec in specs if spec is not None]
+def _plan_norm(
+    specs: list[_torch_private.Spec | None],
+) -> tuple[_C.Mesh | None, list[bool], list[str]]:
+    """Who takes part, and for each spec whether this rank counts its elements and, if its mesh has
+    only some of those ranks, where in that mesh this rank is."""
+    meshes = [spec.mesh for spec in specs if spec is not None]
     if not meshes:
-        return None, [True] * len(specs)
-    largest = max(meshes, key=len)
-    everybody = sorted(largest)
-    if not all(set(ranks) <= set(everybody) for ranks in meshes):
-        raise ValueError("clip_grad_norm_: one of the parameters' meshes must include the others")
+        return None, [True] * len(specs), [""] * len(specs)
+    everybody = sorted(_mesh.ranks_of(max(meshes, key=lambda mesh: mesh.size())))
+    if not all(set(_mesh.ranks_of(mesh)) <= set(everybody) for mesh in meshes):
+        everybody = sorted(_torch_private.ranks_spanned_by(meshes))
 
     def counts_here(spec: _torch_private.Spec | None) -> bool:
         if spec is None:
             return dist.get_rank() == everybody[0]
-        # A smaller mesh is one of several that hold the same values.
-        return everybody[0] in _mesh.ranks_of(spec.mesh) and all(
+        return all(
             index == 0 or not placement.is_replicate()
             for index, placement in zip(
                 spec.mesh.get_coordinate() or (), spec.placements, strict=True
             )
         )
 
-    return _mesh.mesh_of_ranks(everybody), [counts_here(spec) for spec in specs]
+    def place_in(spec: _torch_private.Spec | None) -> str:
+        partial = spec is not None and spec.mesh.size() < len(everybody)
+        return str(spec.mesh.get_coordinate()) if spec is not None and partial else ""
+
+    return _mesh.mesh_of_ranks(everybody), [*map(counts_here, specs)], [*map(place_in, specs)]
 
 
 @torch.no_grad()
@@ -168,6 +174,10 @@ def clip_grad_norm_(
     once, by the first rank's gradient. Every rank of the parameters' mesh must call it.
     """
     params = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+    # shardkit.fsdp imports this module.
+    from .fsdp._steps import leaves_to_clip
+
+    params = leaves_to_clip(params)
     return _C.clip(
         params, float(max_norm), float(norm_type), error_if_nonfinite, _align_gradient, _plan_norm
     )

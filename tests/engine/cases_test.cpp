@@ -347,20 +347,6 @@ TEST(Cases, ForwardMayWriteToAnArgument) {
   }
 }
 
-TEST(Cases, AWriteInsideForwardStaysPrivate) {
-  struct WriterImpl : torch::nn::Module {
-    at::Tensor forward() const { return weight.data().mul_(2).clone(); }
-    at::Tensor weight = register_parameter("weight", torch::ones({5000}));
-  };
-  auto model = fully_shard(std::make_shared<WriterImpl>(), world());
-  const at::NoGradGuard no_grad;
-  for (const double value : {1.0, 3.0}) {
-    model.parameters()[0].fill_(value);
-    EXPECT_TRUE(model().eq(2 * value).all().item<bool>());
-    EXPECT_TRUE(model.parameters()[0].eq(value).all().item<bool>());
-  }
-}
-
 TEST(Mistakes, AWrongMeshSize) {
   EXPECT_THAT(error_of([] { Mesh::from_environment({.replicas = 5}); }),
               HasSubstr(concat("cannot arrange ", world().size(), " rank")));

@@ -45,6 +45,61 @@ class CompiledTwins(Twins):
         return loss_of(self.compiled(batch(dist.get_rank(), step)))
 
 
+class Masking(Block):
+    def forward(self, x):
+        self.up.weight.data.tril_()
+        return super().forward(x)
+
+
+class Reassigning(Block):
+    def forward(self, x):
+        self.up.weight.data = self.up.weight.data.tril()
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("block", [Masking, Reassigning])
+@on_c10d
+def test_a_write_to_a_weight_is_kept(backend, block):
+    CompiledTwins(backend, lambda: Net(block=block), fullgraph=False).train()
+
+
+def with_the_last_weight(net, x, rank, step):
+    return net.blocks[0](x) @ whole(net.blocks[0].up.weight).T[:, :7]
+
+
+@on_c10d
+def test_a_weight_that_stays_unsharded_is_used_after_its_call(backend):
+    options = {"make": lambda: Net(with_the_last_weight), "reshard_after_forward": False}
+    CompiledTwins(backend, fullgraph=False, **options).train()
+    with pytest.raises(RuntimeError, match="computes with 'weight' outside the call"):
+        CompiledTwins(backend, **options).train()
+
+
+@pytest.mark.parametrize("outside", [False, True])
+@on_c10d
+def test_a_head_is_replaced_after_compiling(backend, outside):
+    twins = CompiledTwins(backend, outside=outside)
+    twins.train(1)
+    for model in (twins.plain, twins.sharded):
+        torch.manual_seed(0)
+        model.head = nn.Linear(7, 3)
+    twins.train()
+
+
+@on_c10d
+def test_a_compiled_loss_reads_the_head_after_an_eager_forward(backend):
+    def head_loss(head, hidden):
+        return loss_of(hidden @ head.weight)
+
+    torch._dynamo.reset()
+    twins = Twins()
+    compiled = torch.compile(head_loss, backend=backend, fullgraph=True)
+    twins.loss = lambda model, rank, step: (head_loss if model is twins.plain else compiled)(
+        model.head, model(batch(rank, step))
+    )
+    twins.train()
+
+
 def recomputed(net, x, rank, step):
     for block in net.blocks:
         x = checkpoint(block, x, use_reentrant=False)

@@ -53,6 +53,32 @@ def test_the_others_name_a_lost_rank(transport, victim, signal_number, phase):
         assert f"rank {victim} d" in message, message
 
 
+def skip_a_unit_and_wait():
+    os.environ["SHARDKIT_TIMEOUT"] = "1"
+
+    def route(net, x, rank, step):
+        x = net.blocks[1](x) if rank == 0 else x
+        dist.barrier()
+        return x
+
+    model = shard_blocks(Net(route))
+    if dist.get_rank() == 1:
+        return model(batch(0, 0), 1)
+    with pytest.raises(RuntimeError) as caught:
+        model(batch(0, 0))
+    return str(caught.value)
+
+
+def test_a_rank_that_skips_a_unit_and_waits_in_the_users_collective_is_explained():
+    ranks = Ranks(2)
+    try:
+        (message,) = ranks.run(skip_a_unit_and_wait, transport="c10d", lost={1})
+    finally:
+        ranks.close()
+    assert 'gather of unit "blocks.1"' in message, message
+    assert "skipped that unit, and be waiting in a collective of your own" in message
+
+
 def interrupt_a_wait():
     model = shard_blocks(Net())
     if dist.get_rank() == 0:

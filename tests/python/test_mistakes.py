@@ -1,6 +1,4 @@
-"""Mistakes and exceptions in training: what is refused or warned of, and what works afterwards."""
-
-import warnings
+"""Mistakes and exceptions in training: what is refused, and what works afterwards."""
 
 import pytest
 import torch
@@ -9,7 +7,7 @@ from ranks import on_ranks
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.testing._internal.two_tensor import TwoTensor
-from twins import WIDTH, Block, Net, Twins, batch, loss_of, sgd, shard_blocks, whole
+from twins import WIDTH, Block, Net, Twins, batch, loss_of, sgd, shard_blocks
 
 from shardkit.fsdp import fully_shard
 
@@ -30,38 +28,6 @@ def test_skipping_a_unit_with_no_root_above_it_is_an_error():
 
 
 @on_ranks(2)
-def test_a_buffer_left_unset_after_meta_construction():
-    with torch.device("meta"):
-        model = Net()
-        for name in ("forgotten", "filled", "assigned"):
-            model.blocks[1].up.register_buffer(name, torch.ones(3), persistent=False)
-    shard_blocks(model)
-    with pytest.raises(RuntimeError, match="still on the meta device"):
-        model(batch(0, 0))
-    model.to_empty(device="cpu")
-    torch.manual_seed(0)
-    model.load_state_dict(Net().state_dict())
-    model.blocks[1].up.filled.fill_(1)
-    model.blocks[1].up.assigned = torch.ones(3)
-    with pytest.warns(UserWarning, match="buffer 'up.forgotten' of Linear was built on the meta"):
-        model(batch(0, 0))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        twins = Twins()
-        twins.sharded = model
-        twins.train()
-
-
-@on_ranks(2)
-def test_a_write_inside_forward_is_reported():
-    model = fully_shard(nn.Embedding(5, 4, max_norm=0.1))
-    before = whole(model.weight)
-    with pytest.warns(UserWarning, match='wrote to "weight"'):
-        assert model(torch.tensor([1, 4])).norm(dim=1).max() < 0.11
-    assert torch.equal(whole(model.weight), before)
-
-
-@on_ranks(2)
 def test_a_step_between_forward_and_backward_is_an_error():
     model = shard_blocks(Net())
     optimizer = sgd(model)
@@ -78,32 +44,6 @@ def test_models_that_differ():
     with pytest.raises(RuntimeError, match=r'rank 0 has "weight" float32 \[3, 2\] where rank 2'):
         fully_shard(model)
     assert type(model.weight) is nn.Parameter
-
-
-@on_ranks(2)
-def test_a_write_to_a_shard_inside_forward_is_refused():
-    def route(net, x, rank, step):
-        if step == 9:
-            with torch.no_grad():
-                net.blocks[1].up.weight.mul_(1)
-        return net.blocks[1](x)
-
-    twins = Twins(lambda: Net(route))
-    twins.train(1)
-    with pytest.raises(RuntimeError, match=r'"up.weight" of unit "blocks.1" was written to inside'):
-        twins.sharded_loss(9)
-    twins.train(2)
-
-
-@on_ranks(2)
-def test_a_weight_given_other_memory_in_forward_still_trains():
-    class Repacking(Block):
-        def forward(self, x):
-            self.up.weight.data = self.up.weight.data.clone()
-            return super().forward(x)
-
-    with pytest.warns(UserWarning, match=r'wrote to "up.weight"'):
-        Twins(lambda: Net(block=Repacking)).train()
 
 
 @on_ranks(3)

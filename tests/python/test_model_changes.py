@@ -6,15 +6,17 @@ import weakref
 
 import pytest
 import torch
+import torch.distributed as dist
 from ranks import on_ranks
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.tensor import DTensor
+from torch.nn.utils import parametrizations, parametrize
 from torch.optim.swa_utils import AveragedModel
-from twins import Block, Net, Twins, batch, loss_of, shard_blocks, whole
+from twins import Block, Net, Twins, batch, loss_of, sgd, shard_blocks, whole
 
 from shardkit.fsdp import FullyShardedDataParallel as FSDP
-from shardkit.fsdp import fully_shard, register_fsdp_forward_method
+from shardkit.fsdp import fully_shard, register_fsdp_forward_method, summary
 from shardkit.fsdp.wrap import ModuleWrapPolicy
 
 
@@ -111,15 +113,132 @@ def test_a_state_dict_follows_the_weights_that_were_not_replaced():
     torch.testing.assert_close(whole(before["head.weight"]), twins.plain.head.weight)
 
 
-@on_ranks(2)
-def test_a_whole_parameter_in_a_shards_place_is_refused():
+class Adapter(nn.Module):
+    def __init__(self, base):
+        super().__init__()
+        self.base = base.requires_grad_(False)
+        self.left = nn.Parameter(torch.randn(base.in_features, 2) / 4)
+        self.right = nn.Linear(2, base.out_features)
+
+    def forward(self, x):
+        return self.base(x) + self.right(x @ self.left)
+
+
+class Doubling(nn.Module):
+    def forward(self, weight):
+        return 2 * weight
+
+
+def add_adapters(model):
+    for block in model.blocks:
+        block.up = Adapter(block.up)
+
+
+def add_rows(model):
+    head = model.head
+    head.weight = nn.Parameter(torch.cat([whole(head.weight).detach(), torch.randn(3, 7)]))
+    head.bias = nn.Parameter(torch.randn(5))
+
+
+def add_a_unit(model):
+    torch.manual_seed(4)
+    block = Block()
+    model.blocks.insert(1, fully_shard(block) if hasattr(model, "reshard") else block)
+
+
+def exchange_layers(model):
+    first, second, _ = model.blocks
+    first.up, second.up = second.up, first.up
+
+
+def untie(model):
+    layer = model.blocks[1].up
+    layer.weight = model.blocks[0].up.weight
+    model(batch(0, 0))
+    layer.weight = nn.Parameter(layer.weight.detach() * 2)
+
+
+CHANGES = {
+    "head": lambda model: setattr(model, "head", nn.Linear(7, 3)),
+    "adapters": add_adapters,
+    "rows": add_rows,
+    "module": lambda model: model.blocks.insert(1, Block()),
+    "unit": add_a_unit,
+    "parametrization": lambda model: parametrize.register_parametrization(
+        model.head, "weight", Doubling()
+    ),
+    "weight norm": lambda model: parametrizations.weight_norm(model.blocks[1].up),
+    "moved": lambda model: setattr(model.blocks[0], "up", model.blocks.pop(2).up),
+    "exchanged": exchange_layers,
+    "untied": untie,
+}
+
+
+@pytest.mark.parametrize("when", ["at once", "after steps", "after a forward"])
+@pytest.mark.parametrize("change", CHANGES)
+@on_ranks(3)
+def test_a_model_that_changes_trains_as_the_plain_one(change, when):
     twins = Twins()
-    shard = twins.sharded.head.bias
-    twins.sharded.head.bias = nn.Parameter(torch.ones(2))
-    with pytest.raises(RuntimeError, match=r"'bias' was replaced by a Parameter.*distribute_"):
-        twins.sharded(batch(0, 0))
-    twins.sharded.head.bias = shard
+    if when != "at once":
+        twins.train(2)
+    for model in (twins.plain, twins.sharded):
+        model.zero_grad()
+        if when == "after a forward":
+            model(batch(0, 0))
+        torch.manual_seed(7 + (dist.get_rank() if model is twins.sharded else 0))
+        CHANGES[change](model)
     twins.train()
+    assert all(isinstance(param, DTensor) for param in twins.sharded.parameters())
+    assert sum(unit.whole_bytes for unit in summary(twins.sharded)) == sum(
+        param.nbytes for param in twins.plain.parameters()
+    )
+
+
+@on_ranks(3)
+def test_what_holds_an_added_parameter_follows_it():
+    twins = Twins()
+    optimizers, states = [], []
+    for model in (twins.plain, twins.sharded):
+        torch.manual_seed(1)
+        model.head = nn.Linear(7, 3)
+        model.head.weight.register_hook(lambda grad: grad.sign())
+        held = list(model.head.parameters())
+        optimizers.append((torch.optim.Adagrad(held, initial_accumulator_value=1), held))
+    for step in range(3):
+        twins.backward(step)
+        for optimizer, held in optimizers:
+            nn.utils.clip_grad_norm_(held, 0.1)
+            optimizer.step()
+            optimizer.zero_grad()
+    twins.assert_same()
+
+    for model in (twins.plain, twins.sharded):
+        torch.manual_seed(2)
+        add_adapters(model)
+        states.append(model.state_dict())
+    twins.train()
+    torch.testing.assert_close({key: whole(value) for key, value in states[1].items()}, states[0])
+
+
+@on_ranks(2)
+def test_a_parameter_that_the_first_forward_makes():
+    def route(net, x, rank, step):
+        if not hasattr(net, "scale"):
+            net.scale = nn.Parameter(torch.ones(7))
+        return x * net.scale
+
+    twins = Twins(lambda: Net(route))
+    twins.backward(0)
+    sgd(twins.plain).step(), sgd(twins.sharded).step()
+    twins.train()
+
+
+@on_ranks(2)
+def test_ranks_that_add_different_parameters_are_refused():
+    model = shard_blocks(Net())
+    model.head = nn.Linear(7, 3 + dist.get_rank())
+    with pytest.raises(RuntimeError, match=r'rank 0 has "head.weight" float32 \[3, 7\]'):
+        model(batch(0, 0))
 
 
 @on_ranks(3)

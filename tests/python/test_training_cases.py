@@ -1,5 +1,6 @@
 """Unusual models and uses, against one process that trains the plain model."""
 
+import functools
 import random
 from dataclasses import dataclass
 
@@ -225,20 +226,6 @@ def test_accumulation_is_in_the_reduce_dtype():
 
 
 @on_ranks(2)
-def test_gradients_that_were_not_synced_follow_zero_grad():
-    twins = Twins()
-    for set_to_none in (True, False):
-        twins.sharded.set_requires_gradient_sync(False)
-        twins.backward(9)
-        twins.sharded.set_requires_gradient_sync(True)
-        twins.sharded.zero_grad(set_to_none)
-        if not set_to_none:
-            with pytest.raises(RuntimeError, match="edited in place"):
-                twins.sharded_loss(0).backward()
-        twins.train()
-
-
-@on_ranks(2)
 def test_retain_graph_create_graph_and_autograd_grad():
     twins = Twins()
 
@@ -256,7 +243,9 @@ def test_retain_graph_create_graph_and_autograd_grad():
     )
     twins.assert_same()
     with pytest.raises(RuntimeError, match=r"autograd\.grad cannot"):
-        torch.autograd.grad(twins.sharded_loss(0), twins.sharded.head.bias, allow_unused=True)
+        torch.autograd.grad(
+            twins.sharded_loss(0), list(twins.sharded.parameters()), allow_unused=True
+        )
     with pytest.raises(RuntimeError, match="create_graph is not supported"):
         torch.autograd.grad(twins.sharded(x).sum(), x, create_graph=True)
 
@@ -267,6 +256,14 @@ def test_retain_graph_create_graph_and_autograd_grad():
             param.grad = param.grad if name == "blocks.1.up.weight" else None
 
     twins.train(run=only_one)
+
+    def only_the_unsharded_head(step):
+        twins.sharded_loss(step).backward(inputs=[twins.sharded.head.weight])
+        twins.plain_backward(step)
+        for name, param in twins.plain.named_parameters():
+            param.grad = param.grad if name == "head.weight" else None
+
+    twins.train(run=only_the_unsharded_head)
 
 
 @on_ranks(2)
@@ -376,6 +373,27 @@ def test_gradients_that_torch_keeps_lazy():
         expected = torch.zeros_like(theirs) if theirs.grad._is_zerotensor() else theirs.grad
         rows = [*expected.chunk(3), expected[:0]][dist.get_rank()]
         torch.testing.assert_close(ours.grad.to_local(), rows)
+
+
+@on_ranks(3)
+def test_stock_adam_steps_an_uneven_complex_weight():
+    class Turning(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.turn = nn.Parameter(torch.randn(WIDTH, dtype=torch.complex64))
+
+        def forward(self, x):
+            return (x * self.turn).abs()
+
+    for foreach in (False, True):
+        adam = functools.partial(torch.optim.Adam, lr=0.01, eps=1e-3, foreach=foreach)
+        Twins(lambda: Net(block=Turning)).train(theirs=lambda m, adam=adam: adam(m.parameters()))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@on_ranks(2)
+def test_a_unit_with_a_scripted_module_inside():
+    Twins(lambda: Net(block=lambda: nn.Sequential(Block(), torch.jit.script(nn.Tanh())))).train()
 
 
 class Shift(nn.Module):

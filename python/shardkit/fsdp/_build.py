@@ -1,65 +1,25 @@
 """Makes one unit out of modules."""
 
 import weakref
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 from torch import nn
 from torch.distributed.tensor import Shard
 
 from .. import _C, _mesh, _torch_private
+from .._torch_private import Spec
+from . import _dtensor
 from ._face import Face, face_of
 from ._guard import Guard
-from ._state import STATE, UnitOptions, UnitState, state_of
+from ._state import STATE, UnitOptions, UnitState
+from ._survey import Survey
+
+#: How a parameter is to be sharded: the leaf's spec, and the dimension that is cut.
+Plan = tuple[Spec, int]
 
 
-@dataclass
-class _Found:
-    name: str
-    param: nn.Parameter
-    places: list[tuple[nn.Module, str]] = field(default_factory=list)
-
-
-class Survey:
-    """What modules hold outside the units inside them. Making one changes nothing."""
-
-    def __init__(self, roots: Sequence[nn.Module], ignored: Collection[nn.Parameter]) -> None:
-        self.found: dict[int, _Found] = {}
-        self.ignored: list[nn.Parameter] = []
-        self.children: dict[int, tuple[str, UnitState]] = {}
-        self.modules: list[tuple[str, nn.Module]] = []
-        self.guarded: list[nn.Module] = []
-        self._ignored_ids = {id(param) for param in ignored}
-        self._uses_params: dict[int, bool] = {}
-        for index, root in enumerate(roots):
-            self._visit(root, f"{index}." if len(roots) > 1 else "")
-        self.guarded = [m for m in self.guarded if not any(m is root for root in roots)]
-
-    def _visit(self, module: nn.Module, prefix: str) -> bool:
-        if id(module) in self._uses_params:
-            return self._uses_params[id(module)]
-        self._uses_params[id(module)] = uses_params = False
-        self.modules.append((prefix, module))
-        for name, param in _torch_private.parameters_of(module).items():
-            if param is not None and id(param) in self._ignored_ids:
-                self.ignored.append(param)
-            elif param is not None:
-                found = self.found.setdefault(id(param), _Found(prefix + name, param))
-                found.places.append((module, name))
-                uses_params = True
-        for name, child in module.named_children():
-            if (state := state_of(child)) is not None:
-                self.children.setdefault(id(state), (prefix + name, state))
-            else:
-                uses_params |= self._visit(child, f"{prefix}{name}.")
-        if uses_params:
-            self.guarded.append(module)
-        self._uses_params[id(module)] = uses_params
-        return uses_params
-
-
-def _refuse_subclass(param: nn.Parameter) -> None:
+def _refuse_subclass(param: torch.Tensor) -> None:
     local = _torch_private.local_of(param)
     if not _torch_private.is_ordinary_tensor(local):
         raise TypeError(
@@ -82,6 +42,12 @@ def _shard_dim(param: nn.Parameter, options: UnitOptions) -> int:
     return placement.dim % max(param.ndim, 1)
 
 
+def plan_for(param: nn.Parameter, options: UnitOptions) -> Plan:
+    _refuse_subclass(param)
+    dim = _shard_dim(param, options)
+    return options.layout.spec_for(param, dim), dim
+
+
 def _keep_across(reshard: bool | int | None, shards: int) -> tuple[bool | None, int]:
     if reshard is None or isinstance(reshard, bool):
         return reshard, 0
@@ -92,10 +58,13 @@ def _keep_across(reshard: bool | int | None, shards: int) -> tuple[bool | None, 
     return reshard > 1, reshard if 1 < reshard < shards else 0
 
 
-def _make_faces(survey: Survey, options: UnitOptions, mesh: _C.Mesh) -> list[Face]:
-    """One for each parameter found. All ranks raise unless they agree; no module is changed."""
-    layout = options.layout
-    home = torch.device("cpu") if options.offload else _mesh.device_of(layout.mesh)
+def agree_on_plans(
+    survey: Survey,
+    options: UnitOptions,
+    mesh: _C.Mesh,
+    make_plan: Callable[[nn.Parameter, UnitOptions], Plan] = plan_for,
+) -> dict[int, Plan]:
+    """One for each parameter found that is not sharded yet. All ranks raise unless they agree."""
     lines = []
     problem = ""
     plans = {}
@@ -107,9 +76,7 @@ def _make_faces(survey: Survey, options: UnitOptions, mesh: _C.Mesh) -> list[Fac
                 problem = f'"{found.name}" is tied to a weight on another mesh'
             continue
         try:
-            _refuse_subclass(param)
-            dim = _shard_dim(param, options)
-            plans[key] = layout.spec_for(param, dim), dim
+            plans[key] = _, dim = make_plan(param, options)
         except (TypeError, ValueError, RuntimeError) as error:
             problem = f'"{found.name}": {error}'
             break
@@ -120,16 +87,66 @@ def _make_faces(survey: Survey, options: UnitOptions, mesh: _C.Mesh) -> list[Fac
     lines.append(f"param_dtype {precision.param_dtype} and reduce_dtype {precision.reduce_dtype}")
     lines.append(f"reshard_after_forward {options.reshard_after_forward}")
     _C.Unit.check_same_everywhere(mesh, lines, problem)
-    return [
-        face_of(found.param) or Face(found.param, *plans[key], mesh, home, layout.own_dims())
-        for key, found in survey.found.items()
-    ]
+    return plans
+
+
+def make_face(
+    original: torch.Tensor,
+    plan: Plan,
+    options: UnitOptions,
+    mesh: _C.Mesh,
+    leaf: nn.Parameter | None = None,
+) -> Face:
+    home = torch.device("cpu") if options.offload else _mesh.device_of(options.layout.mesh)
+    _dtensor.watch_mesh(plan[0].mesh)
+    return Face(original, *plan, mesh, home, options.layout.own_dims(), leaf)
 
 
 def _move_buffers(module: nn.Module, device: torch.device) -> None:
     for name, buffer in module.named_buffers(recurse=False):
         if not buffer.is_meta and buffer.device != device:
             _torch_private.buffers_of(module)[name] = buffer.to(device)
+
+
+def install_faces(
+    survey: Survey, faces: Sequence[Face], state: UnitState | None
+) -> dict[Face, str]:
+    """Puts each parameter's leaf in its places. Returns those that no other unit owns, named."""
+    own = {}
+    for found, face in zip(survey.found.values(), faces, strict=True):
+        for module, name in found.places:
+            face.install(module, name, survey.unit)
+        if face.state() in (None, state):
+            own[face] = found.name
+    survey.found.clear()  # The originals can go before the engine allocates.
+    return own
+
+
+def describe(faces: dict[Face, str]) -> list[tuple[str, Sequence[int], int, _C.FaceBinding]]:
+    return [(name, face.shape, face.dim, face.binding) for face, name in faces.items()]
+
+
+def attach(state: UnitState, survey: Survey, faces: Sequence[Face]) -> None:
+    """Ties a unit that has its parameters to the modules, and to the units in and beside them."""
+    for face in faces:
+        if (lender := face.state()) is not None:
+            state.borrow_from(lender)
+    for prefix, module in survey.modules:
+        _move_buffers(module, state.device)
+        state.unset.watch(module, prefix)
+    if faces:
+        # The guards come and go with any one face, since all are shown together.
+        carrier = (state.faces or faces)[0]
+        carrier.guards += [
+            (weakref.ref(module), Guard(state, has_units)) for module, has_units in survey.guarded
+        ]
+        _C.show_face(carrier, False)
+    state.unit.set_children([(path, child.unit) for path, child in survey.children.values()])
+    state.children = [weakref.ref(child) for _, child in survey.children.values()]
+    for _, child in survey.children.values():
+        child.mirror_unit()
+    state.ignored_places = [(weakref.ref(module), name) for module, name in survey.ignored_places]
+    state.outlines = survey.outlines()
 
 
 def build_unit(
@@ -140,21 +157,16 @@ def build_unit(
     mesh = _mesh.training_mesh(layout.mesh, layout.replicas)
     reshard, keep_across = _keep_across(options.reshard_after_forward, mesh.shards)
     survey = Survey(roots, ignored)
-    faces = _make_faces(survey, options, mesh)
-    lenders = [face.state() for face in faces]
-    params = []
-    for found, face, lender in zip(survey.found.values(), faces, lenders, strict=True):
-        for module, name in found.places:
-            face.install(module, name)
-        if lender is None:
-            params.append((found.name, face.shape, face.dim, face))
-    survey.found.clear()  # The originals can go before the engine allocates.
-
+    plans = agree_on_plans(survey, options, mesh)
+    faces = [
+        face_of(found.param) or make_face(found.param, plans[key], options, mesh)
+        for key, found in survey.found.items()
+    ]
+    own = install_faces(survey, faces, None)
     unit = _C.Unit(
         mesh,
         type_name=", ".join(type(root).__name__ for root in roots),
-        params=params,
-        children=[(path, child.unit) for path, child in survey.children.values()],
+        params=describe(own),
         param_dtype=options.precision.param_dtype,
         reduce_dtype=options.precision.reduce_dtype,
         offload=options.offload,
@@ -162,20 +174,9 @@ def build_unit(
         keep_across=keep_across,
     )
     unit.reshard_after_forward = reshard
-    state = UnitState(unit, options, [param[3] for param in params], survey.ignored, len(roots))
-    for lender in lenders:
-        if lender is not None:
-            state.borrow_from(lender)
-    for prefix, module in survey.modules:
-        _move_buffers(module, _mesh.device_of(layout.mesh))
-        state.unset_buffers.watch(module, prefix)
-    if faces:
-        # The guards come and go with any one face, since all are shown together.
-        carrier, guard = (state.faces or faces)[0], Guard(state)
-        carrier.guards += [(weakref.ref(module), guard) for module in survey.guarded]
-        _C.show_face(carrier, False)
+    state = UnitState(unit, mesh, options, roots)
+    state.own(own)
+    attach(state, survey, faces)
     for root in roots:
         vars(root)[STATE] = state
-    for _, child in survey.children.values():
-        child.mirror_unit()
     return state

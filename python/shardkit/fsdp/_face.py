@@ -1,37 +1,58 @@
 """One sharded parameter as modules see it. The binding reads these fields by name."""
 
 import copy
+import functools
 import weakref
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .. import _C, _torch_private
+from .. import _C, _mesh, _torch_private
 from .._torch_private import Spec, hide_from_compiler
+from . import _shown
 
 if TYPE_CHECKING:
     from ._state import UnitState
 
-# A face keeps its leaf alive, so the id is not reused. A weak reference to the leaf itself would
+# By the ids of its tensors, which a face keeps alive. A weak reference to the leaf itself would
 # keep to_empty from swapping it.
-_by_leaf: "weakref.WeakValueDictionary[int, Face]" = weakref.WeakValueDictionary()
+_by_id: "weakref.WeakValueDictionary[int, Face]" = weakref.WeakValueDictionary()
 # A module that is sharded later may still hold the original of a tied weight.
 _by_original = WeakIdKeyDictionary()
 
 
 def face_of(param: torch.Tensor) -> "Face | None":
-    face = _by_leaf.get(id(param))
-    if face is not None and face.leaf is param:
+    face = _by_id.get(id(param))
+    if face is not None and face.has(param):
         return face
     reference = _by_original.get(param)  # type: ignore[no-untyped-call]
     return reference and reference()  # type: ignore[no-any-return]
 
 
+def is_over_a_shard(local: torch.Tensor) -> bool:
+    storage = _torch_private.storage_id(local)
+    return any(
+        _torch_private.storage_id(_torch_private.local_of(face.leaf)) == storage
+        for face in _by_id.values()
+    )
+
+
+class Place(NamedTuple):
+    module: weakref.ref[nn.Module]
+    name: str
+    parameters: dict[str, Any]
+    unit: int  #: The id of the first module of the unit that it lies in.
+
+
 class Face:
     """The *leaf* is the DTensor that users hold, and the *whole* what modules compute with."""
+
+    #: Grows whenever any face gets another leaf or owner.
+    generation = 0
 
     leaf: nn.Parameter
 
@@ -43,7 +64,9 @@ class Face:
         mesh: _C.Mesh,
         home: torch.device,
         summed_dims: frozenset[int],
+        leaf: nn.Parameter | None = None,
     ) -> None:
+        """The leaf is cut from the original, unless it is given."""
         self.dim = dim
         self.mesh = mesh
         self.home = home
@@ -52,46 +75,89 @@ class Face:
         self.summed_dims = summed_dims
         self.shape = _torch_private.local_of(original).shape
         self.shape_text = str(list(self.shape))  #: Dynamo would turn numbers into symbols.
+        self._begin(_parameter(self.cut(original, spec), like=original) if leaf is None else leaf)
+        _by_original[original] = weakref.ref(self)
+        if hooks := _torch_private.gradient_hooks_of(original):
+            hook = functools.partial(_run_hooks_on_whole, weakref.ref(self), hooks)
+            _torch_private.set_gradient_hook(self.leaf, hook)
+        _torch_private.share_post_accumulate_hooks(original, self.leaf)
+
+    def _begin(self, leaf: nn.Parameter) -> None:
         self.whole: nn.Parameter | None = None
         self.summoned: nn.Parameter | None = None  #: Shown instead of the leaf.
-        self.places: list[tuple[weakref.ref[nn.Module], str]] = []
+        self.places: list[Place] = []
         self.guards: list[tuple[weakref.ref[nn.Module], Any]] = []
         self.owner: weakref.ref[UnitState] | None = None
-        self._set_leaf(_parameter(self.cut(original, spec), like=original))
-        _by_original[original] = weakref.ref(self)
+        # In its owner.
+        self.name = ""
+        self.index = 0
+        self.binding = _C.FaceBinding(self)
+        self._set_leaf(leaf)
 
     def state(self) -> "UnitState | None":
         """Of the unit that owns it."""
         return None if self.owner is None else self.owner()
+
+    def has(self, tensor: object) -> bool:
+        return tensor is not None and (
+            tensor is self.leaf or tensor is self.whole or tensor is self.summoned
+        )
 
     def cut(self, full: torch.Tensor, spec: Spec | None = None) -> DTensor:
         """This rank's shard of a tensor like the original, in memory of its own."""
         spec = spec or self._spec_as(full.dtype)
         rows = _C.shard_of(_torch_private.local_of(full).detach(), self.dim, self.mesh)
         device = rows.device if rows.is_meta else self.home
-        local = rows.to(device, copy=True, memory_format=torch.contiguous_format)
-        return _torch_private.make_dtensor(local, spec)
+        return _torch_private.make_dtensor(
+            _C.copy_in_format(rows, spec.stride, spec.shape, device), spec
+        )
 
     def is_uncut(self, tensor: object) -> bool:
         """Whether it is like the original, not like the leaf."""
         if not isinstance(tensor, torch.Tensor) or tensor.shape != self.leaf.shape:
             return False
         if isinstance(tensor, DTensor):
-            return self.inner is not None and _lie_alike(tensor, self.inner)
+            return self.inner is not None and lie_alike(tensor, self.inner)
         return self.inner is None
 
     def clone(self) -> "Face":
         """With a copy of the values, in no module and no unit."""
         twin = copy.copy(self)
-        twin.whole = twin.summoned = twin.owner = None
-        twin.places, twin.guards = [], []
         values = self.like_leaf(_torch_private.local_of(self.leaf).detach().clone())
-        twin._set_leaf(_parameter(values, like=self.leaf))
+        twin._begin(_parameter(values, like=self.leaf))
         return twin
 
-    def install(self, module: nn.Module, name: str) -> None:
-        self.places.append((weakref.ref(module), name))
-        setattr(module, name, self.leaf)  # Some modules, such as RNNs, watch for this.
+    def install(self, module: nn.Module, name: str, unit: int) -> None:
+        parameters = _torch_private.parameters_of(module)
+        self.places.append(Place(weakref.ref(module), name, parameters, unit))
+        if not self.has(parameters[name]):
+            setattr(module, name, self.leaf)  # Some modules, such as RNNs, watch for this.
+        parameters[name] = self.leaf if self.summoned is None else self.summoned
+
+    def _exchange(self, old: torch.Tensor | None, new: torch.Tensor) -> None:
+        _by_id[id(new)] = self
+        for _, name, parameters, _ in self.places:
+            if old is not None and parameters.get(name) is old:
+                parameters[name] = new
+
+    def summon(self, tensor: nn.Parameter | None) -> None:
+        """Shows a tensor in place of the leaf, or with None the leaf again."""
+        before, self.summoned = self.summoned, tensor
+        self._exchange(
+            self.leaf if before is None else before, self.leaf if tensor is None else tensor
+        )
+
+    @hide_from_compiler
+    def show_as_attribute(self, shown: bool) -> None:
+        for reference, name, _, _ in self.places:
+            if (module := reference()) is not None:
+                _shown.show(module, name, self) if shown else _shown.hide(module, name)
+
+    @hide_from_compiler
+    def is_shown(self) -> bool:
+        """Whether the whole is in view between passes, and nothing has outdated it."""
+        state = self.state()
+        return state is not None and state.unit.shows_attribute(self.index)
 
     @hide_from_compiler
     def like_leaf(self, local: torch.Tensor) -> DTensor:
@@ -101,10 +167,11 @@ class Face:
     def make_whole(self, blank: torch.Tensor) -> nn.Parameter:
         if self.inner is not None:
             spec = _torch_private.make_spec(
-                self.inner.mesh, self.inner.placements, self.leaf.shape, blank.dtype
+                self.inner.mesh, self.inner.placements, self.leaf, blank.dtype
             )
             blank = _torch_private.make_dtensor(blank, spec)
-        self.whole = _parameter(blank, like=self.leaf)
+        before, self.whole = self.whole, _parameter(blank, like=self.leaf)
+        self._exchange(before, self.whole)
         return self.whole
 
     @hide_from_compiler
@@ -119,60 +186,82 @@ class Face:
         return _torch_private.local_of(gradient)
 
     @hide_from_compiler
-    def follow_replacement(self, expected: torch.Tensor) -> None:
-        """Takes as the leaf what the user has put in its place. A tie is kept."""
-        replacement = None
-        for reference, name in list(self.places):
-            module = reference()
-            found = None if module is None else _torch_private.parameters_of(module).get(name)
-            # A compiled graph puts back what it found in the module, which may be the whole.
-            if found is expected or (found is not None and found is self.whole):
-                continue
-            lender = None if found is None else face_of(found)
-            if module is None or found is None:
-                self.places.remove((reference, name))
-            elif lender is not None and lender is not self and lender.owner is not None:
-                self.places.remove((reference, name))
-                self._hand_over(module, name, lender)
-            elif replacement is None and lender is not self:
-                replacement = self._as_leaf(found, name)
-        if replacement is not None:
-            self._set_leaf(replacement)
-        _C.show_face(self, expected is self.whole)
+    def restore_hooks(self) -> None:
+        _torch_private.restore_hooks(self.leaf)
 
-    def _hand_over(self, module: nn.Module, name: str, lender: "Face") -> None:
-        """For a weight that was tied to another after sharding."""
-        ours, theirs = self.state(), lender.state()
-        assert ours is not None
-        assert theirs is not None
-        ours.borrow_from(theirs)
-        lender.install(module, name)
+    @hide_from_compiler
+    def before_listing(self) -> None:
+        """Has the leaf follow what was done to the whole in view: a write, or freezing."""
+        if (state := self.state()) is not None:
+            state.unit.keep_writes()
+            state.unit.shows_attribute(self.index)
 
-    def _as_leaf(self, found: nn.Parameter, name: str) -> nn.Parameter:
-        if isinstance(found, DTensor) and self.is_uncut(found):
-            # In place, since an optimizer may hold it already. A plain tensor cannot be cut so.
-            torch.utils.swap_tensors(found, _parameter(self.cut(found), like=found))  # type: ignore[no-untyped-call]
-        spec = self._spec_as(found.dtype)
-        if not (
-            isinstance(found, DTensor) and found.shape == spec.shape and _lie_alike(found, spec)
-        ):
+    def follow_replacement(self) -> None:
+        """Takes as the leaf a tensor like it that the user has put in all its places, as a load
+        with ``assign=True`` does. A tie is kept. Any other replacement is a new parameter.
+        """
+        places = [place for place in self.places if place.module() is not None]
+        found = [parameters.get(name) for _, name, parameters, _ in places]
+        if not found or not all(self._can_be_leaf(tensor) for tensor in found):
+            return
+        self._set_leaf(found[0])
+        for _, name, parameters, _ in places:
+            parameters[name] = self.leaf
+
+    def _can_be_leaf(self, tensor: object) -> bool:
+        return (
+            isinstance(tensor, DTensor)
+            and face_of(tensor) is None
+            and tensor.shape == self.leaf.shape
+            and lie_alike(tensor, _torch_private.spec_of(self.leaf))
+        )
+
+    def move_leaf_into(self, param: nn.Parameter) -> None:
+        """Makes a DTensor that an optimizer may hold already the leaf."""
+        _by_original.pop(param, None)  # type: ignore[no-untyped-call]
+        torch.utils.swap_tensors(param, self.leaf)  # type: ignore[no-untyped-call]
+        self._set_leaf(param)
+
+    def as_data(self, value: torch.Tensor) -> torch.Tensor:
+        """What ``leaf.data = value`` is to give the leaf."""
+        if value.shape != self.leaf.shape:
             raise ValueError(
-                f"{name!r} was replaced by a {type(found).__name__} of {list(found.shape)}, but "
-                f"must be a DTensor of {list(spec.shape)} placed as {spec.placements}; use "
-                "distribute_tensor, or give whole tensors to the sharded model's load_state_dict"
+                f"the .data of a sharded parameter of {list(self.leaf.shape)} cannot be set to a "
+                f"tensor of {list(value.shape)}; assign a new nn.Parameter to the module instead"
             )
-        return found
+        if self.is_uncut(value):
+            return self.cut(value)
+        spec = _torch_private.spec_of(self.leaf)
+        if isinstance(value, DTensor) and not lie_alike(value, spec):
+            return value.redistribute(spec.mesh, spec.placements).detach()
+        return value
 
     def _spec_as(self, dtype: torch.dtype) -> Spec:
         spec = _torch_private.spec_of(self.leaf)
-        return _torch_private.make_spec(spec.mesh, spec.placements, spec.shape, dtype)
+        return _torch_private.make_spec(spec.mesh, spec.placements, self.leaf, dtype)
 
-    def _set_leaf(self, leaf: nn.Parameter) -> None:
+    def _set_leaf(self, leaf: Any) -> None:
         self.leaf = leaf
-        _by_leaf[id(leaf)] = self
+        _by_id[id(leaf)] = self
+        Face.generation += 1
 
 
-def _lie_alike(tensor: DTensor, spec: Spec) -> bool:
+@hide_from_compiler
+def _run_hooks_on_whole(
+    reference: weakref.ref[Face], hooks: Mapping[int, Callable[..., Any]], gradient: torch.Tensor
+) -> torch.Tensor:
+    """A hook from before sharding sees the whole, averaged gradient, as in one process."""
+    face = reference()
+    if face is None or not hooks:
+        return gradient
+    whole = gradient if face.inner is not None else _mesh.full_tensor(gradient)
+    for hook in list(hooks.values()):
+        if (result := hook(whole)) is not None:
+            whole = result
+    return whole if face.inner is not None else face.cut(whole)
+
+
+def lie_alike(tensor: DTensor, spec: Spec) -> bool:
     return tensor.device_mesh == spec.mesh and tensor.placements == spec.placements
 
 

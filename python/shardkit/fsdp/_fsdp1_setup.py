@@ -20,11 +20,11 @@ from torch.distributed.tensor import DTensor
 
 from .. import _mesh, _torch_private
 from ._auto_wrap import choose_units
-from ._build import Survey
 from ._face import face_of
 from ._fully_shard import shard_modules
 from ._layout import Layout
 from ._state import UnitOptions, state_of
+from ._survey import Survey
 
 _HYBRID = (ShardingStrategy.HYBRID_SHARD, ShardingStrategy._HYBRID_SHARD_ZERO2)
 _STAY_GATHERED = (

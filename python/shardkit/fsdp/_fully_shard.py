@@ -4,6 +4,7 @@ from typing import Any, overload
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
+from torch.distributed.fsdp import fully_shard as torch_fully_shard
 from torch.distributed.tensor import Shard
 
 from ._auto_wrap import choose_units, has_forward
@@ -86,3 +87,6 @@ def fully_shard(  # type: ignore[misc]
     )
     shard_modules(modules, options, ignored)
     return module
+
+
+fully_shard.state = torch_fully_shard.state  # type: ignore[attr-defined]

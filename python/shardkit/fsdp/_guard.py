@@ -15,6 +15,7 @@ from torch import nn
 
 from .. import _torch_private
 from .._torch_private import hide_from_compiler, traced_only_inline
+from ._face import face_of
 from ._outputs import find_tensors
 
 if TYPE_CHECKING:
@@ -77,8 +78,17 @@ def unwind_interrupted() -> None:
 class Guard:
     """A forward pre-hook, which the modules of a unit have while it rests."""
 
-    def __init__(self, state: "UnitState | None") -> None:
+    def __init__(self, state: "UnitState | None", has_units: bool = False) -> None:
         self._state = None if state is None else weakref.ref(state)
+        self._has_units = has_units
+
+    def leave(self, state: "UnitState", module: nn.Module | None) -> bool:
+        """Takes itself off its module, if it is that unit's."""
+        if self._state is None or self._state() is not state:
+            return False
+        if module is not None:
+            _torch_private.remove_forward_pre_hook(module, self)
+        return True
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Guard, (None,)  # A copy of the module is no part of this unit.
@@ -91,5 +101,8 @@ class Guard:
     @hide_from_compiler
     def _enter(self, state: "UnitState", module: nn.Module, args: Any, kwargs: Any) -> Any:
         unwind_interrupted()
-        _DirectCall(state, module)
+        # With its weights in view the call is this rank's own affair, as it is under FSDP2.
+        faces = [None] if self._has_units else map(face_of, _torch_private.parameters_in(module))
+        if not all(face is not None and face.is_shown() for face in faces):
+            _DirectCall(state, module)
         return state.prepare(args, kwargs)

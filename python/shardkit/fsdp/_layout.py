@@ -61,7 +61,7 @@ class Layout:
         if self.shards and param.ndim > 0:
             strided = _torch_private.StridedShard(dim, split_factor=earlier)
             ours[-1] = strided if earlier > 1 else Shard(dim)
-        return _torch_private.make_spec(mesh, (*ours, *others), param.shape, param.dtype)
+        return _torch_private.make_spec(mesh, (*ours, *others), param, param.dtype)
 
     def _beside(self, param: torch.Tensor) -> tuple[DeviceMesh, tuple[Placement, ...]]:
         """The mesh of the sharded parameter, and its placements on the dimensions after ours."""

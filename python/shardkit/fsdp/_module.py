@@ -8,20 +8,29 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
+import torch.distributed.fsdp as torch_fsdp
 from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from .. import _C
+from .. import _C, _torch_private
 from .._torch_private import CHECKPOINT_WRAPPED, traced_only_inline
+from . import _row_views
 from ._build import build_unit
+from ._changes import before_pass, follow_changes, register_leaf_for_whole
 from ._face import face_of
 from ._guard import unwind_interrupted
 from ._state import STATE, UnitState, state_of, states_in
+from ._steps import before_step
+from ._torch_state import TorchState
+from ._unset import watch_to_empty
 
-_Base = nn.Module if TYPE_CHECKING else object
+# Frameworks find the units by torch's class.
+_Base = nn.Module if TYPE_CHECKING else torch_fsdp.FSDPModule
 
 
-class UnshardHandle:
-    """What ``unshard(async_op=True)`` returns. The gather has been ordered already."""
+class UnshardHandle(torch_fsdp.UnshardHandle):
+    """What a call with ``async_op=True`` returns. Its work has been ordered already."""
 
     def wait(self) -> None:
         pass
@@ -41,6 +50,7 @@ class FSDPModule(_Base):  # type: ignore[misc, valid-type]
     # Hugging Face's generate reads this, and then keeps the ranks in step.
     _is_fsdp_managed_module = True
     _fsdp_use_orig_params = True
+    _orig_cls_mro_index = 3
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         # A slice of a Sequential makes a new one of its class, which is no unit.
@@ -113,7 +123,24 @@ class FSDPModule(_Base):  # type: ignore[misc, valid-type]
         unwind_interrupted()
         self._shardkit_state.unit.reset_iter_state()
 
+    def set_reduce_scatter_unused_params(
+        self, reduce_scatter_unused_params: bool, *, recurse: bool = True
+    ) -> None:
+        """Gives zeros, and not None, to a parameter that no rank has used."""
+        for unit in self._units(recurse):
+            unit.zeros_for_unused = reduce_scatter_unused_params
+
+    def finalize_backward(self, *, async_op: bool = False) -> UnshardHandle | None:
+        """Reduces what backwards without sync have left, if sync is on now. Every rank must call
+        it.
+        """
+        self._shardkit_state.unit.finish_backward()
+        return UnshardHandle() if async_op else None
+
     # What these ask for holds without them.
+
+    def set_manual_backward_finalization(self, enabled: bool) -> None:
+        """Every backward ends with its reductions complete."""
 
     def set_is_last_backward(self, is_last_backward: bool) -> None:
         """Every backward ends with its reductions complete."""
@@ -121,14 +148,10 @@ class FSDPModule(_Base):  # type: ignore[misc, valid-type]
     def set_force_sum_reduction_for_comms(self, enable: bool) -> None:
         """Reductions are always sums."""
 
-    def set_reduce_scatter_unused_params(
-        self, reduce_scatter_unused_params: bool, *, recurse: bool = True
-    ) -> None:
-        """Ranks may always use different parameters."""
-
-    def set_post_optim_event(self, event: torch.Event) -> None:
+    def set_post_optim_event(self, event: torch.Event | None) -> None:
         """Gathers are ordered after the current stream, which is made to wait for the event."""
-        event.wait()
+        if event is not None:  # A CPU stream records none.
+            event.wait()
 
     def set_all_reduce_hook(self, hook: Any, *, stream: Any = None) -> None:
         _refuse("set_all_reduce_hook")
@@ -157,6 +180,17 @@ class FSDPModule(_Base):  # type: ignore[misc, valid-type]
     def set_symm_mem_for_comm(self, backend: str = "NCCL") -> None:
         _refuse("set_symm_mem_for_comm")
 
+    def _get_fsdp_state(self) -> TorchState:
+        return TorchState(self._shardkit_state)
+
+    def _follow_changes(self) -> None:
+        """A state dict must hold the tensors that will be trained."""
+        unwind_interrupted()
+        if self._shardkit_state.unit.is_idle:
+            follow_changes(self._shardkit_state)
+        self.reshard()
+        _row_views.write_back()
+
     def _units(self, recurse: bool) -> Iterator[_C.Unit]:
         return (state.unit for state in states_in(self, recurse))
 
@@ -174,45 +208,73 @@ class FSDPModule(_Base):  # type: ignore[misc, valid-type]
             unwind_interrupted()
         return super().named_modules(*args, **kwargs)
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        # After unshard() the modules list wholes, and the gradients are in the leaves.
+        for state in states_in(self):
+            if state.unit.is_held:
+                owners = (state, *state.lenders)
+                nn.ParameterList(f.leaf for o in owners for f in o.faces).zero_grad(set_to_none)
+        super().zero_grad(set_to_none)
+
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         self.reshard()
-        buffers = self._shardkit_state.unset_buffers
-        unset = buffers.unset()
-        result = super()._apply(*args, **kwargs)
-        buffers.follow_conversion(unset)
+        unset = self._shardkit_state.unset
+        unset.forget_set()
+        result = super(torch_fsdp.FSDPModule, self)._apply(*args, **kwargs)  # type: ignore[misc]
+        unset.mark()
+        for face in self._shardkit_state.faces:
+            face.restore_hooks()
         return result
 
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self.reshard()
+        self._follow_changes()
         super()._save_to_state_dict(*args, **kwargs)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         """Whole tensors load as well as DTensors; each rank takes its part."""
-        self.reshard()
+        self._follow_changes()
         for name, param in self.named_parameters(remove_duplicate=False):
             face = face_of(param)
             # A checkpoint wrapper puts its name into the keys only when its own turn comes.
             for key in {prefix + name, prefix + name.replace(f"{CHECKPOINT_WRAPPED}.", "")}:
-                if face is not None and face.is_uncut(state_dict.get(key)):
+                if (
+                    face is not None
+                    and face.summoned is None
+                    and face.is_uncut(state_dict.get(key))
+                ):
                     state_dict[key] = face.cut(state_dict[key])
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
         """An independent sharded model. Every rank must make the copy."""
         for state in states_in(self):
+            follow_changes(state)
             state.reshard()
         for param in self.parameters():
             if id(param) not in memo and (face := face_of(param)) is not None:
                 memo[id(face)] = twin = face.clone()
                 memo[id(param)] = twin.leaf
         module = memo[id(self)] = object.__new__(self._plain_class)
-        fields = {k: v for k, v in vars(self).items() if k not in (STATE, "_compiled_call_impl")}
+        left_out = (STATE, _torch_private.COMPOSABLE_STATES, "_compiled_call_impl")
+        fields = {name: value for name, value in vars(self).items() if name not in left_out}
         module.__setstate__(copy.deepcopy(fields, memo))  # type: ignore[no-untyped-call]
         state = self._shardkit_state
-        unit = build_unit([module], state.options, copy.deepcopy(state.ignored, memo)).unit
+        ignored = [getattr(owner, name) for owner, name in state.living_ignored_places()]
+        unit = build_unit([module], state.options, copy.deepcopy(ignored, memo)).unit
         unit.divide_factor = state.unit.divide_factor
+        unit.zeros_for_unused = state.unit.zeros_for_unused
         become_fsdp_module(module)
         return module
+
+
+def _refusing(name: str) -> Callable[..., NoReturn]:
+    return lambda *args, **kwargs: _refuse(name)
+
+
+# A method that a later torch adds would run on state that is not there.
+for _name, _ in inspect.getmembers(torch_fsdp.FSDPModule, inspect.isfunction):
+    if _name not in vars(FSDPModule):
+        setattr(FSDPModule, _name, _refusing(_name))
 
 
 def _through_unit(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -246,8 +308,21 @@ def _fsdp_class(plain: type[nn.Module]) -> type[nn.Module]:
     )
 
 
+@functools.cache
+def _register_global_hooks() -> None:
+    register_optimizer_step_pre_hook(before_step)
+    watch_to_empty()
+    register_module_parameter_registration_hook(register_leaf_for_whole)  # type: ignore[arg-type]
+
+
 def become_fsdp_module(module: nn.Module) -> None:
     module.__class__ = _fsdp_class(type(module))  # type: ignore[arg-type]
+    state = state_of(module)
+    assert state is not None
+    state.before_pass = functools.partial(before_pass, weakref.ref(state))
+    state.unit.set_before_pass(state.before_pass)
+    _torch_private.set_fsdp_state(module, TorchState(state))
+    _register_global_hooks()
 
 
 class _RegisteredMethod:

@@ -8,10 +8,11 @@ import dataclasses
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from .. import _torch_private
-from ._face import Face, face_of
+from . import _graph_checks
+from ._face import Face
 from ._operators import REVISION, ops
 
 if TYPE_CHECKING:
@@ -28,13 +29,11 @@ _outermost = _Outermost()
 
 
 def run_traced(state: "UnitState", function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    _torch_private.while_tracing(_graph_checks.before_call)
     owners = [state, *state.lenders]
     faces = [face for owner in owners for face in owner.faces]
     if any(face.inner is not None for face in faces):
         _torch_private.break_graph("shardkit does not trace units under tensor parallelism")
-    if state.members > 1 and state.options.precision.output_dtype is not None:
-        _torch_private.break_graph("shardkit does not trace a list of modules with an output_dtype")
-    _torch_private.while_tracing(_refuse_earlier_use_of_shards)
     outermost = not state.nested
     ticket, *wholes = ops.enter(
         state.handle,
@@ -51,7 +50,7 @@ def run_traced(state: "UnitState", function: Callable[..., Any], args: Any, kwar
     places = [
         (_torch_private.parameters_of(module), name, whole)
         for face, whole in zip(faces, wholes, strict=True)
-        for module, name in [(reference(), name) for reference, name in face.places]
+        for module, name in [(reference(), name) for reference, name, _, _ in face.places]
         if module is not None
     ]
     inner_ticket = ticket if outermost else _outermost.ticket
@@ -62,6 +61,7 @@ def run_traced(state: "UnitState", function: Callable[..., Any], args: Any, kwar
     finally:
         _torch_private.mutate_while_tracing(_exchange, state, *before)
 
+    _torch_private.while_tracing(_graph_checks.after_call)
     tensors: list[Tensor] = []
     may_hide_more = _find_tensors(output, tensors)
     ops.leave(ticket, tensors, may_hide_more, outermost)
@@ -99,14 +99,3 @@ def _find_tensors(value: Any, tensors: list[Tensor]) -> bool:
     if isinstance(value, (list, tuple)):
         return any([_find_tensors(item, tensors) for item in value])  # noqa: C419
     return not (value is None or isinstance(value, (bool, int, float, str)))
-
-
-def _refuse_earlier_use_of_shards(context: Any) -> None:
-    """A graph writes to its inputs only at its end, so a gather would miss an earlier write."""
-    if any(
-        isinstance(tensor, nn.Parameter) and (face := face_of(tensor)) and face.leaf is tensor
-        for tensor in _torch_private.used_graph_inputs(context)
-    ):
-        context.graph_break(
-            "shardkit cannot call a unit in a graph that has already used a sharded parameter"
-        )

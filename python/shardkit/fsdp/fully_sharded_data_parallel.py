@@ -21,6 +21,7 @@ from torch.distributed.fsdp import (
     StateDictSettings,
     StateDictType,
 )
+from torch.distributed.tensor import DTensor
 
 from .. import _mesh, _torch_private, optim
 from .._mesh import full_tensor
@@ -134,14 +135,15 @@ class FullyShardedDataParallel(nn.Module):
     def _stand_in_for(self, module: nn.Module) -> None:
         shared = (
             "_modules",
-            "_parameters",
             "_buffers",
             "_non_persistent_buffers_set",
             "training",
             STATE,
         )
         vars(self).update(
-            {name: vars(module)[name] for name in shared}, _fsdp_wrapped_module=module
+            {name: vars(module)[name] for name in shared},
+            _parameters=_torch_private.parameters_of(module),
+            _fsdp_wrapped_module=module,
         )
 
     def __getstate__(self) -> dict[str, Any]:
@@ -331,6 +333,8 @@ class FullyShardedDataParallel(nn.Module):
             if isinstance(value, torch.Tensor):
                 if isinstance(config, FullStateDictConfig):
                     value = full_tensor(value, copy=True)
+                elif isinstance(value, DTensor) and not keep_vars:
+                    value = value.clone()  # FSDP1's are copies, which programs keep as snapshots.
                 value = value.to(self._buffer_dtypes.get(key.removeprefix(prefix), value.dtype))
                 state[key] = value.cpu() if config.offload_to_cpu else value
             if dropped:

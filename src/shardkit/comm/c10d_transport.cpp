@@ -113,30 +113,21 @@ class C10dBank final : public Bank {
   C10dBank(BankSpec spec, std::shared_ptr<C10dTransport> transport,
            std::shared_ptr<tensor::Pool> pool)
       : home_(spec.home),
-        pinned_(spec.pin_memory && home_ != transport->device()),
         keep_across_(spec.keep_across),
         transport_(std::move(transport)),
         shards_(spec.params.size()),
-        origin_{std::make_shared<std::vector<ParamSpec>>(std::move(spec.params)),
-                std::make_shared<Reducer::HeldBack>(), std::move(pool)} {
+        origin_{std::make_shared<std::vector<ParamSpec>>(std::move(spec.params)), std::move(pool)} {
     if (keep_across_ > 0) transport_->neighbours(keep_across_);
   }
 
-  at::Tensor hold(size_t param, const at::Tensor& values) override {
-    const bool usable = values.device() == home_ && values.is_contiguous() &&
-                        values.storage().nbytes() == values.nbytes() && !values.is_inference();
-    at::Tensor& shard = shards_[param];
-    // With a version counter of its own, so that the engine's writes do not count as the user's.
-    shard = usable ? values.variable_data()
-                   : origin_.pool->empty(values.sizes(), values.scalar_type(), home_).copy_(values);
-    if (pinned_) shard = shard.pin_memory();
-    return shard;
-  }
+  void hold(size_t param, at::Tensor shard) override { shards_[param] = std::move(shard); }
+
+  void publish(size_t /*param*/) override { kept_.reset(); }
 
   void copy_first_replica() override {
     for (const at::Tensor& shard : shards_) {
       if (shard.numel() == 0) continue;
-      const at::Tensor moving = shard.to(transport_->device());
+      const at::Tensor moving = shard.to(transport_->device()).contiguous();
       transport_->across_replicas().broadcast_from_first(moving)();
       if (!moving.is_same(shard)) shard.copy_(moving);
     }
@@ -154,8 +145,6 @@ class C10dBank final : public Bank {
   void start_reduce(Reduction reduction) override {
     transport_->reducer().add(origin_, std::move(reduction));
   }
-
-  void drop_held_back(size_t param) override { origin_.held_back->erase(param); }
 
  private:
   /// Slices are cut from a bucket of this unit alone.
@@ -183,7 +172,6 @@ class C10dBank final : public Bank {
   }
 
   at::Device home_;
-  bool pinned_;
   int keep_across_;
   std::shared_ptr<C10dTransport> transport_;
   std::vector<at::Tensor> shards_;

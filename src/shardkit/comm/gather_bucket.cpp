@@ -1,6 +1,7 @@
 #include "shardkit/comm/gather_bucket.h"
 
 #include <ATen/ATen.h>
+#include <c10/util/strides.h>
 
 #include <utility>
 
@@ -54,9 +55,9 @@ void GatherBucket::start(ShardCollectives& replica) {
       const at::ScalarType dtype = (*member.specs)[i].compute_dtype;
       const auto [set, offset] = member.places[i];
       const int64_t first_byte = position_.shard() * row_bytes_[set] + offset;
-      own_rows.push_back(
-          tensor::reinterpret(sets_[set], dtype, shard.sizes(), shard.strides(),
-                              first_byte / static_cast<int64_t>(c10::elementSize(dtype))));
+      own_rows.push_back(tensor::reinterpret(
+          sets_[set], dtype, shard.sizes(), c10::contiguous_strides(shard.sizes()),
+          first_byte / static_cast<int64_t>(c10::elementSize(dtype))));
       shards.push_back(shard);
     }
   }

@@ -156,10 +156,11 @@ void Reducer::start_crossing(Bucket& bucket, const std::vector<Addends>& sums) {
     Entry& entry = bucket.entries[i];
     entry.sum = total.narrow(0, std::exchange(offset, offset + entry.numel), entry.numel);
     add_up(sums[i], entry.sum, /*accumulate=*/false);
-    HeldBack& held_back = *entry.origin.held_back;
-    if (auto earlier = held_back.extract(entry.item.param)) entry.sum.add_(earlier.mapped());
-    if (bucket.across_replicas || !entry.item.target.defined()) continue;
-    held_back.emplace(entry.item.param, entry.sum.clone());
+    if (!entry.item.target.defined()) continue;
+    at::Tensor& held_back = *entry.item.held_back;
+    if (held_back.defined()) entry.sum.add_(std::exchange(held_back, {}));
+    if (bucket.across_replicas) continue;
+    held_back = entry.sum.clone();
     if (!entry.item.accumulate) entry.item.target.zero_();
   }
   if (!bucket.across_replicas) return;

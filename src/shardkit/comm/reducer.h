@@ -1,7 +1,6 @@
 #pragma once
 
 #include <deque>
-#include <map>
 #include <memory>
 #include <vector>
 
@@ -21,13 +20,9 @@ namespace shardkit::comm {
 /// Each full bucket moves the earlier ones on by a stage, so a stage overlaps a bucket's backward.
 class Reducer {
  public:
-  /// By parameter: sums over one replica that are yet to be summed over all.
-  using HeldBack = std::map<size_t, at::Tensor>;
-
   /// What a reduction needs of its bank.
   struct Origin {
     GatherBucket::Specs specs;
-    std::shared_ptr<HeldBack> held_back;
     std::shared_ptr<tensor::Pool> pool;
   };
 

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstddef>
-#include <cstdint>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -27,39 +26,12 @@ class Segment {
   [[nodiscard]] std::string address() const;
   [[nodiscard]] int descriptor() const { return fd_; }
 
-  // The mappings last as long as the pointers.
+  /// The mapping lasts as long as the pointer.
   [[nodiscard]] std::shared_ptr<std::byte> map() const;
-  /// A view that follows the shared memory, but in which a write makes a private page.
-  [[nodiscard]] std::shared_ptr<std::byte> map_copy_on_write() const;
 
  private:
-  [[nodiscard]] std::shared_ptr<std::byte> map_with(int flags) const;
-
   int fd_;
   size_t bytes_;
 };
-
-/// Finds and drops the private pages of copy-on-write views, which then follow the shared memory
-/// again.
-class PrivatePages {
- public:
-  PrivatePages();
-  PrivatePages(const PrivatePages&) = delete;
-  PrivatePages& operator=(const PrivatePages&) = delete;
-  ~PrivatePages();
-
-  /// The page faults that this process has taken, or 0 if the kernel does not count them.
-  [[nodiscard]] static int64_t faults();
-
-  /// `view` must start on a page, and had no private pages when `faults` gave `faults_before`.
-  void drop(std::byte* view, size_t bytes, int64_t faults_before) const;
-
- private:
-  [[nodiscard]] bool may_exist(const std::byte* view, size_t bytes) const;
-
-  int pagemap_;
-};
-
-size_t page_size();
 
 }  // namespace shardkit::comm

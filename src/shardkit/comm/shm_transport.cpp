@@ -2,7 +2,6 @@
 
 #include <c10/util/accumulate.h>
 
-#include <cstring>
 #include <utility>
 
 #include "shardkit/comm/shm_ring.h"
@@ -37,7 +36,6 @@ class ShmTransport final : public Transport, public std::enable_shared_from_this
 
   const std::shared_ptr<ShmChannel> channel;
   const Position position;
-  const PrivatePages private_pages;
 
  private:
   std::weak_ptr<ShmRing> ring_;  ///< The banks own it, so that it ends with the last model.
@@ -54,7 +52,8 @@ class FinishedGather final : public Gather {
   std::vector<at::DataPtr> wholes_;
 };
 
-/// The segment holds one region for each replica, and in it each parameter's rows.
+/// The segment holds one region for each replica, and in it each parameter's rows, in the dtype
+/// that modules compute with.
 class ShmBank final : public Bank {
  public:
   ShmBank(BankSpec spec, std::shared_ptr<ShmTransport> transport, std::shared_ptr<ShmRing> ring,
@@ -65,37 +64,25 @@ class ShmBank final : public Bank {
         transport_(std::move(transport)),
         ring_(std::move(ring)),
         pool_(std::move(pool)) {
+    const Area area = share_area(&ParamSpec::compute_dtype, position_.replicas);
+    memory_ = area.memory;
     for (size_t i = 0; i < params_.size(); ++i) {
-      offsets_.push_back(region_bytes_);
-      region_bytes_ += tensor::align(position_.shards * row_bytes(i));
+      wholes_.push_back(area.rows_of(i, position_.replica()));
+      published_.push_back(own_row(i, wholes_.back(), params_[i].compute_dtype));
     }
-    const auto page = static_cast<int64_t>(page_size());
-    region_bytes_ = (region_bytes_ + page - 1) / page * page;
-    const auto segment =
-        Segment::share(*transport_->channel, "fully_shard", region_bytes_ * position_.replicas);
-    shared_ = segment->map();
-    // Modules compute with this view. If one writes to a weight, as Embedding(max_norm) does, it
-    // gets a private page, as it would get a private copy from any other transport.
-    view_ = segment->map_copy_on_write();
   }
 
-  at::Tensor hold(size_t param, const at::Tensor& values) override {
-    at::Tensor& shard = shards_[param];
-    if (shard.defined() && values.is_set_to(shard)) return shard;
-    if (shard.defined() && shard.storage().use_count() > 1) move_out(shard);
-    std::byte* place = shared_.get() + shard_offset(param, position_.replica());
-    shard = tensor::over(tensor::borrow(place, shared_),
-                         params_[param].split.box(position_.shard()).sizes, params_[param].dtype);
-    return shard.copy_(values);
-  }
+  void hold(size_t param, at::Tensor shard) override { shards_[param] = std::move(shard); }
+
+  void publish(size_t param) override { tensor::copy_each(published_[param], shards_[param]); }
 
   void copy_first_replica() override {
+    const Area area = share_area(&ParamSpec::dtype, 1);
+    const auto row = [&](size_t i) { return own_row(i, area.rows_of(i, 0), params_[i].dtype); };
+    const bool first = position_.replica() == 0;
+    for (size_t i = 0; first && i < params_.size(); ++i) row(i).copy_(shards_[i]);
     transport_->channel->barrier("copying the first replica");
-    for (size_t i = 0; position_.replica() > 0 && i < params_.size(); ++i) {
-      std::memcpy(shared_.get() + shard_offset(i, position_.replica()),
-                  shared_.get() + shard_offset(i, 0), row_bytes(i));
-    }
-    transport_->channel->barrier("copying the first replica");
+    for (size_t i = 0; !first && i < params_.size(); ++i) shards_[i].copy_(row(i));
   }
 
   std::unique_ptr<Gather> start_gather(GatherFor purpose) override {
@@ -103,26 +90,18 @@ class ShmBank final : public Bank {
     wholes.reserve(params_.size());
     for (size_t i = 0; i < params_.size(); ++i) {
       const ParamSpec& param = params_[i];
-      const int64_t offset = position_.replica() * region_bytes_ + offsets_[i];
-      if (purpose != GatherFor::kUser && param.split.rows_are_whole() &&
-          param.compute_dtype == param.dtype) {
-        wholes.push_back(tensor::borrow(view_.get() + offset, view_));
-        if (!std::exchange(view_lent_, true)) faults_when_lent_ = PrivatePages::faults();
+      if (purpose != GatherFor::kUser && param.split.rows_are_whole()) {
+        wholes.emplace_back(wholes_[i], at::kCPU);
         continue;
       }
       const at::Tensor whole = pool_->empty(param.split.shape(), param.compute_dtype, at::kCPU);
-      param.split.unpack(tensor::over(at::DataPtr(shared_.get() + offset, at::kCPU),
-                                      {position_.shards, param.split.row_size()}, param.dtype),
-                         whole);
+      param.split.unpack(
+          tensor::over(at::DataPtr(wholes_[i], at::kCPU),
+                       {position_.shards, param.split.row_size()}, param.compute_dtype),
+          whole);
       wholes.push_back(tensor::take_memory(whole));
     }
     return std::make_unique<FinishedGather>(std::move(wholes));
-  }
-
-  void released() override {
-    if (!std::exchange(view_lent_, false)) return;
-    transport_->private_pages.drop(view_.get() + position_.replica() * region_bytes_, region_bytes_,
-                                   faults_when_lent_);
   }
 
   void start_reduce(Reduction reduction) override {
@@ -145,21 +124,34 @@ class ShmBank final : public Bank {
   }
 
  private:
-  /// The user still holds a shard that was replaced, in a state dict say, so it gets private
-  /// memory.
-  void move_out(const at::Tensor& shard) const {
-    // The mapping stays, for arrays that were made from the tensor and point into it.
-    const auto owners =
-        std::make_shared<std::pair<at::Tensor, std::shared_ptr<std::byte>>>(shard.clone(), shared_);
-    tensor::refill(shard, tensor::borrow(owners->first.mutable_data_ptr(), owners));
+  /// Shared memory with room for all parameters' rows, once in each region.
+  struct Area {
+    std::shared_ptr<std::byte> memory;
+    std::vector<int64_t> offsets;
+    int64_t region_bytes = 0;
+
+    [[nodiscard]] std::byte* rows_of(size_t param, int region) const {
+      return memory.get() + region * region_bytes + offsets[param];
+    }
+  };
+
+  /// Every rank must call it.
+  [[nodiscard]] Area share_area(at::ScalarType ParamSpec::* dtype, int regions) const {
+    Area area;
+    for (const ParamSpec& param : params_) {
+      area.offsets.push_back(area.region_bytes);
+      area.region_bytes +=
+          tensor::align(position_.shards * param.split.row_size() * c10::elementSize(param.*dtype));
+    }
+    area.memory =
+        Segment::share(*transport_->channel, "fully_shard", area.region_bytes * regions)->map();
+    return area;
   }
 
-  [[nodiscard]] int64_t row_bytes(size_t param) const {
-    return params_[param].split.row_size() * c10::elementSize(params_[param].dtype);
-  }
-
-  [[nodiscard]] int64_t shard_offset(size_t param, int replica) const {
-    return replica * region_bytes_ + offsets_[param] + position_.shard() * row_bytes(param);
+  [[nodiscard]] at::Tensor own_row(size_t param, std::byte* rows, at::ScalarType dtype) const {
+    const tensor::Split& split = params_[param].split;
+    std::byte* row = rows + position_.shard() * split.row_size() * c10::elementSize(dtype);
+    return tensor::over(at::DataPtr(row, at::kCPU), split.box(position_.shard()).sizes, dtype);
   }
 
   at::Tensor as_rows(const ParamSpec& param, at::Tensor gradient) {
@@ -179,12 +171,9 @@ class ShmBank final : public Bank {
   std::shared_ptr<ShmTransport> transport_;
   std::shared_ptr<ShmRing> ring_;
   std::shared_ptr<tensor::Pool> pool_;
-  std::vector<int64_t> offsets_;
-  int64_t region_bytes_ = 0;
-  std::shared_ptr<std::byte> shared_;
-  std::shared_ptr<std::byte> view_;
-  bool view_lent_ = false;
-  int64_t faults_when_lent_ = 0;
+  std::shared_ptr<std::byte> memory_;
+  std::vector<std::byte*> wholes_;     ///< Where each parameter's rows begin, for this replica.
+  std::vector<at::Tensor> published_;  ///< This rank's row of each.
 };
 
 std::unique_ptr<Bank> ShmTransport::allocate(BankSpec spec, std::shared_ptr<tensor::Pool> pool) {

@@ -27,15 +27,14 @@ constexpr int64_t kBucketBytes = int64_t{8} << 20;
 
 struct ParamSpec {
   tensor::Split split;
-  at::ScalarType dtype;          ///< Of the shard and its gradient.
-  at::ScalarType compute_dtype;  ///< Of the whole parameter.
-  at::ScalarType reduce_dtype;
+  at::ScalarType dtype = at::kFloat;          ///< Of the shard and its gradient.
+  at::ScalarType compute_dtype = at::kFloat;  ///< Of the whole parameter.
+  at::ScalarType reduce_dtype = at::kFloat;
 };
 
 struct BankSpec {
   std::vector<ParamSpec> params;
   at::Device home = at::kCPU;  ///< Where the shards rest. Wholes lie on the transport's device.
-  bool pin_memory = true;      ///< If the two differ.
   /// If not 0, groups of this many ranks keep one copy between them from forward to backward.
   int keep_across = 0;
 };
@@ -44,7 +43,7 @@ enum class GatherFor : uint8_t {
   kForward,    ///< A backward may follow.
   kInference,  ///< None will.
   kBackward,
-  kUser,  ///< The wholes may be read at any time, so they must be private copies.
+  kUser,  ///< The wholes must be private copies.
 };
 
 /// A gather in flight. Dropping it is safe.
@@ -53,7 +52,7 @@ class Gather {
   virtual ~Gather() = default;
   /// Every rank must call it, whether or not it goes on to take the result.
   virtual void wait() = 0;
-  /// Each whole parameter's memory.
+  /// Each whole parameter's memory. Unless it is for the user, it may end with the bank.
   virtual std::vector<at::DataPtr> take() = 0;
 };
 
@@ -64,37 +63,36 @@ struct Reduction {
     at::Tensor whole;   ///< This rank's gradient, with no lazy flags. Undefined stands for zeros.
     at::Tensor target;  ///< Contiguous and like the shard. If undefined, the sum is dropped.
     bool accumulate = false;
+    /// A sum over this replica that is yet to be summed over all. The reduction takes it along.
+    std::shared_ptr<at::Tensor> held_back;
   };
 
   std::vector<Item> items;
   double scale = 1;
-  /// If false, the transport may keep the replica's sum back, and add it to the next reduction.
+  /// If false, the transport may leave the replica's sums in `held_back`, and zeros in the targets.
   bool across_replicas = true;
 };
 
-/// The shards of one unit's parameters on this rank. Except for `hold`, `released` and
-/// `drop_held_back`, every rank must make each call, in one order across all banks.
+/// The shards of one unit's parameters on this rank. They stay in the user's memory. Except for
+/// `hold`, and `publish` on a transport that gathers locally, every rank must make each call, in
+/// one order across all banks.
 class Bank {
  public:
   virtual ~Bank() = default;
 
-  /// Makes `values` a parameter's shard, and returns the tensor that is to be used for it from now
-  /// on. It copies if the transport needs the shard elsewhere. The shard that it replaces keeps its
-  /// values.
-  virtual at::Tensor hold(size_t param, const at::Tensor& values) = 0;
+  /// `shard` lies on the home device, and may have any strides.
+  virtual void hold(size_t param, at::Tensor shard) = 0;
+  /// Brings up to date, or drops, the copies of the shard that the transport keeps.
+  virtual void publish(size_t param) = 0;
   /// Gives all replicas the first one's shards.
   virtual void copy_first_replica() = 0;
 
   /// The gather may wait for others until `Transport::send_gathers`.
   virtual std::unique_ptr<Gather> start_gather(GatherFor purpose) = 0;
-  /// The memory of the last gather is no longer in use.
-  virtual void released() {}
 
   /// The reduction may wait for others until `Transport::send_reductions`. The targets are ready
   /// after `Transport::settle`.
   virtual void start_reduce(Reduction reduction) = 0;
-  /// Forgets a sum that a reduction kept back.
-  virtual void drop_held_back(size_t /*param*/) {}
 };
 
 /// Moves parameters and gradients between the ranks of a mesh. One thread uses it at a time.
@@ -108,8 +106,8 @@ class Transport {
   /// Every rank must call it. The bank keeps the transport and the pool alive.
   virtual std::unique_ptr<Bank> allocate(BankSpec spec, std::shared_ptr<tensor::Pool> pool) = 0;
 
-  /// Whether a gather involves no other rank. Shards may then be written only while no rank is
-  /// between the agreements that open and close a pass.
+  /// Whether a gather involves no other rank. It then yields what the ranks have published,
+  /// and a barrier must part publishing from reading, on either side.
   [[nodiscard]] virtual bool gathers_locally() const = 0;
 
   /// How many this rank sends to reduce one parameter.

@@ -4,11 +4,17 @@ shardkit_layer(fsdp
     engine.cpp
     engine_backward.cpp
     engine_compiled.cpp
+    engine_forward.cpp
     gradient.cpp
     group.cpp
     group_gradients.cpp
+    group_wholes.cpp
+    shard.cpp
     sharded_module.cpp
     summary.cpp
     traffic.cpp
     unit.cpp
+    whole.cpp
+    whole_values.cpp
+    write.cpp
   USES shardkit_comm shardkit_schedule)

@@ -1,6 +1,7 @@
 #include "shardkit/fsdp/engine.h"
 
 #include <ATen/SequenceNumber.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/graph_task.h>
 
@@ -24,119 +25,68 @@ std::shared_ptr<Group> Engine::make_group(const std::string& name, std::vector<P
   Group::Site site = site_;
   site.pool = pool_.lock();
   if (!site.pool) pool_ = site.pool = std::make_shared<tensor::Pool>();
-  const size_t first_mark = std::exchange(next_mark_, next_mark_ + params.size());
-  auto group = std::make_shared<Group>(next_group_++, first_mark, std::move(params), options,
-                                       std::move(site));
+  auto group = std::make_shared<Group>(next_group_++, options, std::move(site));
   group->set_name(name);
-  if (group->size() == 0) return group;
-  groups_.emplace(group->id(), group);
-  if (!group->is_on_meta()) group->adopt();
-  // Users often initialise after sharding, each rank with its own seed.
+  set_params(group, std::move(params));
+  random_state_when_sharded_ = random_state();
+  if (group->size() > 0 && !group->is_on_meta()) group->adopt();
   group->distrust();
   return group;
 }
 
-std::vector<std::shared_ptr<Group>> Engine::living_groups() {
+void Engine::set_params(const std::shared_ptr<Group>& group, std::vector<ParamInit> params) {
+  const std::scoped_lock lock(mutex_);
+  close_failed_pass();
+  const size_t marks = Group::kGroupMarks + params.size();
+  group->set_params(std::move(params), std::exchange(next_mark_, next_mark_ + marks));
+  groups_.erase(group->id());
+  if (group->size() > 0) groups_.emplace(group->id(), group);
+}
+
+Engine::Groups Engine::living_groups() {
   std::erase_if(groups_, [](const auto& entry) { return entry.second.expired(); });
-  std::vector<std::shared_ptr<Group>> groups;
+  Groups groups;
   for (const auto& [id, weak] : groups_) {
     if (auto group = weak.lock()) groups.push_back(std::move(group));
   }
   return groups;
 }
 
-void Engine::open(Traffic::Opening opening) {
-  traffic_ = std::make_unique<Traffic>(
-      std::move(opening), *site_.channel, *site_.transport, [this](uint32_t id) {
+void Engine::open(const Traffic::Opening& opening) {
+  traffic_ =
+      std::make_unique<Traffic>(opening, *site_.channel, *site_.transport, [this](uint32_t id) {
         const auto found = groups_.find(id);
         return found == groups_.end() ? nullptr : found->second.lock();
       });
   ++pass_number_;
 }
 
-void Engine::open_forward(Unit& root, comm::GatherFor purpose) {
-  if (phase_ == Phase::kBackward) abandon_backward();
-  close_failed_pass();
-  const bool for_user = purpose == comm::GatherFor::kUser;
-  const auto groups = for_user ? root.groups() : root.groups_in_tree();
-  open({.operation = concat(for_user ? "unshard" : "forward", " of unit ", quote(root.name()), " #",
-                            root.id()),
-        .purpose = purpose,
-        .prefetch = root.prefetch_in_tree(),
-        .script =
-            for_user ? std::make_shared<schedule::Script>() : root.script(Unit::Course::kForward),
-        .inspected = groups});
-  phase_ = Phase::kForward;
-  root_ = root.weak_from_this();
-  for (const auto& group : groups) {
-    group->release_if_outdated();
-    group->last_inspected = pass_number_;
-  }
-}
-
-void Engine::close_forward() {
-  try {
-    if (!traffic_->is_over()) traffic_->close({});
-  } catch (...) {
-    traffic_->abandon();
-    phase_ = Phase::kFailed;
-    throw;
-  }
-  traffic_.reset();
-  phase_ = Phase::kIdle;
-}
-
-void Engine::review_forward(Unit& root) {
-  root.spend_memory_budget(pass_number_);
-  for (const auto& group : root.groups_in_tree()) {
-    group->update_faces();
-    // A gather may have started before the write, and over shared memory a peer may read after it.
-    if (const std::string* name = group->edited_leaf()) {
-      fail("forward: the shard of ", quote(*name), " of unit ", quote(group->name()),
-           " was written to inside the forward of unit ", quote(root.name()),
-           ", while other ranks may be reading it; write to it before or after that call");
-    }
-  }
-}
-
-/// For a unit that is called inside another without being part of it.
-void Engine::admit(Group& group) {
-  if (std::exchange(group.last_inspected, pass_number_) == pass_number_) return;
-  group.release_if_outdated();
-  if (std::string signature; !group.inspect(signature)) return;
-  // It is called alike on every rank, or the channel says that it is not.
-  site_.transport->settle();
-  site_.channel->barrier(concat("the first call of unit ", quote(group.name())));
-  group.adopt();
-  site_.channel->barrier("fully_shard");
+std::shared_ptr<const Group::Collect> Engine::collector_for(const std::weak_ptr<Unit>& root) {
+  return std::make_shared<const Group::Collect>(
+      [weak_engine = weak_from_this(), root](Group& group, Group::Param& param,
+                                             at::Tensor gradient) {
+        const auto engine = weak_engine.lock();
+        if (!engine) return;
+        const std::scoped_lock lock(engine->mutex_);
+        engine->join_backward(root.lock());
+        group.collect(param, std::move(gradient));
+      });
 }
 
 void Engine::pin(Running& running, bool with_gradients) {
-  for (const auto& [weak_group, first] : running.call->uses) {
-    std::shared_ptr<Group> group = weak_group.lock();
-    std::shared_ptr<const Group::Collect> collect;
-    if (with_gradients) {
-      collect = std::make_shared<const Group::Collect>(
-          [weak_engine = weak_from_this(), weak_group, root = running.call->root](
-              size_t param, at::Tensor gradient) {
-            const auto engine = weak_engine.lock();
-            const auto owner = weak_group.lock();
-            if (!engine || !owner) return;
-            const std::scoped_lock lock(engine->mutex_);
-            engine->join_backward(root.lock());
-            owner->collect(param, std::move(gradient));
-          });
-    }
-    group->pin(collect);
+  for (const Call::Use& use : running.call->uses) {
+    std::shared_ptr<Group> group = use.group.lock();
+    group->pin(with_gradients ? collector_for(running.call->root) : nullptr);
     running.groups.push_back(std::move(group));
   }
 }
 
-std::shared_ptr<Call> Engine::begin_call(Unit& unit, bool with_gradients) {
+std::shared_ptr<Call> Engine::begin_call(Unit& unit, bool with_gradients, Caller caller) {
   if (forward_stack_.empty() && autograd_is_running()) {
     join_backward(unit.shared_from_this());  // Activation checkpointing is recomputing.
   } else if (forward_stack_.empty()) {
-    open_forward(unit, with_gradients ? comm::GatherFor::kForward : comm::GatherFor::kInference);
+    open_forward(unit, with_gradients ? comm::GatherFor::kForward : comm::GatherFor::kInference,
+                 caller);
   }
   auto call = std::make_shared<Call>(Call{.unit = unit.weak_from_this(),
                                           .root = root_,
@@ -146,24 +96,25 @@ std::shared_ptr<Call> Engine::begin_call(Unit& unit, bool with_gradients) {
   return call;
 }
 
-std::shared_ptr<Call> Engine::enter(Unit& unit) {
+std::shared_ptr<Call> Engine::enter(Unit& unit, Caller caller) {
   const std::scoped_lock lock(mutex_);
   const bool with_gradients = at::GradMode::is_enabled();
-  std::shared_ptr<Call> call = begin_call(unit, with_gradients);
+  std::shared_ptr<Call> call = begin_call(unit, with_gradients, caller);
   try {
+    admit(unit, caller);
     for (const auto& group : unit.groups()) {
-      if (phase_ == Phase::kForward) admit(*group);
       const bool first =
           with_gradients && std::exchange(group->last_forward, pass_number_) != pass_number_;
       if (phase_ == Phase::kForward && with_gradients) {
         group->calls_in_forward = first ? 1 : group->calls_in_forward + 1;
         group->last_call = call->begin;
       }
-      call->uses.emplace_back(group, first || phase_ == Phase::kBackward);
+      call->uses.push_back(
+          {group, first || phase_ == Phase::kBackward, shown_before_.contains(group->id())});
     }
     pin(forward_stack_.back(), with_gradients);
     release_lingering();
-    for (const auto& group : unit.groups()) traffic_->gather(*group);
+    for (const auto& group : unit.groups()) traffic_->gather_current(*group);
   } catch (...) {
     unwind(call);
     throw;
@@ -171,15 +122,19 @@ std::shared_ptr<Call> Engine::enter(Unit& unit) {
   return call;
 }
 
-Engine::Running Engine::pop_call(const Call& call) {
+Engine::Running& Engine::top_call(const Call& call) {
   if (forward_stack_.empty() || forward_stack_.back().call.get() != &call) {
     fail("units on one mesh were called from two threads at once");
   }
-  Running running = std::move(forward_stack_.back());
+  return forward_stack_.back();
+}
+
+Engine::Running Engine::pop_call(const Call& call) {
+  Running running = std::move(top_call(call));
   forward_stack_.pop_back();
   running.call->end = ++clock_;
   for (const auto& group : running.groups) {
-    if (group->is_held()) group->hold(false);
+    group->end_hold();
     group->unpin();
   }
   return running;
@@ -189,6 +144,10 @@ Engine::Running Engine::pop_call(const Call& call) {
 bool Engine::watch_outputs(const std::shared_ptr<Call>& call, const Outputs& outputs) {
   const uint64_t end_node = at::sequence_number::peek();
   if (end_node == call->first_node) return true;
+  // A torch.func transform wraps the outputs, and with them the nodes that backward will pass.
+  if (c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerFrontMode)) {
+    return false;
+  }
   bool watched = false;
   const auto watch = [&](const at::Tensor& tensor) {
     const NodePtr& node = tensor.grad_fn();
@@ -200,7 +159,9 @@ bool Engine::watch_outputs(const std::shared_ptr<Call>& call, const Outputs& out
     watched = true;
   };
   for (const at::Tensor& output : outputs.tensors) {
-    if (!output.defined() || !output.requires_grad()) continue;
+    if (!output.defined()) continue;
+    if (const at::Tensor& tangent = output._fw_grad(/*level=*/0); tangent.defined()) watch(tangent);
+    if (!output.requires_grad()) continue;
     watch(output);
     // Editing a view in place takes its node out of the graph, but not its base's.
     if (output.is_view()) watch(at::Tensor(output._base()));
@@ -210,20 +171,26 @@ bool Engine::watch_outputs(const std::shared_ptr<Call>& call, const Outputs& out
 
 void Engine::leave(const std::shared_ptr<Call>& call, const Outputs& outputs) {
   const std::scoped_lock lock(mutex_);
-  const Running running = pop_call(*call);
   const bool backward_may_follow = at::GradMode::is_enabled();
-  const bool watched = !backward_may_follow || watch_outputs(call, outputs);
-  const bool keep = outputs.stay_gathered || !watched ||
+  const auto is_returned = [&](const std::shared_ptr<Group>& group) {
+    return std::ranges::any_of(outputs.tensors,
+                               [&](const at::Tensor& t) { return t.defined() && group->backs(t); });
+  };
+  const Running& top = top_call(*call);
+  const bool needed = (backward_may_follow && !watch_outputs(call, outputs)) ||
+                      std::ranges::any_of(top.groups, is_returned);
+  if (phase_ == Phase::kForward) decide_on_staying(top, outputs, needed);
+  const Running running = pop_call(*call);
+  const bool keep = needed || outputs.stay_gathered ||
                     (backward_may_follow && !running.unit->reshards_after_forward());
   for (const auto& group : running.groups) {
-    const auto is_weight = [&](const at::Tensor& t) { return t.defined() && group->backs(t); };
-    if (backward_may_follow && group->kept_by_budget) continue;
-    if (keep || std::ranges::any_of(outputs.tensors, is_weight)) continue;
+    if (keep || (backward_may_follow && group->kept_by_budget)) continue;
     phase_ == Phase::kBackward ? lingering_.push_back(group) : group->release();
   }
   if (phase_ != Phase::kForward || !forward_stack_.empty()) return;
   close_forward();
-  review_forward(*running.unit);
+  running.unit->spend_memory_budget(pass_number_);
+  for (const auto& group : running.unit->groups_in_tree()) group->update_faces();
 }
 
 void Engine::give_up(const std::shared_ptr<Call>& call) noexcept {
@@ -235,6 +202,7 @@ void Engine::give_up(const std::shared_ptr<Call>& call) noexcept {
     if (phase_ != Phase::kForward || !forward_stack_.empty()) continue;
     traffic_->abandon();
     phase_ = Phase::kFailed;
+    end_staying();
   }
 }
 
@@ -262,12 +230,12 @@ void Engine::unshard(Unit& unit) {
   const std::scoped_lock lock(mutex_);
   const bool alone =
       phase_ != Phase::kForward && !(phase_ == Phase::kBackward && autograd_is_running());
-  if (alone) open_forward(unit, comm::GatherFor::kUser);
+  if (alone) open_forward(unit, comm::GatherFor::kUser, Caller::kUnshard);
   try {
+    admit(unit, Caller::kUnshard);
     for (const auto& group : unit.groups()) {
-      if (phase_ == Phase::kForward) admit(*group);
-      traffic_->gather(*group);
-      group->hold(true);
+      traffic_->gather_current(*group);
+      group->hold(collector_for(root_));
     }
   } catch (...) {
     if (alone) close_forward();
@@ -279,9 +247,22 @@ void Engine::unshard(Unit& unit) {
 void Engine::reshard(Unit& unit) {
   const std::scoped_lock lock(mutex_);
   for (const auto& group : unit.groups()) {
-    group->hold(false);
+    if (phase_ == Phase::kIdle) group->keep_own_writes();
+    group->end_hold();
+    group->set_resting_view(View::kLeaves);
     group->release();
   }
+}
+
+void Engine::keep_writes(Group& group) {
+  const std::scoped_lock lock(mutex_);
+  if (phase_ == Phase::kIdle && group.is_gathered()) group.keep_own_writes();
+}
+
+void Engine::before_step(Group& group, const std::vector<size_t>& params) {
+  const std::scoped_lock lock(mutex_);
+  keep_writes(group);
+  group.note_step(params);
 }
 
 }  // namespace shardkit::fsdp

@@ -11,7 +11,7 @@ namespace shardkit::fsdp {
 std::shared_ptr<Call> Engine::enter_compiled(Unit& unit, bool with_gradients) {
   const std::scoped_lock lock(mutex_);
   if (autograd_is_running()) return nullptr;  // Backward is a pass already.
-  return begin_call(unit, with_gradients);
+  return begin_call(unit, with_gradients, Caller::kCompiledGraph);
 }
 
 void Engine::join_compiled_backward(Unit& unit) {
@@ -29,15 +29,15 @@ void Engine::join_compiled_backward(Unit& unit) {
 std::vector<at::Tensor> Engine::gather_copies(Unit& unit, bool with_gradients) {
   const std::scoped_lock lock(mutex_);
   if (forward_stack_.empty() && autograd_is_running()) join_compiled_backward(unit);
-  const std::shared_ptr<Call> call = begin_call(unit, with_gradients);
+  const std::shared_ptr<Call> call = begin_call(unit, with_gradients, Caller::kCompiledGraph);
   std::vector<at::Tensor> wholes;
   try {
     if (phase_ == Phase::kForward) unit.last_root = root_;
+    admit(unit, Caller::kCompiledGraph);
     for (const auto& group : unit.groups()) {
-      if (phase_ == Phase::kForward) admit(*group);
       for (at::Tensor& whole : traffic_->gather_copies(*group)) wholes.push_back(std::move(whole));
       if (!group->is_held()) continue;
-      group->hold(false);
+      group->end_hold();
       group->release();
     }
   } catch (...) {

@@ -6,6 +6,7 @@
 
 #include <utility>
 
+#include "shardkit/base/fail.h"
 #include "shardkit/tensor/memory.h"
 
 namespace shardkit::fsdp {
@@ -26,15 +27,65 @@ at::Tensor with_real_bytes(at::Tensor gradient) {
   return gradient;
 }
 
+/// Of a complex tensor, the real part.
+at::Tensor first_element(const at::Tensor& tensor) {
+  return tensor::reinterpret(tensor, c10::toRealValueType(tensor.scalar_type()), {}, {}, 0);
+}
+
+bool has_no_bit_set(const at::Tensor& tensor) {
+  const at::Tensor first = first_element(tensor);
+  return tensor::same_bits(first, at::zeros_like(first)) &&
+         !tensor::element_bytes(tensor).any().item<bool>();
+}
+
 }  // namespace
 
-void run_post_accumulate_hooks(const at::Tensor& leaf) {
-  if (const auto& hooks = torch::autograd::impl::post_acc_grad_hooks(leaf)) (*hooks)(leaf);
+GradWatch::GradWatch(const Shard& shard, const std::string& name)
+    : grad_(shard.leaf().grad()), local_(shard.face().local_of(grad_)) {
+  // Zeros that are scaled, as by clipping, must differ from zeros that are written, as by
+  // zero_grad. So if the first element is zero it becomes -0, which a product keeps.
+  if (local_.numel() > 0) first_element(local_).neg_().add_(0).neg_();
+  watch_.watch(grad_, local_);
+  if (shard.face().checks_steps()) {
+    watch_.watch_memory();
+    return;
+  }
+  refusal_ = concat("shardkit: the gradient of ", name, " was read after a backward without sync, ",
+                    "so most of it is still on the ranks. Turn sync on for the last backward "
+                    "before you clip or step");
+  tensor::forbid_reading(local_, refusal_);
+}
+
+GradWatch::~GradWatch() {
+  if (!refusal_.empty()) tensor::allow_reading(local_);
+}
+
+GradWatch::Fate GradWatch::fate(const Shard& shard) const {
+  const at::Tensor grad = shard.leaf().grad();
+  if (!grad.defined()) return Fate::kCleared;
+  const bool edited = !grad.is_same(grad_) || watch_.saw_edit();
+  // On a device the host would wait to look, so it does only if there is cause.
+  const bool touched = edited || watch_.saw_alias() || watch_.saw_write_access() ||
+                       !tensor::EditWatch::can_watch_memory();
+  if (!touched && !local_.is_cpu()) return Fate::kKept;
+  const at::Tensor local = shard.face().local_of(grad);
+  if (local.numel() == 0) return edited ? Fate::kCleared : Fate::kKept;
+
+  if (!refusal_.empty()) tensor::allow_reading(local_);
+  const bool cleared = has_no_bit_set(local);
+  if (!refusal_.empty()) tensor::forbid_reading(local_, refusal_);
+  if (cleared) return Fate::kCleared;
+  return edited ? Fate::kEdited : Fate::kKept;
+}
+
+Gradient::~Gradient() {
+  drop();
 }
 
 void Gradient::collect(at::Tensor whole, at::ScalarType reduce_dtype) {
   collected_ = true;
   whole = with_real_bytes(std::move(whole));
+  if (!shard_.order().is_row_major()) whole = shard_.order().to_memory(whole);
   if (!unreduced_.defined()) {
     unreduced_ = std::move(whole);
     owns_unreduced_ = false;
@@ -50,14 +101,17 @@ void Gradient::collect(at::Tensor whole, at::ScalarType reduce_dtype) {
   unreduced_.add_(whole);
 }
 
-comm::Reduction::Item Gradient::take(const Face& face, const at::Tensor& shard,
-                                     tensor::Pool& pool) {
-  comm::Reduction::Item item{.whole = std::exchange(unreduced_, {}), .accumulate = true};
-  const at::Tensor leaf = face.leaf();
-  if (!leaf.requires_grad()) return item;
+comm::Reduction::Item Gradient::take(tensor::Pool& pool, bool across_replicas) {
+  comm::Reduction::Item item{
+      .whole = std::exchange(unreduced_, {}), .accumulate = true, .held_back = held_back_};
+  taken_ = true;
+  within_replica_ = !across_replicas;
+  const at::Tensor leaf = shard_.leaf();
+  if (!leaf.requires_grad() && !is_pending()) return item;
+  const at::Tensor& shard = shard_.values();
   // A hook on the leaf must see the new gradient apart from the old.
   if (!fresh_.defined() && leaf.grad().defined() && torch::autograd::impl::hooks(leaf).empty()) {
-    at::Tensor local = face.local_of(leaf.grad());
+    at::Tensor local = shard_.order().to_memory(shard_.face().local_of(leaf.grad()));
     if (local.is_contiguous() && local.sizes() == shard.sizes() && local.dtype() == shard.dtype() &&
         local.device() == shard.device()) {
       item.target = std::move(local);
@@ -72,51 +126,75 @@ comm::Reduction::Item Gradient::take(const Face& face, const at::Tensor& shard,
   return item;
 }
 
-bool Gradient::commit(const Face& face, bool used, bool synced) {
+bool Gradient::commit(bool used, bool synced) {
   const at::Tensor fresh = std::exchange(fresh_, {});
-  collected_ = false;
-  if (!used && !is_pending()) return false;
-  pending_.reset();
-  failed_since_ = false;
-  const at::Tensor leaf = face.leaf();
-  if (!leaf.requires_grad()) {
-    unreduced_.reset();
+  collected_ = taken_ = false;
+  const at::Tensor leaf = used || is_pending() ? shard_.leaf() : at::Tensor();
+  // What was computed before a parameter was frozen still counts.
+  if (!is_pending() && !(used && leaf.requires_grad())) {
+    drop();
     return false;
   }
 
   at::Tensor& grad = leaf.mutable_grad();
-  if (fresh.defined()) {
-    std::vector<at::Tensor> sum = {face.like_leaf(fresh)};
+  std::vector<at::Tensor> sum = {has_hooks(leaf) ? take_direct_gradient(leaf) : at::Tensor()};
+  if (fresh.defined() || sum[0].defined()) {
+    const at::Tensor reduced = fresh.defined() ? shard_.like_leaf(fresh) : at::zeros_like(leaf);
+    sum[0] = sum[0].defined() ? reduced.add_(sum[0]) : reduced;
     for (const auto& hook : torch::autograd::impl::hooks(leaf)) sum = (*hook)(sum);
     grad = grad.defined() ? grad.add_(sum[0]) : sum[0];
   }
-  if (synced) return true;
+  if (!grad.defined()) {
+    grad = shard_.like_leaf(at::zeros(shard_.values().sizes(), shard_.values().options()));
+  }
+  synced ? drop() : become_pending();
+  return synced;
+}
 
-  if (!grad.defined()) grad = face.like_leaf(at::zeros_like(face.local_of(leaf)));
-  pending_ = grad;
-  pending_version_ = tensor::version_of(grad);
+void Gradient::become_pending() {
   // It could be a buffer of the user's, such as the argument of backward().
   if (unreduced_.defined() && !owns_unreduced_ && !nobody_else_sees(unreduced_)) {
     unreduced_ = unreduced_.clone();
   }
-  return false;
+  watch_.emplace(shard_, name_);
+  if (gate_) return;
+  // A penalty on the weights may have a backward of its own, which adds to `grad` in place.
+  gate_ = wrap_accumulation(shard_.leaf(), [this](const std::function<void()>& accumulate) {
+    if (!watch_) return accumulate();
+    known_fate_ = fate();
+    watch_.reset();
+    accumulate();
+    watch_.emplace(shard_, name_);
+  });
+}
+
+void Gradient::drop() {
+  unreduced_.reset();
+  held_back_->reset();
+  within_replica_ = false;
+  watch_.reset();
+  known_fate_ = Fate::kKept;
+  if (gate_) unwrap_accumulation(std::exchange(gate_, {}));
 }
 
 void Gradient::abandon() {
   fresh_.reset();
-  collected_ = false;
-  failed_since_ = true;
-  if (!is_pending()) unreduced_.reset();
+  const bool mixed = std::exchange(taken_, false) | std::exchange(collected_, false);
+  if (watch_) return;  // That backward never began here.
+  if (!is_pending() || !shard_.leaf().grad().defined()) return drop();
+  if (mixed) known_fate_ = Fate::kLost;
+  watch_.emplace(shard_, name_);
 }
 
-Gradient::Fate Gradient::review(const Face& face) {
-  const bool same = face.leaf().grad().is_same(pending_);
-  if (same && tensor::version_of(pending_) == pending_version_) return Fate::kKept;
-  pending_.reset();
-  unreduced_.reset();
-  // After a failure, an edit in place is zero_grad(set_to_none=false). Otherwise it could as well
-  // be a clip, which we cannot apply to the pending part.
-  return same && !failed_since_ ? Fate::kEdited : Fate::kCleared;
+Gradient::Fate Gradient::fate() const {
+  if (!watch_ || known_fate_ == Fate::kCleared) return known_fate_;
+  const GradWatch::Fate seen = watch_->fate(shard_);
+  if (seen == GradWatch::Fate::kCleared) return Fate::kCleared;
+  return seen == GradWatch::Fate::kEdited ? Fate::kEdited : known_fate_;
+}
+
+void Gradient::resume(bool cleared) {
+  cleared ? drop() : watch_.reset();
 }
 
 }  // namespace shardkit::fsdp

@@ -1,48 +1,99 @@
+#include <torch/csrc/autograd/function_hook.h>
+#include <torch/csrc/autograd/variable.h>
+
 #include <algorithm>
 #include <utility>
 
 #include "shardkit/fsdp/group.h"
+#include "shardkit/tensor/memory.h"
 
 namespace shardkit::fsdp {
+namespace {
 
-void Group::collect(size_t index, at::Tensor gradient) {
-  Param& param = params_[index];
-  if (!param.in_reductions) {
-    if (!param.face->leaf().requires_grad()) return;
-    fail("backward: ", quote(param.name), " of unit ", quote(name_),
-         " was frozen during an earlier backward of this graph; run forward again");
+void check_can_be_completed(const Group::Param& param, Gradient::Fate fate) {
+  if (fate == Gradient::Fate::kEdited) {
+    fail("the gradient of ", param.title, " was edited in place while a part of it was not yet ",
+         "synced. Clip and scale only after a backward with sync; zero_grad() starts afresh");
   }
-  at::Tensor plain = param.face->plain_gradient(gradient);
+  if (fate == Gradient::Fate::kLost) {
+    fail("the gradient of ", param.title, " is incomplete, since a backward failed while earlier ",
+         "ones were not yet synced; zero_grad() starts afresh");
+  }
+}
+
+/// An optimizer that was given the whole would find no gradient in it, and silently pass it by.
+void refuse_steps_on_whole(Group::Param& param) {
+  const at::Tensor& whole = param.whole.tensor();
+  if (!param.no_gradient.defined() || param.no_gradient.dtype() != whole.dtype()) {
+    param.no_gradient =
+        tensor::over(at::DataPtr(nullptr, whole.device()), whole.sizes(), whole.scalar_type());
+    tensor::release(param.no_gradient,
+                    concat("shardkit: the gradient of ", param.title, " is in its shard, not in ",
+                           "the module's member. Build the optimizer after sharding, from the "
+                           "sharded model's parameters()"));
+  }
+  whole.mutable_grad() = param.no_gradient;
+}
+
+}  // namespace
+
+void Group::collect(Param& param, at::Tensor gradient) {
+  if (!param.in_reductions) {
+    if (!param.shard.leaf().requires_grad()) return;
+    fail("backward: ", param.title,
+         " was frozen when this forward began, or in an earlier backward of it; run forward again");
+  }
+  at::Tensor plain = param.shard.face().plain_gradient(gradient);
   gradient.reset();
   param.gradient.collect(std::move(plain), param.spec.reduce_dtype);
 }
 
 void Group::collect_copy(size_t index, const at::Tensor& gradient) {
-  const at::ScalarType dtype = params_[index].spec.reduce_dtype;
-  collect(index, site_.pool->empty(gradient.sizes(), dtype, gradient.device()).copy_(gradient));
+  Param& param = *params_[index];
+  const at::ScalarType dtype = param.spec.reduce_dtype;
+  collect(param, site_.pool->empty(gradient.sizes(), dtype, gradient.device()).copy_(gradient));
 }
 
-bool Group::review_pending() {
-  bool edited = false;
+bool Group::has_pending() const {
+  return std::ranges::any_of(params_, [](const auto& p) { return p->gradient.is_pending(); });
+}
+
+void Group::review_pending(Marks& marks) const {
   for (size_t i = 0; i < params_.size(); ++i) {
-    Param& param = params_[i];
-    if (!param.gradient.is_pending()) continue;
-    const Gradient::Fate fate = param.gradient.review(*param.face);
-    if (fate != Gradient::Fate::kKept) bank_->drop_held_back(i);
-    edited |= fate == Gradient::Fate::kEdited;
+    const Gradient::Fate fate = params_[i]->gradient.fate();
+    check_can_be_completed(*params_[i], fate);
+    if (fate == Gradient::Fate::kCleared) marks[mark_of(i)] = true;
   }
-  return edited;
+}
+
+void Group::resume_pending(const Marks& marks) {
+  for (size_t i = 0; i < params_.size(); ++i) params_[i]->gradient.resume(marks[mark_of(i)]);
+}
+
+void Group::check_synced(const std::vector<size_t>& params) const {
+  for (const size_t i : params) {
+    const Param& param = *params_.at(i);
+    if (!param.gradient.is_pending() || param.gradient.fate() == Gradient::Fate::kCleared) continue;
+    fail("the gradient of ", param.title, " is incomplete, since the last backward ran without ",
+         "sync. Turn sync and the all-reduce on for the last backward before you clip or step, "
+         "or drop what has been accumulated with zero_grad()");
+  }
+}
+
+bool Group::reduces_across_replicas() const {
+  return settings.across_replicas || site_.position.replicas == 1;
 }
 
 bool Group::needs_reduce() {
   if (!bank_) return false;
   bool needed = false;
-  for (size_t i = 0; i < params_.size(); ++i) {
-    Param& param = params_[i];
-    // A whole that was used outside its unit's calls has an ordinary gradient.
-    if (param.whole.grad().defined()) collect(i, std::exchange(param.whole.mutable_grad(), {}));
-    needed |= param.gradient.has_unreduced() ||
-              (param.gradient.is_pending() && settings.across_replicas && !reduced_across_);
+  for (const auto& param : params_) {
+    // A view of a released whole, made outside its unit's calls, gives it an ordinary gradient.
+    at::Tensor& stray = param->whole.tensor().mutable_grad();
+    if (stray.defined() && !stray.is_same(param->no_gradient)) {
+      collect(*param, std::exchange(stray, {}));
+    }
+    needed |= param->gradient.needs_reduce(reduces_across_replicas());
   }
   return needed && settings.sync;
 }
@@ -51,56 +102,63 @@ void Group::start_reduce(bool across_replicas, bool contribute) {
   comm::Reduction reduction{.scale = 1 / settings.divide_factor.value_or(site_.position.size()),
                             .across_replicas = across_replicas};
   for (size_t i = 0; i < params_.size(); ++i) {
-    Param& param = params_[i];
+    Param& param = *params_[i];
     if (!param.in_reductions) continue;
-    reduction.items.push_back(contribute
-                                  ? param.gradient.take(*param.face, param.shard, *site_.pool)
-                                  : comm::Reduction::Item());
+    reduction.items.push_back(contribute ? param.gradient.take(*site_.pool, across_replicas)
+                                         : comm::Reduction::Item());
     reduction.items.back().param = i;
     costs.bytes_reduced += site_.transport->elements_sent(param.spec.split, across_replicas) *
                            static_cast<int64_t>(c10::elementSize(param.spec.reduce_dtype));
   }
   ++costs.reductions;
-  reduced_across_ = contribute && across_replicas;
   bank().start_reduce(std::move(reduction));
 }
 
-void Group::mark_collected(std::vector<bool>& marks) const {
+void Group::mark_collected(Marks& marks) const {
   for (size_t i = 0; i < params_.size(); ++i) {
-    marks[first_mark_ + i] = params_[i].gradient.was_collected();
+    marks[mark_of(i)] = params_[i]->gradient.was_collected();
   }
 }
 
-bool Group::commit(const std::vector<bool>& marks, std::vector<at::Tensor>& complete) {
-  const bool synced = settings.sync && (settings.across_replicas || site_.position.replicas == 1);
+void Group::mark_unused(Marks& marks) const {
+  if (!settings.zeros_for_unused || !settings.sync || !bank_) return;
+  for (size_t i = 0; i < params_.size(); ++i) {
+    if (params_[i]->in_reductions) marks[mark_of(i)] = true;
+  }
+}
+
+bool Group::commit(const Marks& marks, std::vector<std::function<void()>>& hooks) {
+  namespace autograd = torch::autograd::impl;
+  const bool synced = settings.sync && reduces_across_replicas();
   // Every rank sees the same marks, so all decide alike whether this backward concerned the group.
-  const auto first = marks.begin() + static_cast<ptrdiff_t>(first_mark_);
+  const auto first = marks.begin() + static_cast<ptrdiff_t>(mark_of(0));
   const auto last = first + static_cast<ptrdiff_t>(params_.size());
   const bool concerned = std::find(first, last, true) != last;
   for (size_t i = params_.size(); i-- > 0;) {
-    Param& param = params_[i];
-    if (concerned) param.got_gradient = marks[first_mark_ + i];
-    if (param.gradient.commit(*param.face, marks[first_mark_ + i], synced)) {
-      complete.push_back(param.face->leaf());
+    Param& param = *params_[i];
+    const bool used = marks[mark_of(i)];
+    if (param.gradient.commit(used, synced)) {
+      const at::Tensor leaf = param.shard.leaf();
+      for (const at::Tensor& hooked : {param.whole.tensor(), leaf}) {
+        if (!autograd::post_acc_grad_hooks(hooked)) continue;
+        hooks.emplace_back([=] { (*autograd::post_acc_grad_hooks(hooked))(leaf); });
+      }
+      if (!param.shard.face().checks_steps()) refuse_steps_on_whole(param);
     }
-    if (concerned && !param.got_gradient && !param.gradient.is_pending()) {
-      param.in_reductions = param.in_reductions && param.face->leaf().requires_grad();
-      bank_->drop_held_back(i);
+    if (concerned) param.gate = {};
+    if (concerned && !used && !param.gradient.is_pending()) {
+      param.in_reductions = param.in_reductions && param.shard.leaf().requires_grad();
     }
   }
-  reduced_across_ = false;
-  if (concerned) kept_after_backward_ = gathered_;
   update_faces();
   was_held_ = false;
   return concerned;
 }
 
 void Group::abandon_gradients() {
-  reduced_across_ = false;
   for (size_t i = 0; bank_ && i < params_.size(); ++i) {
-    params_[i].gradient.abandon();
-    params_[i].whole.mutable_grad().reset();
-    if (!params_[i].gradient.is_pending()) bank_->drop_held_back(i);
+    params_[i]->gradient.abandon();
+    params_[i]->whole.tensor().mutable_grad().reset();
   }
 }
 

@@ -8,6 +8,7 @@
 
 #include "shardkit/base/fail.h"
 #include "shardkit/fsdp/face.h"
+#include "shardkit/tensor/dim_order.h"
 
 namespace shardkit::fsdp {
 
@@ -31,15 +32,21 @@ class ModuleFace final : public Face {
     size_t index = 0;
   };
 
-  ModuleFace(at::Tensor original, const at::Tensor& rows)
-      : whole_(std::move(original)), shard_(rows.clone(at::MemoryFormat::Contiguous)) {
+  ModuleFace(at::Tensor original, const at::Tensor& rows) : whole_(std::move(original)) {
+    const tensor::DimOrder order(whole_);
+    shard_ = order.from_memory(order.to_memory(rows).clone(at::MemoryFormat::Contiguous));
     shard_.set_requires_grad(whole_.requires_grad());
     whole_.mutable_grad().reset();
   }
 
   void add_slots(const std::vector<Slot>& slots) {
-    slots_.insert(slots_.end(), slots.begin(), slots.end());
-    show(false);
+    for (const Slot& slot : slots) {
+      std::erase_if(slots_, [&](const Slot& known) {
+        return known.index == slot.index && known.module.lock() == slot.module.lock();
+      });
+      slots_.push_back(slot);
+    }
+    show(View::kLeaves);
   }
 
   /// Shows zeros of the whole's shape, which take no memory.
@@ -47,14 +54,8 @@ class ModuleFace final : public Face {
     put(shown ? at::zeros({}, shard_.options()).expand(whole_.sizes()) : shard_);
   }
 
-  void refresh() override {
-    // `linear->weight.requires_grad_(false)` is how LibTorch users freeze a layer.
-    if (whole_.requires_grad() != whole_required_grad_)
-      shard_.set_requires_grad(whole_.requires_grad());
-    whole_.set_requires_grad(whole_required_grad_ = shard_.requires_grad());
-  }
-
   [[nodiscard]] at::Tensor leaf() const override { return shard_; }
+  [[nodiscard]] at::Tensor pattern() const override { return whole_; }
   [[nodiscard]] at::Tensor local_of(const at::Tensor& tensor) const override { return tensor; }
   [[nodiscard]] at::Tensor like_leaf(const at::Tensor& local) const override { return local; }
   [[nodiscard]] at::Tensor plain_gradient(const at::Tensor& gradient) const override {
@@ -62,14 +63,13 @@ class ModuleFace final : public Face {
   }
 
   at::Tensor make_whole(const at::Tensor& blank) override {
+    whole_.mutable_grad().reset();
     whole_.set_data(blank);
     return whole_;
   }
 
-  void show(bool whole) override {
-    put(whole ? whole_ : shard_);
-    whole_required_grad_ = whole_.requires_grad();
-  }
+  void show(View view) override { put(view == View::kWholes ? whole_ : shard_); }
+  [[nodiscard]] bool checks_steps() const override { return false; }
 
  private:
   void put(const at::Tensor& tensor) {
@@ -82,7 +82,6 @@ class ModuleFace final : public Face {
 
   at::Tensor whole_;
   at::Tensor shard_;
-  bool whole_required_grad_ = false;  ///< As we last left it.
   std::vector<Slot> slots_;
 };
 

@@ -4,9 +4,11 @@
 #include <unordered_set>
 #include <utility>
 
+#include "shardkit/comm/mesh_state.h"
 #include "shardkit/comm/placement.h"
 #include "shardkit/fsdp/engine.h"
 #include "shardkit/fsdp/module_face.h"
+#include "shardkit/fsdp/whole_values.h"
 #include "shardkit/tensor/dtype.h"
 #include "shardkit/tensor/tensor_map.h"
 
@@ -62,9 +64,12 @@ class ShardedModuleBase::Survey {
   std::vector<std::pair<std::string, std::shared_ptr<fsdp::Unit>>> children;
   std::vector<std::string> lines;
   std::string problem;
+  std::vector<Outline> outlines;
+  std::vector<std::weak_ptr<ShardedModuleBase>> inner_units;
 
  private:
   void visit(const std::shared_ptr<Module>& module, const std::string& prefix) {
+    outlines.emplace_back(module, *module);
     const auto& entries = ModuleAccess::parameters_of(*module);
     for (size_t i = 0; i < entries.size(); ++i) {
       const at::Tensor& tensor = entries[i].value();
@@ -74,7 +79,8 @@ class ShardedModuleBase::Survey {
       found[at->second].slots.push_back({module, i});
     }
     for (const auto& child : module->named_children()) {
-      if (const auto* sharded = child.value()->as<ShardedModuleBase>()) {
+      if (const auto sharded = std::dynamic_pointer_cast<ShardedModuleBase>(child.value())) {
+        inner_units.push_back(sharded);
         children.emplace_back(prefix + child.key(), sharded->unit_);
       } else {
         visit(child.value(), prefix + child.key() + '.');
@@ -88,7 +94,7 @@ class ShardedModuleBase::Survey {
     lines.push_back(owner ? quote(name) + " tied to another unit"
                           : concat(quote(name), ' ', tensor::type_name(tensor.scalar_type()), ' ',
                                    tensor.sizes()));
-    if (owner && owner->unit.expired()) {
+    if (owner && (owner->unit.expired() || owner->face.expired())) {
       problem = quote(name) +
                 " was sharded by a call whose result is gone; register and call "
                 "what fully_shard returns";
@@ -101,51 +107,102 @@ class ShardedModuleBase::Survey {
   std::unordered_map<const c10::TensorImpl*, size_t> positions_;
 };
 
+ShardedModuleBase::Outline::Outline(std::weak_ptr<Module> module, Module& of)
+    : module(std::move(module)), parameters(ModuleAccess::parameters_of(of).size()) {
+  for (const auto& child : of.children()) children.push_back(child);
+}
+
+bool ShardedModuleBase::Outline::fits(Module& of) const {
+  const auto is_same = [](const auto& now, const auto& then) { return now == then.lock(); };
+  return ModuleAccess::parameters_of(of).size() == parameters &&
+         std::ranges::equal(of.children(), children, is_same);
+}
+
 ShardedModuleBase::ShardedModuleBase(std::shared_ptr<Module> inner, const Mesh& mesh,
                                      const ShardOptions& options)
     : inner_(std::move(inner)), options_(options) {
-  Survey survey(inner_, options);
+  take_parameters(mesh);
+  unit_->reshard_after_forward = options.reshard_after_forward;
+  unit_->prefetch = options.prefetch;
+}
+
+void ShardedModuleBase::take_parameters(const Mesh& mesh) {
+  Survey survey(inner_, options_);
   fsdp::Unit::check_same_everywhere(mesh, survey.lines, survey.problem);
 
-  const MixedPrecision& precision = options.mixed_precision;
+  const MixedPrecision& precision = options_.mixed_precision;
   fsdp::UnitInit init{.type_name = inner_->name(),
                       .children = std::move(survey.children),
                       .options = {precision.param_dtype, precision.reduce_dtype}};
   const comm::Position& position = mesh.state()->position;
   std::vector<std::pair<at::Tensor, std::shared_ptr<ModuleFace>>> taken;
   for (Survey::Found& found : survey.found) {
-    if (found.owner) {
-      init.lenders.push_back(found.owner->unit.lock());
-      found.owner->face.lock()->add_slots(found.slots);
-      continue;
+    std::shared_ptr<ModuleFace> face = found.owner ? found.owner->face.lock() : nullptr;
+    const auto owner = face ? found.owner->unit.lock() : nullptr;
+    const at::Tensor whole = face ? face->pattern() : found.tensor;
+    tensor::Split split(whole.sizes().vec(), 0, position.shards);
+    if (!face) {
+      // Ranks may well have other seeds by the time that a parameter is added.
+      if (unit_) fsdp::copy_from_first_rank(*mesh.state()->channel, whole);
+      face = std::make_shared<ModuleFace>(
+          whole, split.shard_of(whole.detach(), position.shard()).to(mesh.device()));
+      const bool first_copy = split.is_scalar() ? position.rank == 0 : position.replica() == 0;
+      comm::set_placement(face->leaf(),
+                          {split.shape(), split.box(position.shard()), first_copy, mesh.state()});
+      fsdp::move_gradient_hooks(whole, face->leaf(), split, mesh);
+      taken.emplace_back(whole, face);
     }
-    tensor::Split split(found.tensor.sizes().vec(), 0, position.shards);
-    auto face = std::make_shared<ModuleFace>(
-        found.tensor, split.shard_of(found.tensor.detach(), position.shard()).to(mesh.device()));
     face->add_slots(found.slots);
-    const bool first_copy = split.is_scalar() ? position.rank == 0 : position.replica() == 0;
-    comm::set_placement(face->leaf(),
-                        {split.shape(), split.box(position.shard()), first_copy, mesh.state()});
-    taken.emplace_back(found.tensor, face);
-    init.params.push_back({std::move(found.name), std::move(split), std::move(face)});
+    if (owner && owner != unit_) {
+      init.lenders.push_back(owner);
+    } else {
+      init.params.push_back({std::move(found.name), std::move(split), std::move(face)});
+    }
   }
-  unit_ = std::make_shared<fsdp::Unit>(mesh, std::move(init));
-  unit_->reshard_after_forward = options.reshard_after_forward;
-  unit_->prefetch = options.prefetch;
+  if (unit_) {
+    unit_->set_params(std::move(init.params));
+    unit_->set_children(init.children);
+    for (const auto& lender : init.lenders) unit_->borrow_from(*lender);
+  } else {
+    unit_ = std::make_shared<fsdp::Unit>(mesh, std::move(init));
+  }
   for (const auto& [whole, face] : taken) {
     owners().set(whole, {unit_, face});
     owners().set(face->leaf(), {unit_, face});
   }
-  for (const std::vector<at::Tensor>& unsharded : {inner_->buffers(), options.ignored}) {
+  for (const std::vector<at::Tensor>& unsharded : {inner_->buffers(), options_.ignored}) {
     for (const at::Tensor& tensor : unsharded) {
       if (tensor.defined() && tensor.device() != mesh.device())
         tensor.set_data(tensor.detach().to(mesh.device()));
     }
   }
+  outlines_ = std::move(survey.outlines);
+  inner_units_ = std::move(survey.inner_units);
   Module::operator=(*inner_);
 }
 
+void ShardedModuleBase::follow_changes() {
+  if (!unit_->engine().is_idle()) return;
+  if (!outlines_.front().fits(*this)) {
+    fail("a parameter or module was registered on the sharded ", quote(unit_->name()),
+         " itself, whose forward would never use it; register it on its module()");
+  }
+  const bool unchanged = std::ranges::all_of(outlines_, [](const Outline& outline) {
+    const auto module = outline.module.lock();
+    return module && outline.fits(*module);
+  });
+  if (!unchanged) {
+    reshard();
+    take_parameters(mesh());
+  }
+  for (const auto& weak : inner_units_) {
+    if (const auto inner = weak.lock()) inner->follow_changes();
+  }
+}
+
 std::vector<at::Tensor> ShardedModuleBase::parameters(bool recurse) const {
+  // An optimizer that is built from the result must get shards.
+  const_cast<ShardedModuleBase*>(this)->follow_changes();
   std::unordered_set<const c10::TensorImpl*> seen;
   std::vector<at::Tensor> all = Module::parameters(recurse);
   std::erase_if(all,
@@ -193,6 +250,16 @@ void ShardedModuleBase::reset_iter_state() {
 
 const Mesh& ShardedModuleBase::mesh() const {
   return unit_->mesh();
+}
+
+void ShardedModuleBase::zero_grad(bool set_to_none) {
+  // After `unshard` the modules list the wholes, and the gradients are in the shards.
+  const bool held = std::ranges::any_of(unit_->groups(), &fsdp::Group::is_held);
+  for (const at::Tensor& shard : held ? unit_->leaves() : std::vector<at::Tensor>()) {
+    at::Tensor& grad = shard.mutable_grad();
+    if (grad.defined()) grad = set_to_none ? at::Tensor() : grad.detach().zero_();
+  }
+  Module::zero_grad(set_to_none);
 }
 
 void ShardedModuleBase::train(bool on) {
@@ -265,8 +332,10 @@ std::vector<torch::nn::AnyValue> ShardedModuleBase::_forward_populate_default_ar
   return (*inner_.*ModuleAccess::populate_default_args())(std::move(arguments));
 }
 
-ShardedModuleBase::Scope::Scope(ShardedModuleBase& module)
-    : unit_(*module.unit_), call_(unit_.engine().enter(unit_)) {}
+ShardedModuleBase::Scope::Scope(ShardedModuleBase& module) : unit_(*module.unit_) {
+  module.follow_changes();
+  call_ = unit_.engine().enter(unit_);
+}
 
 ShardedModuleBase::Scope::~Scope() {
   if (call_) unit_.engine().unwind(call_);

@@ -22,7 +22,8 @@ struct Call;
 /// place of the module that it wraps, with that one's parameters, buffers and children.
 class ShardedModuleBase : public torch::nn::Module {
  public:
-  /// This rank's shards, with a tied weight only once.
+  /// This rank's shards, with a tied weight only once. After a parameter has been added to the
+  /// module it shards that one, and every rank must then call it.
   // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): it is not virtual there.
   [[nodiscard]] std::vector<at::Tensor> parameters(bool recurse = true) const;
 
@@ -51,6 +52,7 @@ class ShardedModuleBase : public torch::nn::Module {
 
   [[nodiscard]] const Mesh& mesh() const;
 
+  void zero_grad(bool set_to_none = true) override;
   void train(bool on = true) override;
   bool is_training() const noexcept override { return inner_->is_training(); }
   void to(torch::Device device, torch::Dtype dtype, bool non_blocking = false) override;
@@ -93,12 +95,29 @@ class ShardedModuleBase : public torch::nn::Module {
  private:
   class Survey;
 
+  /// What a module had registered when it was surveyed.
+  struct Outline {
+    Outline(std::weak_ptr<Module> module, Module& of);
+    [[nodiscard]] bool fits(Module& of) const;
+
+    std::weak_ptr<Module> module;
+    size_t parameters;
+    std::vector<std::weak_ptr<Module>> children;
+  };
+
+  /// Shards what is not sharded yet. Every rank must call it.
+  void take_parameters(const Mesh& mesh);
+  /// Does so here and in the units inside, wherever a module has changed.
+  void follow_changes();
+
   /// Cloneable modules call it on their children.
   void clone_(Module& other, const std::optional<torch::Device>& device) override;
 
   std::shared_ptr<Module> inner_;
   ShardOptions options_;
   std::shared_ptr<fsdp::Unit> unit_;
+  std::vector<Outline> outlines_;  ///< The wrapped module's first.
+  std::vector<std::weak_ptr<ShardedModuleBase>> inner_units_;
 };
 
 }  // namespace shardkit

@@ -44,11 +44,22 @@ void Unit::check_same_everywhere(const Mesh& mesh, const std::vector<std::string
 Unit::Unit(Mesh mesh, UnitInit init)
     : mesh_(std::move(mesh)),
       engine_(Engine::of(*mesh_.state())),
-      own_(engine_->make_group(init.type_name, std::move(init.params), init.options)),
-      children_(init.children.begin(), init.children.end()) {
+      own_(engine_->make_group(init.type_name, std::move(init.params), init.options)) {
   if (own_->size() > 0) groups_.push_back(own_);
   for (const auto& lender : init.lenders) borrow_from(*lender);
-  for (const auto& [path, child] : children()) child->place_under(path);
+  set_children(init.children);
+}
+
+void Unit::set_params(std::vector<ParamInit> params) {
+  engine_->set_params(own_, std::move(params));
+  std::erase(groups_, own_);
+  if (own_->size() > 0) groups_.insert(groups_.begin(), own_);
+}
+
+void Unit::set_children(const Children& children) {
+  children_.assign(children.begin(), children.end());
+  for (const auto& [path, child] : children)
+    child->place_under(nested_ ? name() + '.' + path : path);
 }
 
 Children Unit::children() const {
@@ -114,6 +125,11 @@ void Unit::reset_iter_state() {
   }
 }
 
+void Unit::finish_backward() {
+  // The first call serves all units on this one's mesh.
+  for_each(/*recurse=*/true, [](Unit& unit) { unit.engine_->finish_backward(unit); });
+}
+
 void Unit::set_memory_budget(int64_t bytes) {
   if (bytes < 0) fail("set_memory_budget: expected 0 or more bytes, found ", bytes);
   if (nested_) fail("set_memory_budget: call it on the outermost unit, not on ", quote(name()));
@@ -146,8 +162,8 @@ int Unit::prefetch_in_tree() const {
   return most;
 }
 
-const std::shared_ptr<schedule::Script>& Unit::script(Course course) {
-  std::shared_ptr<schedule::Script>& script = scripts_.at(static_cast<size_t>(course));
+const std::shared_ptr<schedule::Script>& Unit::script(const Course& course) {
+  std::shared_ptr<schedule::Script>& script = scripts_[course];
   if (!script) script = std::make_shared<schedule::Script>();
   return script;
 }

@@ -1,7 +1,7 @@
 #pragma once
 
-#include <array>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -18,6 +18,12 @@ class Unit;
 
 /// The nearest units inside one, by path.
 using Children = std::vector<std::pair<std::string, std::shared_ptr<Unit>>>;
+
+enum class Caller : uint8_t {
+  kForward,
+  kUnshard,
+  kCompiledGraph,  ///< It has been chosen already, for the parameters as they were.
+};
 
 struct UnitInit {
   std::string type_name;
@@ -40,6 +46,10 @@ class Unit : public std::enable_shared_from_this<Unit> {
   static void check_same_everywhere(const Mesh& mesh, const std::vector<std::string>& lines,
                                     const std::string& problem);
 
+  /// For a module that has gained or lost parameters. Every rank must call it.
+  void set_params(std::vector<ParamInit> params);
+  void set_children(const Children& children);
+
   [[nodiscard]] const Mesh& mesh() const { return mesh_; }
   [[nodiscard]] Engine& engine() const { return *engine_; }
   [[nodiscard]] uint32_t id() const { return own_->id(); }
@@ -59,6 +69,10 @@ class Unit : public std::enable_shared_from_this<Unit> {
   /// Brings the ranks back in step after an exception on any of them. Every rank must call it.
   void reset_iter_state();
 
+  /// Completes the gradients that backwards without sync have left, and reshards, as far as the
+  /// settings now ask for that. Every rank must call it.
+  void finish_backward();
+
   /// Lets the forwards that begin at this unit keep so many bytes gathered for their backward.
   void set_memory_budget(int64_t bytes);
   /// Chooses them, from what the forward with this number called.
@@ -73,10 +87,25 @@ class Unit : public std::enable_shared_from_this<Unit> {
     return reshard_after_forward.value_or(nested_);
   }
 
-  enum class Course : uint8_t { kForward, kBackward, kBackwardWithoutSync };
-  /// The script of the passes that begin at this unit.
-  const std::shared_ptr<schedule::Script>& script(Course course);
+  /// What tells apart passes that run different collectives.
+  struct Course {
+    enum Kind : uint8_t { kForward, kBackward, kFinishBackward };
 
+    Kind kind = kForward;
+    // How many groups have each setting. For a forward, only whether there are any.
+    int64_t kept = 0;
+    int64_t without_sync = 0;
+    int64_t within_replica = 0;
+
+    auto operator<=>(const Course&) const = default;
+  };
+  /// The script of the passes that begin at this unit.
+  const std::shared_ptr<schedule::Script>& script(const Course& course);
+
+  /// Lets the front follow changes to the modules of this unit and those inside it. What it throws
+  /// is thrown on every rank.
+  std::function<void(Caller)> before_pass;
+  uint64_t last_pass = 0;  ///< The last one for which that has happened.
   std::optional<bool> reshard_after_forward;
   bool gather_in_backward = true;
   int prefetch = 1;
@@ -92,7 +121,7 @@ class Unit : public std::enable_shared_from_this<Unit> {
   std::vector<std::shared_ptr<Group>> groups_;
   /// Weak, since the user may take a module out of the model.
   std::vector<std::pair<std::string, std::weak_ptr<Unit>>> children_;
-  std::array<std::shared_ptr<schedule::Script>, 3> scripts_;
+  std::map<Course, std::shared_ptr<schedule::Script>> scripts_;
   int64_t memory_budget_ = 0;
   bool nested_ = false;
 };

@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 #include <ATen/core/grad_mode.h>
 
+#include <array>
 #include <cmath>
 #include <map>
 #include <unordered_set>
@@ -41,19 +42,68 @@ double local_norm(const Lists& lists, double order) {
   return norm;
 }
 
+/// A gradient's norm and two sums. Copies agree in them, up to the rounding of kernels that add in
+/// no fixed order, and different gradients do not.
+using Sketch = std::array<double, 3>;
+
+Sketch sketch_of(const at::Tensor& gradient) {
+  const at::Tensor flat = (gradient.is_complex() ? at::view_as_real(gradient) : gradient).flatten();
+  const auto wide = flat.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
+  const at::Tensor numbers =
+      at::stack({at::linalg_vector_norm(flat, 2, {}, false, wide),
+                 flat.slice(0, 0, {}, 2).sum(wide), flat.slice(0, 1, {}, 2).sum(wide)})
+          .to(at::kCPU, at::kDouble);
+  const double* values = numbers.const_data_ptr<double>();
+  return {values[0], values[1], values[2]};
+}
+
+bool are_copies(const Sketch& a, const Sketch& b) {
+  for (size_t i = 0; i < a.size(); ++i) {
+    if (!(std::abs(a[i] - b[i]) <= 1e-3 * std::max(a[0], std::abs(a[i])))) return false;
+  }
+  return true;
+}
+
+/// For each gradient, whether a lower rank has a copy of it in the same slot.
+std::vector<bool> find_copies(const std::vector<LocalGradient>& gradients, Channel& channel) {
+  std::map<std::string_view, std::pair<size_t, Sketch>> mine;
+  WireWriter out;
+  for (size_t i = 0; i < gradients.size(); ++i) {
+    if (gradients[i].slot.empty() || !gradients[i].counted) continue;
+    const Sketch sketch = sketch_of(gradients[i].values);
+    mine[gradients[i].slot] = {i, sketch};
+    out.put_bytes(gradients[i].slot).put(sketch[0]).put(sketch[1]).put(sketch[2]);
+  }
+  const std::vector<std::string> all = channel.all_gather("clip_grad_norm_", out.take());
+  std::vector<bool> copies(gradients.size());
+  for (int rank = 0; rank < channel.rank(); ++rank) {
+    for (WireReader in(all[rank]); !in.done();) {
+      const auto found = mine.find(in.get_bytes());
+      const Sketch theirs = {in.get<double>(), in.get<double>(), in.get<double>()};
+      if (found != mine.end() && are_copies(found->second.second, theirs)) {
+        copies[found->second.first] = true;
+      }
+    }
+  }
+  return copies;
+}
+
 }  // namespace
 
 at::Tensor clip_local_gradients(const std::vector<LocalGradient>& gradients, double max_norm,
-                                const ClipOptions& options, Channel& channel) {
+                                const ClipOptions& options, Channel& channel, bool with_slots) {
   const double order = options.norm_type;
   if (!(order > 0)) fail("clip_grad_norm_: norm_type is ", order, " but must be positive");
   const at::NoGradGuard no_grad;
   Lists all;
   Lists counted;
   at::TensorOptions result = at::kFloat;
-  for (const auto& [values, is_counted] : gradients) {
+  const std::vector<bool> copies =
+      with_slots ? find_copies(gradients, channel) : std::vector<bool>(gradients.size());
+  for (size_t i = 0; i < gradients.size(); ++i) {
+    const at::Tensor& values = gradients[i].values;
     add_to(all, values);
-    if (is_counted) add_to(counted, values);
+    if (gradients[i].counted && !copies[i]) add_to(counted, values);
     if (c10::toRealValueType(values.scalar_type()) == at::kDouble)
       result = result.dtype(at::kDouble);
     result = result.device(values.device());
@@ -87,8 +137,7 @@ at::Tensor clip_grad_norm_(const std::vector<at::Tensor>& parameters, double max
     if (!placements.back()) continue;
     const auto own = placements.back()->mesh.lock();
     if (!own) fail("clip_grad_norm_: the mesh of these parameters no longer exists");
-    if (mesh && mesh != own) fail("clip_grad_norm_: the parameters are on different meshes");
-    mesh = own;
+    if (!mesh) mesh = own;  // Every mesh has all ranks, so any one's channel will do.
   }
   SoloChannel solo;
   Channel& channel = mesh ? *mesh->channel : solo;
@@ -97,9 +146,10 @@ at::Tensor clip_grad_norm_(const std::vector<at::Tensor>& parameters, double max
   for (size_t i = 0; i < parameters.size(); ++i) {
     const at::Tensor& grad = parameters[i].grad();
     if (!grad.defined() || !seen.insert(parameters[i].unsafeGetTensorImpl()).second) continue;
+    if (grad.has_storage()) grad.storage().data();  // It throws for one that is incomplete.
     gradients.push_back({grad, placements[i] ? placements[i]->first_copy : channel.rank() == 0});
   }
-  return clip_local_gradients(gradients, max_norm, options, channel);
+  return clip_local_gradients(gradients, max_norm, options, channel, /*with_slots=*/false);
 }
 
 }  // namespace shardkit::optim

@@ -72,6 +72,8 @@ std::vector<at::Tensor> about_to_step(const torch::optim::OptimizerParamGroup& g
   std::vector<at::Tensor> params;
   for (const at::Tensor& param : group.params()) {
     if (!param.grad().defined()) continue;
+    // This throws for a gradient that is incomplete. Fused kernels would not ask so.
+    if (param.grad().has_storage()) param.grad().storage().data();
     torch::autograd::impl::bump_version(param);
     params.push_back(param);
   }

@@ -10,24 +10,54 @@ using fsdp::Unit;
 using UnitPtr = std::shared_ptr<Unit>;
 using CallPtr = std::shared_ptr<Call>;
 
-/// Name, shape, dimension and Face.
-using ParamArgument = std::tuple<std::string, layout::Shape, int64_t, py::object>;
+/// Name, shape, dimension and face.
+using ParamArgument = std::tuple<std::string, layout::Shape, int64_t, std::shared_ptr<fsdp::Face>>;
+
+std::vector<fsdp::ParamInit> to_params(const Mesh& mesh, const std::vector<ParamArgument>& params) {
+  std::vector<fsdp::ParamInit> inits;
+  for (const auto& [name, shape, dim, face] : params) {
+    inits.push_back({name, tensor::Split(shape, dim, mesh.shards()), face});
+  }
+  return inits;
+}
+
+/// An exception of the function's becomes an Error, which the engine can tell the other ranks.
+void set_before_pass(Unit& unit, const py::function& function) {
+  unit.before_pass = [function = share(function)](fsdp::Caller caller) {
+    const py::gil_scoped_acquire gil;
+    try {
+      (*function)(caller);
+    } catch (const py::error_already_set& error) {
+      if (!error.matches(PyExc_Exception)) throw;
+      const std::string message = py::str(error.value());
+      if (error.matches(py::module_::import("shardkit._C").attr("PeerError")))
+        throw PeerError(message);
+      fail(message);
+    }
+  };
+}
 
 UnitPtr make_unit(const Mesh& mesh, std::string type_name, const std::vector<ParamArgument>& params,
-                  std::vector<std::pair<std::string, UnitPtr>> children,
                   std::optional<at::ScalarType> param_dtype,
                   std::optional<at::ScalarType> reduce_dtype, bool offload, bool pin_memory,
                   int keep_across) {
   fsdp::UnitInit init{std::move(type_name),
+                      to_params(mesh, params),
                       {},
                       {},
-                      std::move(children),
                       {param_dtype, reduce_dtype, offload, pin_memory, keep_across}};
-  for (const auto& [name, shape, dim, face] : params) {
-    init.params.push_back({name, tensor::Split(shape, dim, mesh.shards()), make_face(face)});
-  }
   const py::gil_scoped_release no_gil;
   return std::make_shared<Unit>(mesh, std::move(init));
+}
+
+/// A copy of `rows` in the memory format of a tensor with these strides and this shape.
+at::Tensor copy_in_format(const at::Tensor& rows, at::IntArrayRef strides, at::IntArrayRef shape,
+                          at::Device device) {
+  const tensor::DimOrder order(at::empty_strided(shape, strides, at::kMeta));
+  const at::TensorOptions options = rows.options().device(device);
+  return (order.is_row_major() ? at::empty(rows.sizes(), options)
+                               : at::empty_permuted(rows.sizes(), order.dims(), options))
+      .copy_(rows);
 }
 
 template <typename T>
@@ -42,6 +72,12 @@ void def_setting(py::class_<Unit, UnitPtr>& unit, const char* name,
 
 void bind_fsdp(py::module_& module) {
   const py::class_<Call, CallPtr> call(module, "Call");
+  py::class_<fsdp::Face, std::shared_ptr<fsdp::Face>>(module, "FaceBinding")
+      .def(py::init(&make_face));
+  py::enum_<fsdp::Caller>(module, "Caller")
+      .value("FORWARD", fsdp::Caller::kForward)
+      .value("UNSHARD", fsdp::Caller::kUnshard)
+      .value("COMPILED_GRAPH", fsdp::Caller::kCompiledGraph);
 
   py::class_<UnitSummary>(module, "UnitSummary")
       .def_readonly("name", &UnitSummary::name)
@@ -59,7 +95,7 @@ void bind_fsdp(py::module_& module) {
   // The GIL is released before the engine is entered, since the engine may take it under its lock.
   py::class_<Unit, UnitPtr> unit(module, "Unit");
   unit.def(py::init(&make_unit), py::arg("mesh"), py::arg("type_name"), py::arg("params"),
-           py::arg("children"), py::arg("param_dtype"), py::arg("reduce_dtype"), py::arg("offload"),
+           py::arg("param_dtype"), py::arg("reduce_dtype"), py::arg("offload"),
            py::arg("pin_memory"), py::arg("keep_across"))
       .def_static("check_same_everywhere", &Unit::check_same_everywhere, ReleaseGil())
       .def_property_readonly("name", &Unit::name)
@@ -72,12 +108,43 @@ void bind_fsdp(py::module_& module) {
       .def("summary", [](const Unit& self, bool reset) { return self.group().summary(reset); })
       .def("borrow_from", &Unit::borrow_from)
       .def(
+          "set_params",
+          [](Unit& self, const std::vector<ParamArgument>& params) {
+            self.set_params(to_params(self.mesh(), params));
+          },
+          ReleaseGil())
+      .def("set_children", &Unit::set_children)
+      .def("set_before_pass", &set_before_pass)
+      .def_property_readonly("is_idle", [](const Unit& self) { return self.engine().is_idle(); })
+      .def_property_readonly("has_pending",
+                             [](const Unit& self) { return self.group().has_pending(); })
+      .def_property_readonly("is_held",
+                             [](const Unit& self) {
+                               return std::ranges::any_of(self.groups(), &fsdp::Group::is_held);
+                             })
+      .def("shows_attribute",
+           [](const Unit& self, size_t param) {
+             fsdp::Group& group = self.group();
+             return group.resting_view() == fsdp::View::kWholeAttributes && group.is_current(param);
+           })
+      .def("check_synced",
+           [](const Unit& self, const std::vector<size_t>& params) {
+             self.group().check_synced(params);
+           })
+      .def(
+          "before_step",
+          [](Unit& self, const std::vector<size_t>& params) {
+            self.engine().before_step(self.group(), params);
+          },
+          ReleaseGil())
+      .def(
+          "keep_writes", [](Unit& self) { self.engine().keep_writes(self.group()); }, ReleaseGil())
+      .def("finish_backward", &Unit::finish_backward, ReleaseGil())
+      .def(
           "enter", [](Unit& self) { return self.engine().enter(self); }, ReleaseGil())
-      .def("leave",
-           // This wrapper also turns the engine's warnings into Python's.
-           torch::wrap_pybind_function_no_gil([](Unit& self, const CallPtr& call,
-                                                 const std::vector<at::Tensor>& tensors,
-                                                 bool may_hide_more, bool stay_gathered) {
+      .def("leave", torch::wrap_pybind_function_no_gil([](Unit& self, const CallPtr& call,
+                                                          const std::vector<at::Tensor>& tensors,
+                                                          bool may_hide_more, bool stay_gathered) {
              self.engine().leave(call, {tensors, may_hide_more, stay_gathered});
            }))
       .def(
@@ -90,9 +157,14 @@ void bind_fsdp(py::module_& module) {
   def_setting(unit, "sync", &fsdp::Group::Settings::sync);
   def_setting(unit, "across_replicas", &fsdp::Group::Settings::across_replicas);
   def_setting(unit, "reshard_after_backward", &fsdp::Group::Settings::reshard_after_backward);
+  def_setting(unit, "zeros_for_unused", &fsdp::Group::Settings::zeros_for_unused);
   def_setting(unit, "divide_factor", &fsdp::Group::Settings::divide_factor);
 
   module.def("show_face", &show_face);
+  module.def("outlines_fit", &outlines_fit);
+  module.def("follow_alias", &tensor::EditWatch::follow_alias);
+  module.def("report_edit", &tensor::EditWatch::report_edit);
+  module.def("copy_in_format", &copy_in_format);
   module.def("shard_of", [](const at::Tensor& whole, int64_t dim, const Mesh& mesh) {
     return tensor::Split(whole.sizes().vec(), dim, mesh.shards())
         .shard_of(whole, mesh.rank() % mesh.shards());

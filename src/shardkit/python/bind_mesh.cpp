@@ -1,5 +1,6 @@
 #include "shardkit/comm/connect.h"
 #include "shardkit/comm/environment.h"
+#include "shardkit/comm/mesh_state.h"
 #include "shardkit/python/binding.h"
 
 namespace shardkit::python {
@@ -39,7 +40,13 @@ void bind_mesh(py::module_& module) {
            py::arg("replicas"), py::arg("device"), py::arg("timeout"), py::arg("master_host"),
            py::arg("rank_0_hosts_store"), py::arg("make_backend"), py::arg("trains") = true)
       .def_property_readonly("rank", &Mesh::rank)
-      .def_property_readonly("shards", &Mesh::shards);
+      .def_property_readonly("shards", &Mesh::shards)
+      .def(
+          "any",
+          [](const Mesh& self, const std::string& operation, bool mine) {
+            return self.state()->channel->any(operation, mine);
+          },
+          ReleaseGil());
 }
 
 }  // namespace shardkit::python

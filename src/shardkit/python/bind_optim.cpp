@@ -106,11 +106,12 @@ void step_sgd(const optim::SgdStep& options, const py::list& params, const py::d
 }
 
 /// `plan` is given one spec for each way in which the parameters lie. It returns the mesh to agree
-/// over, and for each spec whether this rank counts its elements.
+/// over, and for each spec whether this rank counts its elements, and its place in that spec's mesh
+/// if that has only some of the ranks.
 at::Tensor clip(const py::list& params, double max_norm, double norm_type, bool error_if_nonfinite,
                 const py::function& align, const py::function& plan) {
   std::vector<py::object> kinds;
-  std::vector<std::pair<at::Tensor, size_t>> found;
+  std::vector<std::tuple<at::Tensor, size_t, size_t>> found;
   std::unordered_set<const PyObject*> seen;
   for (const py::handle param : params) {
     if (!seen.insert(param.ptr()).second) continue;
@@ -121,16 +122,23 @@ at::Tensor clip(const py::list& params, double max_norm, double norm_type, bool 
         kinds.begin();
     if (kind == kinds.size()) kinds.push_back(spec);
     const auto leaf = param.cast<at::Tensor>();
-    if (leaf.grad().defined()) found.emplace_back(local_gradient(param, leaf, align), kind);
+    if (leaf.grad().defined())
+      found.emplace_back(local_gradient(param, leaf, align), kind, seen.size());
   }
-  const auto [mesh, counted] =
-      plan(kinds).cast<std::pair<std::optional<Mesh>, std::vector<bool>>>();
+  const auto [mesh, counted, places] =
+      plan(kinds)
+          .cast<std::tuple<std::optional<Mesh>, std::vector<bool>, std::vector<std::string>>>();
   std::vector<optim::LocalGradient> gradients;
-  for (auto& [values, kind] : found) gradients.push_back({std::move(values), counted.at(kind)});
+  for (auto& [values, kind, number] : found) {
+    const std::string& place = places.at(kind);
+    gradients.push_back(
+        {std::move(values), counted.at(kind), place.empty() ? "" : concat(number, place)});
+  }
+  const bool with_slots = !std::ranges::all_of(places, &std::string::empty);
   const py::gil_scoped_release no_gil;
   SoloChannel solo;
   return optim::clip_local_gradients(gradients, max_norm, {norm_type, error_if_nonfinite},
-                                     mesh ? *mesh->state()->channel : solo);
+                                     mesh ? *mesh->state()->channel : solo, with_slots);
 }
 
 }  // namespace

@@ -198,7 +198,8 @@ void bind_operators(py::module_& module) {
       "enter_eagerly",
       [](const at::Tensor& handle) {
         const auto unit = Handle::find(handle).unit;
-        std::vector<at::Tensor> result = {Ticket::issue(unit, unit->engine().enter(*unit))};
+        std::vector<at::Tensor> result = {
+            Ticket::issue(unit, unit->engine().enter(*unit, fsdp::Caller::kCompiledGraph))};
         for (const auto& group : unit->groups()) group->append_wholes(result);
         return result;
       },

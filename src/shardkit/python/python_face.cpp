@@ -12,6 +12,8 @@ struct FaceNames {
   py::handle places = intern("places");
   py::handle guards = intern("guards");
   py::handle parameters = intern("_parameters");
+  py::handle modules = intern("_modules");
+  py::handle registered = intern("registered");
   py::handle pre_hooks = intern("_forward_pre_hooks");
   py::handle with_keywords = intern("_forward_pre_hooks_with_kwargs");
   py::handle pop = intern("pop");
@@ -25,18 +27,28 @@ const FaceNames& face_names() {
   return names;
 }
 
-/// Visits each living module of a list of (weak reference, value).
-template <typename Visit>
-void for_each_module(const py::list& entries, Visit visit) {
-  for (const py::handle entry : entries) {
-    const py::object module = py::handle(PyTuple_GET_ITEM(entry.ptr(), 0))();
-    if (!module.is_none()) visit(module, py::handle(PyTuple_GET_ITEM(entry.ptr(), 1)));
-  }
+py::handle item(py::handle tuple, Py_ssize_t index) {
+  return PyTuple_GET_ITEM(tuple.ptr(), index);
 }
 
-py::object resting_tensor(py::handle face) {
-  py::object summoned = face.attr(face_names().summoned);
-  return summoned.is_none() ? py::object(face.attr(face_names().leaf)) : summoned;
+bool is_of_face(py::handle tensor, py::handle face) {
+  const FaceNames& names = face_names();
+  return tensor && !tensor.is_none() &&
+         (tensor.is(face.attr(names.leaf)) || tensor.is(face.attr(names.whole)) ||
+          tensor.is(face.attr(names.summoned)));
+}
+
+/// Whether `dict` has as many items as `entries`, and `fits(value, entry)` for each. An entry is a
+/// tuple that begins with the key.
+template <typename Fits>
+bool items_fit(py::handle dict, py::handle entries, Fits fits) {
+  if (PyDict_GET_SIZE(dict.ptr()) != PyTuple_GET_SIZE(entries.ptr())) return false;
+  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(entries.ptr()); ++i) {
+    const py::handle entry = item(entries, i);
+    const py::handle value = PyDict_GetItem(dict.ptr(), item(entry, 0).ptr());
+    if (!value || !fits(value, entry)) return false;
+  }
+  return true;
 }
 
 class PythonFace final : public fsdp::Face {
@@ -44,22 +56,12 @@ class PythonFace final : public fsdp::Face {
   explicit PythonFace(const py::object& face)
       : weak_(share(py::weakref(face))), distributed_whole_(!face.attr("inner").is_none()) {}
 
-  void refresh() override {
-    const py::gil_scoped_acquire gil;
-    const py::object face = get();
-    const py::object expected =
-        showing_whole_ ? face.attr(face_names().whole) : resting_tensor(face);
-    bool replaced = false;
-    for_each_module(face.attr(face_names().places), [&](py::handle module, py::handle name) {
-      replaced |= !module.attr(face_names().parameters).attr("get")(name).is(expected);
-    });
-    if (replaced) face.attr("follow_replacement")(expected);
-  }
-
   [[nodiscard]] at::Tensor leaf() const override {
     const py::gil_scoped_acquire gil;
     return get().attr(face_names().leaf).cast<at::Tensor>();
   }
+
+  [[nodiscard]] at::Tensor pattern() const override { return leaf(); }
 
   [[nodiscard]] at::Tensor local_of(const at::Tensor& tensor) const override {
     const py::gil_scoped_acquire gil;
@@ -82,11 +84,23 @@ class PythonFace final : public fsdp::Face {
     return get().attr("plain_gradient")(gradient).cast<at::Tensor>();
   }
 
-  void show(bool whole) override {
+  void show(fsdp::View view) override {
     const py::gil_scoped_acquire gil;
-    showing_whole_ = whole;
-    if (const py::object face = (*weak_)(); !face.is_none()) show_face(face, whole);
+    const py::object face = (*weak_)();
+    if (face.is_none()) return;
+    show_face(face, view == fsdp::View::kWholes);
+    const bool as_attribute = view == fsdp::View::kWholeAttributes;
+    if (std::exchange(as_attribute_, as_attribute) != as_attribute) {
+      face.attr("show_as_attribute")(as_attribute);
+    }
   }
+
+  void restore_hooks() override {
+    const py::gil_scoped_acquire gil;
+    get().attr("restore_hooks")();
+  }
+
+  [[nodiscard]] bool checks_steps() const override { return true; }
 
  private:
   [[nodiscard]] py::object get() const {
@@ -97,31 +111,64 @@ class PythonFace final : public fsdp::Face {
 
   std::shared_ptr<py::object> weak_;
   bool distributed_whole_;  ///< Tensor parallelism has made it a DTensor.
-  bool showing_whole_ = false;
+  bool as_attribute_ = false;
 };
 
 }  // namespace
 
 void show_face(py::handle face, bool whole) {
   const FaceNames& names = face_names();
-  const py::object tensor = whole ? face.attr(names.whole) : resting_tensor(face);
-  for_each_module(face.attr(names.places), [&](py::handle module, py::handle name) {
-    module.attr(names.parameters)[name] = tensor;
-  });
+  py::object tensor = face.attr(whole ? names.whole : names.summoned);
+  if (tensor.is_none()) tensor = face.attr(names.leaf);
+  for (const py::handle place : py::list(face.attr(names.places))) {
+    const py::handle name = item(place, 1);
+    const py::handle parameters = item(place, 2);
+    // Anything else is the user's, and the next pass will follow that change.
+    if (PySequence_Contains(parameters.ptr(), name.ptr()) == 1 &&
+        is_of_face(py::object(parameters[name]), face)) {
+      parameters[name] = tensor;
+    }
+  }
   // Guards are there only while the unit rests, so they cost a running model nothing.
-  for_each_module(face.attr(names.guards), [&](py::handle module, py::handle guard) {
+  for (const py::handle entry : py::list(face.attr(names.guards))) {
+    const py::object module = item(entry, 0)();
+    if (module.is_none()) continue;
     const py::object hooks = module.attr(names.pre_hooks);
     // Dynamo takes an entry here for a hook, and would give the module a graph of its own.
     const py::object with_keywords = module.attr(names.with_keywords);
     if (whole) {
       hooks.attr(names.pop)(names.guard_key, py::none());
       with_keywords.attr(names.pop)(names.guard_key, py::none());
-      return;
+      continue;
     }
-    hooks[names.guard_key] = guard;
+    hooks[names.guard_key] = item(entry, 1);
     with_keywords[names.guard_key] = true;
     if (py::len(hooks) > 1) hooks.attr("move_to_end")(names.guard_key, /*last=*/false);
-  });
+  }
+}
+
+bool outlines_fit(const py::list& outlines) {
+  const FaceNames& names = face_names();
+  const auto same_parameter = [](py::handle value, py::handle entry) {
+    return value.is(item(entry, 1)) ||
+           (!item(entry, 2).is_none() && is_of_face(value, item(entry, 2)));
+  };
+  const auto same_child = [](py::handle value, py::handle entry) {
+    return item(entry, 1).is_none() ? value.is_none()
+                                    : !value.is_none() && value.is(item(entry, 1)());
+  };
+  for (const py::handle outline : outlines) {
+    const py::object module = item(outline, 0)();
+    if (module.is_none()) return false;
+    py::object parameters = module.attr(names.parameters);
+    if (!PyDict_Check(parameters.ptr())) parameters = parameters.attr(names.registered);
+    if (!parameters.is(item(outline, 1)) ||
+        !items_fit(parameters, item(outline, 2), same_parameter) ||
+        !items_fit(py::dict(module.attr(names.modules)), item(outline, 3), same_child)) {
+      return false;
+    }
+  }
+  return true;
 }
 
 std::shared_ptr<fsdp::Face> make_face(const py::object& face) {

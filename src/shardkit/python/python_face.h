@@ -15,4 +15,7 @@ std::shared_ptr<fsdp::Face> make_face(const py::object& face);
 /// Puts a Face's whole in its modules, or its resting tensor.
 void show_face(py::handle face, bool whole);
 
+/// Whether modules have just the parameters and children that `shardkit.fsdp._survey` found.
+bool outlines_fit(const py::list& outlines);
+
 }  // namespace shardkit::python

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "shardkit/base/wire.h"
+#include "shardkit/schedule/bits.h"
 
 namespace shardkit::schedule {
 namespace {
@@ -14,31 +15,17 @@ constexpr uint8_t kMaxIdlePasses = 4;
 constexpr uint64_t kNoProposal = UINT64_MAX;
 
 /// The lowest ticket wins. Groups are numbered as they were made, which is mostly the order of
-/// forward, so the rank that is furthest behind goes first.
+/// forward, so the rank that is furthest behind goes first. A fresh gather goes last, when
+/// every rank has come as far as its own change to the shards.
 uint64_t ticket(Op op, Direction direction) {
   const uint32_t turn = direction == Direction::kForward ? op.group : ~op.group;
-  return uint64_t{turn} << 8 | static_cast<uint8_t>(op.kind);
+  const uint64_t last = op.kind == Op::Kind::kGatherAfresh ? 1 : 0;
+  return last << 40 | uint64_t{turn} << 8 | static_cast<uint8_t>(op.kind);
 }
 
 Op op_of(uint64_t ticket, Direction direction) {
   const auto turn = static_cast<uint32_t>(ticket >> 8);
   return {static_cast<Op::Kind>(ticket & 0xff), direction == Direction::kForward ? turn : ~turn};
-}
-
-std::string union_of(std::string_view a, std::string_view b) {
-  if (a.size() < b.size()) std::swap(a, b);
-  std::string out(a);
-  for (size_t i = 0; i < b.size(); ++i) out[i] = static_cast<char>(out[i] | b[i]);
-  return out;
-}
-
-void set_bit(std::string& bits, size_t index) {
-  if (bits.size() <= index / 8) bits.resize(index / 8 + 1);
-  bits[index / 8] = static_cast<char>(bits[index / 8] | 1 << (index % 8));
-}
-
-bool has_bit(const std::string& bits, size_t index) {
-  return index / 8 < bits.size() && (bits[index / 8] >> (index % 8) & 1) != 0;
 }
 
 std::string merge_proposals(std::string_view lower, std::string_view higher) {
@@ -92,15 +79,10 @@ Pass::Outcome Pass::finish(const std::vector<bool>& marks) {
   for (size_t line = 0; line < scripted_; ++line) {
     if (progress_[line].wanted) set_bit(mine, line);
   }
-  for (size_t i = 0; i < marks.size(); ++i) {
-    if (marks[i]) set_bit(mine, scripted_ + i);
-  }
+  set_bits(mine, scripted_, marks);
   std::string all = mine;
   while (negotiate(std::nullopt, all)) all = mine;
-
-  Outcome outcome{next_script(all), std::vector<bool>(marks.size())};
-  for (size_t i = 0; i < marks.size(); ++i) outcome.marks[i] = has_bit(all, scripted_ + i);
-  return outcome;
+  return {next_script(all), get_bits(all, scripted_, marks.size())};
 }
 
 void Pass::start(size_t line) {

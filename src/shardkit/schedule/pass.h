@@ -12,7 +12,12 @@ namespace shardkit::schedule {
 
 /// One collective on one group of parameters.
 struct Op {
-  enum class Kind : uint8_t { kGather, kReduce, kReduceWithinReplica };
+  enum class Kind : uint8_t {
+    kGather,
+    kReduce,
+    kReduceWithinReplica,
+    kGatherAfresh,  ///< For shards that have changed during the pass. It never starts early.
+  };
 
   Kind kind = Kind::kGather;
   uint32_t group = 0;

@@ -1,6 +1,8 @@
 shardkit_layer(tensor
   SOURCES
+    dim_order.cpp
     dtype.cpp
+    edit_watch.cpp
     memory.cpp
     pool.cpp
     split.cpp

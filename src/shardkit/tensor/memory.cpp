@@ -1,25 +1,61 @@
 #include "shardkit/tensor/memory.h"
 
 #include <ATen/ops/_foreach_copy.h>
+#include <ATen/ops/empty.h>
 #include <c10/core/InferenceMode.h>
+#include <c10/core/impl/COWDeleter.h>
 #include <c10/util/accumulate.h>
 
 #include <algorithm>
 #include <cstring>
+#include <mutex>
 #include <utility>
 
 namespace shardkit::tensor {
 namespace {
 
-// torch 2.11 can forbid access to a storage but has no call that allows it again. An explicit
-// instantiation may name a private member, which gives us the flag.
-bool c10::StorageImpl::* access_forbidden_flag();
+// A storage can be closed to all access, but torch has no call that opens it again, or that closes
+// it to readers alone. An explicit instantiation may name a private member, which gives us the
+// flags.
+using StorageFlag = bool c10::StorageImpl::*;
+StorageFlag access_forbidden_flag();
+StorageFlag writers_check_flag();
 
-template <bool c10::StorageImpl::* Flag>
-struct ExposeFlag {
-  friend bool c10::StorageImpl::* access_forbidden_flag() { return Flag; }
+template <StorageFlag Forbidden, StorageFlag WritersCheck>
+struct ExposeFlags {
+  friend StorageFlag access_forbidden_flag() { return Forbidden; }
+  friend StorageFlag writers_check_flag() { return WritersCheck; }
 };
-template struct ExposeFlag<&c10::StorageImpl::throw_on_immutable_data_ptr_>;
+template struct ExposeFlags<&c10::StorageImpl::throw_on_immutable_data_ptr_,
+                            &c10::StorageImpl::has_mutable_data_ptr_check_>;
+
+void own_nothing(void* /*context*/) {}
+
+[[maybe_unused]] void make_private(c10::StorageImpl* storage) {
+  // The threads of one kernel may all ask for the pointer.
+  static std::mutex mutex;
+  const std::scoped_lock lock(mutex);
+  if (storage->data_ptr().get_deleter() != own_nothing) return;
+  storage->set_data_ptr_noswap(storage->allocator()->clone(storage->data(), storage->nbytes()));
+}
+
+template <typename Storage>
+void copy_on_write(Storage* storage, void* data, at::Device device) {
+  if constexpr (requires { storage->clear_materializer(); }) {
+    storage->set_data_ptr_noswap({data, nullptr, own_nothing, device});
+    storage->set_materializer(make_private);
+  } else {
+    // torch 2.11 copies a storage whose context has another reference. This one always has.
+    static auto* const context = new c10::impl::cow::COWDeleterContext({nullptr, own_nothing});
+    context->increment_refcount();
+    storage->set_data_ptr_noswap({data, context, c10::impl::cow::cow_deleter, device});
+  }
+}
+
+template <typename Storage>
+void stop_copying_on_write(Storage* storage) {
+  if constexpr (requires { storage->clear_materializer(); }) storage->clear_materializer();
+}
 
 }  // namespace
 
@@ -87,10 +123,71 @@ void release(const at::Tensor& tensor, const std::string& message) {
       message);
 }
 
+void release_again(const at::Tensor& tensor) {
+  c10::StorageImpl& storage = *tensor.storage().unsafeGetStorageImpl();
+  storage.*access_forbidden_flag() = true;
+  stop_copying_on_write(&storage);
+  storage.set_data_ptr_noswap(at::DataPtr(nullptr, tensor.device()));
+}
+
 void refill(const at::Tensor& tensor, at::DataPtr memory) {
   c10::StorageImpl& storage = *tensor.storage().unsafeGetStorageImpl();
   storage.*access_forbidden_flag() = false;
+  stop_copying_on_write(&storage);
   storage.set_data_ptr_noswap(std::move(memory));
+}
+
+void lend(const at::Tensor& tensor, const at::DataPtr& memory) {
+  refill(tensor, at::DataPtr(memory.get(), tensor.device()));
+  if (tensor.numel() == 0) return;
+  c10::StorageImpl* storage = tensor.storage().unsafeGetStorageImpl();
+  if (!tensor.is_cpu()) storage->set_allocator(c10::GetAllocator(tensor.device().type()));
+  storage->set_resizable(true);  // `numpy()` turns it off.
+  copy_on_write(storage, memory.get(), tensor.device());
+}
+
+bool is_exported(const at::Tensor& tensor) {
+  return tensor.numel() > 0 && !tensor.storage().resizable();
+}
+
+bool is_over(const at::Tensor& tensor, const at::DataPtr& memory) {
+  return tensor.storage().data() == memory.get();
+}
+
+void forbid_reading(const at::Tensor& tensor, const std::string& message) {
+  c10::StorageImpl& storage = *tensor.storage().unsafeGetStorageImpl();
+  at::DataPtr memory = storage.set_data_ptr(at::DataPtr(nullptr, tensor.device()));
+  release(tensor, message);
+  storage.set_data_ptr_noswap(std::move(memory));
+  storage.*writers_check_flag() = false;
+}
+
+void allow_reading(const at::Tensor& tensor) {
+  refill(tensor, take_memory(tensor));
+}
+
+at::Tensor element_bytes(const at::Tensor& tensor) {
+  const int64_t width = tensor.element_size();
+  return reinterpret(tensor.contiguous(), at::kByte, {tensor.numel(), width}, {width, 1}, 0);
+}
+
+bool same_bits(const at::Tensor& a, const at::Tensor& b) {
+  if (a.numel() == 0) return true;
+  if (is_plain_memory(a) && is_plain_memory(b)) {
+    return std::memcmp(a.const_data_ptr(), b.const_data_ptr(), a.nbytes()) == 0;
+  }
+  return element_bytes(a).equal(element_bytes(b));
+}
+
+std::string to_bytes(const at::Tensor& tensor) {
+  const at::Tensor plain = tensor.detach().cpu().contiguous();
+  return {static_cast<const char*>(plain.const_data_ptr()), plain.nbytes()};
+}
+
+at::Tensor from_bytes(std::string_view bytes, at::ScalarType dtype) {
+  at::Tensor flat = at::empty(static_cast<int64_t>(bytes.size() / c10::elementSize(dtype)), dtype);
+  if (!bytes.empty()) std::memcpy(flat.mutable_data_ptr(), bytes.data(), bytes.size());
+  return flat;
 }
 
 int64_t version_of(const at::Tensor& tensor) {

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <string_view>
 
 namespace shardkit::tensor {
 
@@ -40,7 +41,32 @@ void copy_each(at::TensorList targets, at::TensorList sources);
 /// Frees a tensor's memory but keeps its shape, so that views and autograd's saved references to
 /// it stay valid. Until `refill`, a touch of its data throws `message`.
 void release(const at::Tensor& tensor, const std::string& message);
+/// With the message of an earlier `release`, which the storage has kept.
+void release_again(const at::Tensor& tensor);
 void refill(const at::Tensor& tensor, at::DataPtr memory);
+
+/// `refill` with memory that stays the caller's, and stays as it is: an operator that asks for a
+/// writable pointer, through any alias, first gives the tensor a private copy. The caller keeps the
+/// memory until the next `release` or `refill`.
+void lend(const at::Tensor& tensor, const at::DataPtr& memory);
+/// Whether the tensor is still over the memory that it was lent.
+bool is_over(const at::Tensor& tensor, const at::DataPtr& memory);
+
+/// For a tensor that was lent memory: whether an array, such as NumPy's, points into its own copy.
+bool is_exported(const at::Tensor& tensor);
+
+/// Has operators that read the tensor throw `message`. It can still be overwritten.
+void forbid_reading(const at::Tensor& tensor, const std::string& message);
+void allow_reading(const at::Tensor& tensor);
+
+/// Whether two tensors of one shape and dtype hold the same bits. The host waits for a device.
+bool same_bits(const at::Tensor& a, const at::Tensor& b);
+/// A tensor's bytes, with a row for each element. It is a copy unless the tensor is contiguous.
+at::Tensor element_bytes(const at::Tensor& tensor);
+
+/// A tensor's elements as a message for another rank, and back, as a flat tensor on the CPU.
+std::string to_bytes(const at::Tensor& tensor);
+at::Tensor from_bytes(std::string_view bytes, at::ScalarType dtype);
 
 /// The count of in-place edits. An inference tensor has none.
 int64_t version_of(const at::Tensor& tensor);

@@ -18,6 +18,8 @@ class Split {
   Split(layout::Shape shape, int64_t dim, int parts);
 
   [[nodiscard]] const layout::Shape& shape() const { return shape_; }
+  [[nodiscard]] int64_t dim() const { return dim_; }
+  [[nodiscard]] int parts() const { return parts_; }
   [[nodiscard]] bool is_scalar() const { return shape_.empty(); }
 
   [[nodiscard]] layout::Box box(int part) const;

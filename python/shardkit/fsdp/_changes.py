@@ -1,0 +1,141 @@
+"""Follows what a program does to its modules after sharding: adapters, a new head, a new tie."""
+
+import weakref
+from collections.abc import Iterator
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.tensor import DTensor, Shard
+
+from .. import _C, _mesh, _torch_private
+from .._torch_private import hide_from_compiler
+from . import _build, _row_views, _superseded
+from ._face import Face, face_of, lie_alike
+from ._state import UnitOptions, UnitState
+from ._survey import Survey
+
+
+@hide_from_compiler
+def before_pass(reference: "weakref.ref[UnitState]", caller: _C.Caller) -> None:
+    root = reference()
+    assert root is not None
+    _row_views.write_back()
+    for state in _states_to_run(root, caller):
+        for show_edits in state.summons:
+            show_edits()
+        if state.unset.watched and caller != _C.Caller.UNSHARD:
+            state.unset.check(state.unit.name)
+
+
+def register_leaf_for_whole(
+    module: nn.Module, name: str, param: nn.Parameter
+) -> nn.Parameter | None:
+    """For a tie that is made while a weight is in view, as ``tie_weights`` after a forward does."""
+    face = face_of(param)
+    return face.leaf if face is not None and param is face.whole and face.is_shown() else None
+
+
+def _states_to_run(state: UnitState, caller: _C.Caller) -> Iterator[UnitState]:
+    follow_changes(state, may_shard=caller != _C.Caller.COMPILED_GRAPH)
+    yield state
+    for reference in state.children:
+        if (child := reference()) is not None:
+            yield from _states_to_run(child, caller)
+
+
+@hide_from_compiler
+def follow_changes(state: UnitState, may_shard: bool = True) -> None:
+    """Every rank must call it if the unit has gained or lost a parameter."""
+    if _C.outlines_fit(state.outlines):
+        return
+    state.unit.keep_writes()
+    for owner in (state, *state.lenders):
+        for face in owner.faces:
+            face.follow_replacement()
+    roots = [root for reference in state.roots if (root := reference()) is not None]
+    survey = Survey(roots, (), state.living_ignored_places())
+    new = [found for found in survey.found.values() if face_of(found.param) is None]
+    if new and not may_shard:
+        raise RuntimeError(
+            f"{new[0].name!r} was added to unit {state.unit.name!r} after this graph was compiled; "
+            "call the model's state_dict() once, which shards it"
+        )
+    plans = _build.agree_on_plans(survey, state.options, state.mesh, _plan_added) if new else {}
+    faces = [
+        face_of(found.param) or _shard_added(found.param, plans[key], state)
+        for key, found in survey.found.items()
+    ]
+    if new:
+        _superseded.update_optimizers()
+
+    state.unit.reshard()  # Only now, since a new parameter may lie in a whole's memory.
+    state.detach(survey.unit)
+    own = _build.install_faces(survey, faces, state)
+    # One stays if another unit's modules use it, or if its gradient may not be complete yet.
+    pending = state.unit.has_pending
+    own |= {face: face.name for face in state.faces if (face.places or pending) and face not in own}
+    if set(own) != set(state.faces):
+        state.unit.set_params(_build.describe(own))
+        state.own(own)
+    _build.attach(state, survey, faces)
+
+
+def _lies_on_shards(param: torch.Tensor, options: UnitOptions) -> bool:
+    """As what is computed or copied from sharded parameters does."""
+    layout = options.layout
+    return isinstance(param, DTensor) and layout.outer is None and param.device_mesh == layout.mesh
+
+
+def _blank_like(param: torch.Tensor) -> nn.Parameter:
+    blank = torch.empty_strided(param.shape, param.stride(), dtype=param.dtype, device="meta")
+    return nn.Parameter(blank, param.requires_grad)
+
+
+def _plan_added(param: nn.Parameter, options: UnitOptions) -> _build.Plan:
+    if not isinstance(param, nn.Parameter):
+        raise TypeError(
+            f"it was replaced by a {type(param).__name__} of {list(param.shape)} that is no "
+            "Parameter. To call the model with other weights, give it DTensors like its own"
+        )
+    if not _lies_on_shards(param, options):
+        return _build.plan_for(param, options)
+    if isinstance(param, DTensor) and isinstance(placement := param.placements[-1], Shard):
+        return options.layout.spec_for(_blank_like(param), placement.dim), placement.dim
+    return _build.plan_for(_blank_like(param), options)
+
+
+def _over_ranks(tensor: torch.Tensor, options: UnitOptions, mean: bool) -> torch.Tensor:
+    """The ranks' mean of a tensor that is not sharded, or else the first rank's."""
+    mesh = options.layout.mesh
+    local = _torch_private.local_of(tensor).detach()
+    if local.is_meta:
+        return tensor
+    moving = local.to(_mesh.device_of(mesh), copy=True, memory_format=torch.contiguous_format)
+    for group in mesh.get_all_groups():
+        if mean:
+            dist.all_reduce(moving.div_(group.size()), group=group)
+        else:
+            dist.broadcast(moving, group=group, group_src=0)
+    local.copy_(moving)
+    return tensor
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def _shard_added(param: nn.Parameter, plan: _build.Plan, state: UnitState) -> Face:
+    options = state.options
+    if not _lies_on_shards(param, options):
+        # Ranks may well have other seeds by now, and a gradient so far is each rank's own.
+        face = _build.make_face(_over_ranks(param, options, mean=False), plan, options, state.mesh)
+        if state.mesh.any("fully_shard", param.grad is not None):
+            grad = torch.zeros_like(param) if param.grad is None else param.grad
+            face.leaf.grad = face.cut(_over_ranks(grad, options, mean=True))
+    elif isinstance(param, DTensor) and lie_alike(param, plan[0]):
+        return _build.make_face(_blank_like(param), plan, options, state.mesh, leaf=param)
+    else:
+        whole = nn.Parameter(_mesh.full_tensor(param), param.requires_grad)
+        vars(whole).update(vars(param))
+        face = _build.make_face(whole, plan, options, state.mesh)
+    _superseded.supersede(param, face)
+    return face

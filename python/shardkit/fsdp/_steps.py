@@ -1,0 +1,120 @@
+"""Tells the engine of each optimizer's step, and refuses one that would be wrong."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from .._torch_private import hide_from_compiler
+from . import _superseded
+from ._changes import follow_changes
+from ._face import Face, face_of
+from ._state import UnitState, living_states
+
+
+@dataclass
+class _Stepped:
+    """How a list of parameters falls into units."""
+
+    key: tuple[int, ...]
+    indices: list[tuple["weakref.ref[UnitState]", list[int]]]
+    others: list[torch.Tensor]  #: Those that are no unit's leaves.
+
+    @staticmethod
+    def of(params: Iterable[torch.Tensor], key: tuple[int, ...] = ()) -> "_Stepped":
+        indices: dict[weakref.ref[UnitState], list[int]] = defaultdict(list)
+        others = []
+        for param in params:
+            face = face_of(param)
+            if face is not None and face.leaf is param and face.owner is not None:
+                indices[face.owner].append(face.index)
+            else:
+                others.append(param)
+        return _Stepped(key, list(indices.items()), others)
+
+
+_known: "weakref.WeakKeyDictionary[Optimizer, _Stepped]" = weakref.WeakKeyDictionary()
+
+
+def _stepped_by(optimizer: Optimizer) -> _Stepped:
+    def params() -> list[torch.Tensor]:
+        return [param for group in optimizer.param_groups for param in group["params"]]
+
+    known = _known.get(optimizer)
+    if known is None or known.key != (Face.generation, *map(id, params())):
+        _superseded.update_optimizer(optimizer)
+        known = _known[optimizer] = _Stepped.of(params(), (Face.generation, *map(id, params())))
+    return known
+
+
+def _refuse_stand_in(param: torch.Tensor) -> None:
+    face = face_of(param)
+    state = None if face is None else face.state()
+    if face is not None and state is not None and face.leaf.grad is not None:
+        raise RuntimeError(
+            f"the optimizer holds an unsharded {face.name!r} of unit {state.unit.name!r}, "
+            "so its step would train nothing. Build it after fully_shard, from the model's "
+            "parameters()"
+        )
+
+
+def _shard_if_added(params: list[torch.Tensor]) -> bool:
+    """One that was added to a model since its last pass began has this rank's own gradient."""
+    if all(param.grad is None for param in params):
+        return False
+    changed = [s for s in living_states() if s.unit.is_idle and s.may_have_gained(params)]
+    for state in changed:
+        follow_changes(state)
+    return bool(changed)
+
+
+@hide_from_compiler
+def _announce(optimizer: Optimizer) -> None:
+    stepped = _stepped_by(optimizer)
+    if _shard_if_added(stepped.others):
+        stepped = _stepped_by(optimizer)
+    for param in stepped.others:
+        if param.grad is None:
+            _refuse_stand_in(param)
+    for reference, indices in stepped.indices:
+        if (owner := reference()) is not None:
+            owner.unit.before_step(indices)
+
+
+@hide_from_compiler
+def before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    closure = args[1] if len(args) > 1 else kwargs.get("closure")
+    if not callable(closure):
+        return _announce(optimizer)
+
+    def run_closure(*closure_args: Any, **closure_kwargs: Any) -> Any:
+        loss = closure(*closure_args, **closure_kwargs)
+        _announce(optimizer)
+        return loss
+
+    if len(args) > 1:
+        return (optimizer, run_closure, *args[2:]), kwargs
+    return args, kwargs | {"closure": run_closure}
+
+
+def _leaf_for(param: torch.Tensor) -> torch.Tensor:
+    face = face_of(param)
+    return face.leaf if face is not None and face.whole is param else _superseded.successor(param)
+
+
+def leaves_to_clip(params: list[torch.Tensor]) -> list[torch.Tensor]:
+    """The tensors that hold these parameters' gradients. It raises if one is incomplete."""
+    if set(map(type, params)) != {DTensor}:
+        _shard_if_added([param for param in params if not isinstance(param, DTensor)])
+        params = [_leaf_for(param) for param in params]
+    if any(map(attrgetter("unit.has_pending"), living_states())):
+        for reference, indices in _Stepped.of(params).indices:
+            if (state := reference()) is not None:
+                state.unit.check_synced(indices)
+    return params
