@@ -92,6 +92,11 @@ class PlainRun(Run):
         # A write before a second forward would change what the first one's backward needs.
         if "scale" in kept and not (alone and program.unit_of.get(kept["scale"], ROOT) != ROOT):
             del kept["scale"]
+        # A tie unshards both units, so ranks that then mask or skip one write different values.
+        if "scale" in kept and len(kept.get("routes", ())) > 1:
+            masks = any(spec.mask for spec in program.specs.values())
+            if masks and program.unit_of[kept["scale"]] in self.tied_units():
+                del kept["scale"]
         return kept
 
     def _stays_unsharded(self, name):
@@ -121,10 +126,12 @@ class PlainRun(Run):
             if grad is not None:
                 param.grad = grad if param.grad is None else grad + param.grad
         for name, param in self.params.items():
-            if self._syncs(self.program.unit_of_parameter(name)):
+            unit = self.program.unit_of_parameter(name)
+            if self.program.zeros_for_unused and self.scatters[unit] and param.requires_grad:
+                param.grad = torch.zeros_like(param) if param.grad is None else param.grad
+                self.unsynced.add(param)
+            if self._syncs(unit):
                 self.unsynced.discard(param)
-                if self.program.zeros_for_unused and param.requires_grad and param.grad is None:
-                    param.grad = torch.zeros_like(param)
         if penalty:
             self.penalize(name=penalty)
 
