@@ -1,4 +1,5 @@
 // The C++ front on GPUs, with one rank for each.
+#include <ATen/DeviceAccelerator.h>
 #include <gtest/gtest.h>
 #include <torch/torch.h>
 
@@ -43,7 +44,8 @@ TEST(Cuda, FollowsThePlainModel) {
 
 // A mesh of one rank makes no communicator, so on one GPU only this constructs NCCL.
 TEST(Cuda, NcclRunsACollective) {
-  const at::Device device(at::kCUDA, static_cast<at::DeviceIndex>(comm::local_rank()));
+  const int index = comm::own_device_index(at::accelerator::deviceCount());
+  const at::Device device(at::kCUDA, static_cast<at::DeviceIndex>(index));
   const auto nccl = comm::use_accelerator(device)(
       {.store = c10::make_intrusive<c10d::HashStore>(), .timeout = comm::default_timeout()});
   std::vector<at::Tensor> rows = {at::arange(5, device)};
