@@ -32,11 +32,18 @@ def zero_through_data(model):
         param.grad.data.zero_()
 
 
+def clear_the_unsharded_head(model):
+    if hasattr(model, "unshard"):
+        model.unshard()
+    model.head.zero_grad()
+
+
 CLEARINGS = {
     "to none": nn.Module.zero_grad,
     "in place": lambda model: model.zero_grad(set_to_none=False),
     "foreach": lambda model: torch._foreach_zero_([p.grad for p in model.parameters()]),
     "through data": zero_through_data,
+    "while unsharded": clear_the_unsharded_head,
     "one layer": lambda model: model.head.zero_grad(),
 }
 

@@ -70,6 +70,13 @@ def test_a_layer_masks_its_weight(write, reshard):
     masked_twins(write, reshard_after_forward=reshard).train()
 
 
+@on_ranks(2)
+def test_a_mask_that_changes_nothing_on_kept_weights():
+    twins = masked_twins("data")
+    twins.sharded.set_reshard_after_backward(False)
+    twins.train(6, lambda step: (twins.backward(step), twins.backward(step + 9)))
+
+
 @on_ranks(4)
 def test_a_write_by_some_ranks_under_recomputation_on_a_hybrid_mesh():
     def route(net, x, rank, step):

@@ -21,7 +21,7 @@ from ._changes import before_pass, follow_changes, register_leaf_for_whole
 from ._face import face_of
 from ._guard import unwind_interrupted
 from ._state import STATE, UnitState, state_of, states_in
-from ._steps import before_step
+from ._steps import before_step, watch_zero_grad
 from ._torch_state import TorchState
 from ._unset import watch_to_empty
 
@@ -208,14 +208,6 @@ class FSDPModule(_Base):  # type: ignore[misc, valid-type]
             unwind_interrupted()
         return super().named_modules(*args, **kwargs)
 
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        # After unshard() the modules list wholes, and the gradients are in the leaves.
-        for state in states_in(self):
-            if state.unit.is_held:
-                owners = (state, *state.lenders)
-                nn.ParameterList(f.leaf for o in owners for f in o.faces).zero_grad(set_to_none)
-        super().zero_grad(set_to_none)
-
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         self.reshard()
         unset = self._shardkit_state.unset
@@ -312,6 +304,7 @@ def _fsdp_class(plain: type[nn.Module]) -> type[nn.Module]:
 def _register_global_hooks() -> None:
     register_optimizer_step_pre_hook(before_step)
     watch_to_empty()
+    watch_zero_grad()
     register_module_parameter_registration_hook(register_leaf_for_whole)  # type: ignore[arg-type]
 
 

@@ -1,5 +1,6 @@
 """Tells the engine of each optimizer's step, and refuses one that would be wrong."""
 
+import functools
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable
@@ -8,6 +9,7 @@ from operator import attrgetter
 from typing import Any
 
 import torch
+from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
@@ -106,6 +108,20 @@ def before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, A
 def _leaf_for(param: torch.Tensor) -> torch.Tensor:
     face = face_of(param)
     return face.leaf if face is not None and face.whole is param else _superseded.successor(param)
+
+
+def watch_zero_grad() -> None:
+    """After ``unshard`` modules list their wholes, and the gradients are in the leaves."""
+    zero_grad = nn.Module.zero_grad
+
+    @functools.wraps(zero_grad)
+    def clearing(module: nn.Module, set_to_none: bool = True) -> None:
+        tracing = torch.compiler.is_dynamo_compiling()
+        if not tracing and any(map(attrgetter("unit.is_held"), living_states())):
+            module = nn.ParameterList(map(_leaf_for, module.parameters()))
+        zero_grad(module, set_to_none)
+
+    nn.Module.zero_grad = clearing  # type: ignore[method-assign, assignment]
 
 
 def leaves_to_clip(params: list[torch.Tensor]) -> list[torch.Tensor]:

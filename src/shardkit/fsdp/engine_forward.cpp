@@ -71,7 +71,10 @@ void Engine::prepare_forward(const Groups& groups, const Marks& marks) {
       group->adopt();
       adopted = true;
     }
-    if (!group->is_gathered()) group->publish();
+    if (!group->is_gathered()) {
+      group->end_hold();
+      group->publish();
+    }
     group->watch_memory();
   }
   if (adopted || site_.transport->gathers_locally()) site_.channel->barrier("publishing shards");

@@ -183,6 +183,8 @@ class Group : public std::enable_shared_from_this<Group> {
 
   /// Whether this rank has any. It throws if one gave a whole another shape.
   bool find_writes();
+  /// Before shards are published within a pass, which changes what writes are compared with.
+  void notice_writes();
   /// Takes all ranks' writes into the shards and the wholes. Every rank must call it.
   void merge_writes();
   /// The same outside a pass, where this rank can take only its own rows. The next `inspect` makes

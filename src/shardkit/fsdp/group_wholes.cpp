@@ -174,6 +174,10 @@ bool Group::find_writes() {
   return found;
 }
 
+void Group::notice_writes() {
+  for (const auto& param : params_) param->whole.is_written();
+}
+
 void Group::merge_writes() {
   for (size_t i = 0; i < params_.size(); ++i) {
     Param& param = *params_[i];

@@ -276,6 +276,7 @@ void Traffic::start_afresh(size_t line, Group& group) {
   }
   if (transport_.gathers_locally()) {
     transport_.settle();
+    group.notice_writes();
     const std::string operation = concat("gathering unit ", quote(group.name()), " afresh");
     channel_.barrier(operation);
     channel_.together(operation, [&] { group.follow_edits(); });

@@ -39,12 +39,18 @@ at::Tensor Whole::gathered() const {
 }
 
 bool Whole::is_written() {
-  // Many kernels ask for a writable pointer and only read.
-  if (state_ == State::kFilled && !tensor::is_over(values_, gathered_) &&
-      !tensor::same_bits(values_, gathered())) {
-    state_ = State::kWritten;
+  if (state_ != State::kFilled || tensor::is_over(values_, gathered_)) {
+    return state_ == State::kWritten;
   }
-  return state_ == State::kWritten;
+  // Many kernels ask for a writable pointer and only read.
+  if (tensor::same_bits(values_, gathered())) {
+    lend(gathered_);
+    return false;
+  }
+  // Memory that is a transport's own changes when shards are published again.
+  if (gathered_.get_context() == nullptr) gathered_ = tensor::take_memory(gathered().clone());
+  state_ = State::kWritten;
+  return true;
 }
 
 bool Whole::must_keep() {

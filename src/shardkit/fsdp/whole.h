@@ -39,7 +39,8 @@ class Whole {
   /// Takes in the values of `weight.data = other`, which gives the tensor other memory. Returns
   /// false if they have another shape, and are lost.
   bool follow_assignment(const Shard& shard);
-  [[nodiscard]] bool is_written();
+  /// A transport must not change the gathered memory between a write and this call.
+  bool is_written();
   /// What the program has changed since `fill`.
   [[nodiscard]] std::optional<Write> find_write();
   /// Makes the gathered values, with `write` if there is one, its values.
