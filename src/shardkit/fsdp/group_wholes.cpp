@@ -186,7 +186,10 @@ void Group::merge_writes() {
     if (!write) continue;
     param.whole.settle(write);
     if (!gathered_) param.whole.release();
+    // The whole has this write already, so it must not count as outdated.
+    param.shard.edit_watch().stop_watching_memory();
     write->apply_to_shard(param.shard.values(), param.spec.split, site_.position.shard());
+    if (is_kept()) param.shard.edit_watch().watch_memory();
     bank().publish(i);
   }
 }
