@@ -14,6 +14,8 @@ class PlainRun(Run):
         super().__init__(program, Net(program), range(program.size))
         self.unsynced = set()  # Parameters with a part of their gradient not yet in `grad`.
         self.added = set()  # Parameters that stay unsharded until a forward or a state dict.
+        self.keeps = False  # Whether a unit may stay unsharded from one pass to the next.
+        self.diverged = False  # Whether ranks have taken different routes.
         units = set(program.unit_of.values())
         self.scatters, self.all_reduces = dict.fromkeys(units, True), dict.fromkeys(units, True)
 
@@ -92,6 +94,9 @@ class PlainRun(Run):
         # A write before a second forward would change what the first one's backward needs.
         if "scale" in kept and not (alone and program.unit_of.get(kept["scale"], ROOT) != ROOT):
             del kept["scale"]
+        # A unit may then be unsharded on only some ranks, and a write to it is refused.
+        if "scale" in kept and self.keeps and self.diverged:
+            del kept["scale"]
         # A tie unshards both units, so ranks that then mask or skip one write different values.
         if "scale" in kept and len(kept.get("routes", ())) > 1:
             masks = any(spec.mask for spec in program.specs.values())
@@ -110,6 +115,7 @@ class PlainRun(Run):
     # Where the plain model acts otherwise than a rank.
 
     def _writes(self, scale, routes):
+        self.diverged |= len(routes) > 1
         if scale is not None:
             self.net.scale(scale)
         return {}
@@ -146,10 +152,14 @@ class PlainRun(Run):
     def all_reduce(self, *, on=True, unit=None):
         self.all_reduces |= dict.fromkeys([unit] if unit else self.all_reduces, on)
 
-    def reshard_after_backward(self, **_):
-        pass
+    def reshard_after_backward(self, *, on=True, **_):
+        self.keeps |= not on
 
-    unshard = reshard = reshard_after_backward
+    def unshard(self, **_):
+        self.keeps = True
+
+    def reshard(self, **_):
+        pass
 
     def zero_grad(self, *, part=None, keep=False):
         super().zero_grad(part=part, keep=keep)
