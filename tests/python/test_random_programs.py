@@ -48,3 +48,15 @@ def losing_a_rank(*args):
 def test_a_program_that_leaves_ranks_waiting_does_not_affect_the_next():
     assert "the others wait for this rank" in check(TRAINING, run=losing_a_rank).problem
     assert check(TRAINING).problem is None
+
+
+@pytest.mark.parametrize("transport", ["shm", "c10d"])
+def test_a_tied_weight_stays_unsharded_though_some_ranks_call_its_owner_last(transport):
+    backward = ("backward", {"routes": ["b", "bba", "aba"], "read_in_loss": "b"})
+    tied = {
+        "transport": transport,
+        "blocks": {"a": {}, "b": {"reshard": False}},
+        "ties": [("blocks.b.up.weight", "blocks.a.up.weight")],
+        "calls": 2 * [backward, ("step", {}), ("zero_grad", {})],
+    }
+    assert check(TRAINING | tied).problem is None

@@ -108,6 +108,9 @@ void Engine::decide_on_staying(const Running& running, const Outputs& outputs, b
   for (const auto& group : running.groups) {
     if (reshards && !outputs.stay_gathered) {
       if (group.get() != &unit.group()) continue;
+      // A unit that is tied to this one and stays unsharded does so in any order of calls.
+      const auto earlier = staying_.find(group->id());
+      if (earlier != staying_.end() && earlier->second.shown) continue;
       group->set_resting_view(View::kLeaves);
       staying_.erase(group->id());
       continue;
