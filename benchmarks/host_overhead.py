@@ -1,36 +1,36 @@
-"""Times a step of one rank of eight, whose collectives do nothing, beside FSDP2's and the floor.
+"""Measures the host's work for sharding, beside FSDP2's: a step's time less the floor's.
 
-The model is narrow, so a GPU waits for the host, and the time is what the host spends on a step.
-The weights are whatever the buffers held, so the losses mean nothing.
+One rank of eight runs, and its collectives do nothing. The model is so narrow that a GPU waits for
+the host. The weights are whatever the buffers held, so the losses mean nothing.
 """
 
 import argparse
 import time
-from dataclasses import asdict
 from statistics import median
 
 import torch
 import torch.distributed as dist
 from gpt import VOCABULARY
-from step import CONTENDERS
+from step import CONTENDERS, make_model
 from torch.testing._internal.distributed.fake_pg import FakeStore
-from workloads import WORKLOADS
 
 RANKS = 8
 WARM_UP_ROUNDS = 3
+MODEL = {"width": 32, "heads": 4, "batch": 1, "tokens": 4}
+TARGET = 12  # Times less than FSDP2.
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    parser.add_argument("--layers", type=int, default=WORKLOADS["deep"].layers)
-    parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cpu")
+    parser.add_argument("--layers", type=int, default=40)
+    parser.add_argument("--rounds", type=int, default=100)
     options = parser.parse_args()
 
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=RANKS)
-    job = asdict(WORKLOADS["deep"]) | {"layers": options.layers, "device": options.device}
+    job = MODEL | {"layers": options.layers, "device": options.device}
     steps = {name: CONTENDERS[name](job, "") for name in ("floor", "c10d", "fsdp2")}
     windows = torch.randint(VOCABULARY, (job["batch"], job["tokens"] + 1), device=options.device)
 
@@ -45,9 +45,12 @@ def main() -> None:
     medians = {name: median(taken[WARM_UP_ROUNDS:]) for name, taken in seconds.items()}
     where = torch.cuda.get_device_name() if options.device == "cuda" else "the CPU"
     print(f"rank 0 of {RANKS} on {where}, {options.layers} layers, median of {options.rounds}")
-    print(f"  {'':8}{'ms':>8}{'x floor':>9}")
+    parameters = len(list(make_model(job, lambda module: None).parameters()))
+    work = {name: (taken - medians["floor"]) / parameters for name, taken in medians.items()}
+    print(f"  {'':8}{'ms':>8}{'µs a parameter':>16}")
     for name, taken in medians.items():
-        print(f"  {name:8}{1e3 * taken:8.1f}{taken / medians['floor']:9.2f}")
+        print(f"  {name:8}{1e3 * taken:8.1f}{1e6 * work[name]:16.1f}")
+    print(f"  {work['fsdp2'] / work['c10d']:.1f} times less than FSDP2; the target is {TARGET}")
     dist.destroy_process_group()
 
 

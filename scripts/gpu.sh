@@ -21,7 +21,7 @@ if [[ $1 == test && $cuda == ON ]]; then targets+=(gpu_tests); fi
 cmake --build $build --parallel "$(scripts/jobs.sh)" --target "${targets[@]}"
 export PYTHONPATH=$PWD/python
 
-if [[ $1 == bench ]]; then exec "$python" benchmarks/host_overhead.py; fi
+if [[ $1 == bench ]]; then exec "$python" benchmarks/host_overhead.py --device cuda; fi
 for ranks in 1 2; do $build/bin/shardkit run -n $ranks "$python" tests/gpu/on_device.py cuda; done
 if [[ $cuda == OFF ]]; then
   echo "gpu: the C++ front was not tested, since there is no CUDA toolkit (nvcc)"
