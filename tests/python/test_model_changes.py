@@ -13,7 +13,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.distributed.tensor import DTensor
 from torch.nn.utils import parametrizations, parametrize
 from torch.optim.swa_utils import AveragedModel
-from twins import Block, Net, Twins, batch, loss_of, sgd, shard_blocks, whole
+from twins import WIDTH, Block, Net, Twins, batch, loss_of, sgd, shard_blocks, whole
 
 from shardkit.fsdp import FullyShardedDataParallel as FSDP
 from shardkit.fsdp import fully_shard, register_fsdp_forward_method, summary
@@ -279,3 +279,60 @@ def test_whole_tensors_load_through_a_checkpoint_wrapper(wrapped):
         fully_shard(model.blocks[index])
     model.load_state_dict(plain.state_dict())
     torch.testing.assert_close(model(batch(0, 0)), plain(batch(0, 0)))
+
+
+class Prompted(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.prompt = nn.Parameter(torch.ones(WIDTH))
+        self.model = model
+
+    def forward(self, x, rank=0, step=0):
+        return self.model(x * self.prompt)
+
+
+def prompted_twins():
+    twins = Twins()
+    twins.plain, twins.sharded = Prompted(twins.plain), Prompted(twins.sharded)
+    return twins
+
+
+@on_ranks(3)
+def test_a_step_on_unreduced_parameters_around_a_sharded_model_is_refused():
+    twins = prompted_twins()
+    with pytest.raises(RuntimeError, match="different gradients for 'prompt' of a Prompted"):
+        twins.train()
+    assert twins.sharded.prompt.eq(1).all()
+
+
+@pytest.mark.parametrize("remedy", ["shard", "all-reduce"])
+@on_ranks(3)
+def test_parameters_around_a_sharded_model_train_once_they_are_reduced(remedy):
+    twins = prompted_twins()
+
+    def run(step):
+        twins.backward(step)
+        if remedy == "all-reduce":
+            dist.all_reduce(twins.sharded.prompt.grad.div_(3))
+
+    if remedy == "shard":
+        fully_shard(twins.sharded)
+    twins.train(run=run)
+
+
+@on_ranks(2)
+def test_a_unit_whose_tied_weight_was_replaced_no_longer_gathers_its_owner():
+    def tied():
+        net = Net()
+        net.head = nn.Linear(WIDTH, 13)
+        net.head.weight = net.blocks[0].up.weight
+        return net
+
+    twins = Twins(tied)
+    twins.train(1)
+    for model in (twins.plain, twins.sharded):
+        torch.manual_seed(1)
+        model.head = nn.Linear(WIDTH, 2)
+    twins.train(1)
+    twins.sharded(batch(0, 0))
+    assert isinstance(twins.sharded.blocks[0].down.weight, DTensor)

@@ -128,9 +128,9 @@ def describe(faces: dict[Face, str]) -> list[tuple[str, Sequence[int], int, _C.F
 
 def attach(state: UnitState, survey: Survey, faces: Sequence[Face]) -> None:
     """Ties a unit that has its parameters to the modules, and to the units in and beside them."""
-    for face in faces:
-        if (lender := face.state()) is not None:
-            state.borrow_from(lender)
+    owners = dict.fromkeys(face.state() for face in faces)
+    state.lenders = [owner for owner in owners if owner is not None and owner is not state]
+    state.unit.set_lenders([lender.unit for lender in state.lenders])
     for prefix, module in survey.modules:
         _move_buffers(module, state.device)
         state.unset.watch(module, prefix)

@@ -133,11 +133,6 @@ class UnitState:
         roots = [root for reference in self.roots if (root := reference()) is not None]
         return not set(map(id, params)).isdisjoint(id(p) for r in roots for p in r.parameters())
 
-    def borrow_from(self, lender: "UnitState") -> None:
-        if lender is not self and lender not in self.lenders:
-            self.unit.borrow_from(lender.unit)
-            self.lenders.append(lender)
-
     def reshard(self) -> None:
         unwind_interrupted()
         self.unit.reshard()

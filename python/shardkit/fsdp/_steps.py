@@ -4,7 +4,7 @@ import functools
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from .._torch_private import hide_from_compiler
-from . import _superseded
+from . import _outside, _superseded
 from ._changes import follow_changes
 from ._face import Face, face_of
 from ._state import UnitState, living_states
@@ -27,6 +27,8 @@ class _Stepped:
     key: tuple[int, ...]
     indices: list[tuple["weakref.ref[UnitState]", list[int]]]
     others: list[torch.Tensor]  #: Those that are no unit's leaves.
+    #: The modules that hold some of those around a unit, until their gradients have been compared.
+    wrappers: list["weakref.ref[nn.Module]"] = field(default_factory=list)
 
     @staticmethod
     def of(params: Iterable[torch.Tensor], key: tuple[int, ...] = ()) -> "_Stepped":
@@ -52,6 +54,7 @@ def _stepped_by(optimizer: Optimizer) -> _Stepped:
     if known is None or known.key != (Face.generation, *map(id, params())):
         _superseded.update_optimizer(optimizer)
         known = _known[optimizer] = _Stepped.of(params(), (Face.generation, *map(id, params())))
+        known.wrappers = [*map(weakref.ref, _outside.wrappers_holding(known.others))]
     return known
 
 
@@ -84,6 +87,7 @@ def _announce(optimizer: Optimizer) -> None:
     for param in stepped.others:
         if param.grad is None:
             _refuse_stand_in(param)
+    stepped.wrappers = [w for w in stepped.wrappers if _outside.awaits_gradients(w())]
     for reference, indices in stepped.indices:
         if (owner := reference()) is not None:
             owner.unit.before_step(indices)

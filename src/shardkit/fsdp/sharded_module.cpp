@@ -162,7 +162,7 @@ void ShardedModuleBase::take_parameters(const Mesh& mesh) {
   if (unit_) {
     unit_->set_params(std::move(init.params));
     unit_->set_children(init.children);
-    for (const auto& lender : init.lenders) unit_->borrow_from(*lender);
+    unit_->set_lenders(init.lenders);
   } else {
     unit_ = std::make_shared<fsdp::Unit>(mesh, std::move(init));
   }

@@ -46,7 +46,7 @@ Unit::Unit(Mesh mesh, UnitInit init)
       engine_(Engine::of(*mesh_.state())),
       own_(engine_->make_group(init.type_name, std::move(init.params), init.options)) {
   if (own_->size() > 0) groups_.push_back(own_);
-  for (const auto& lender : init.lenders) borrow_from(*lender);
+  set_lenders(init.lenders);
   set_children(init.children);
 }
 
@@ -70,12 +70,15 @@ Children Unit::children() const {
   return living;
 }
 
-void Unit::borrow_from(const Unit& lender) {
-  if (lender.engine_ != engine_) {
-    fail("fully_shard: unit ", quote(name()), " shares a weight with unit ", quote(lender.name()),
-         ", which is on another mesh");
+void Unit::set_lenders(const std::vector<std::shared_ptr<Unit>>& lenders) {
+  std::erase_if(groups_, [&](const auto& group) { return group != own_; });
+  for (const auto& lender : lenders) {
+    if (lender->engine_ != engine_) {
+      fail("fully_shard: unit ", quote(name()), " shares a weight with unit ",
+           quote(lender->name()), ", which is on another mesh");
+    }
+    if (std::ranges::find(groups_, lender->own_) == groups_.end()) groups_.push_back(lender->own_);
   }
-  if (std::ranges::find(groups_, lender.own_) == groups_.end()) groups_.push_back(lender.own_);
 }
 
 void Unit::place_under(const std::string& path) {

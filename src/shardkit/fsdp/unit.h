@@ -78,8 +78,8 @@ class Unit : public std::enable_shared_from_this<Unit> {
   /// Chooses them, from what the forward with this number called.
   void spend_memory_budget(uint64_t pass);
 
-  /// Has calls of this unit gather `lender`'s parameters too.
-  void borrow_from(const Unit& lender);
+  /// Has calls of this unit gather these units' parameters too, and no others'.
+  void set_lenders(const std::vector<std::shared_ptr<Unit>>& lenders);
   void for_each(bool recurse, const std::function<void(Unit&)>& visit);
 
   /// Unless the user has chosen, all but the outermost unit do.

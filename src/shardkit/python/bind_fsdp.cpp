@@ -106,7 +106,7 @@ void bind_fsdp(py::module_& module) {
       .def_property_readonly("reshards_after_forward", &Unit::reshards_after_forward)
       .def("set_memory_budget", &Unit::set_memory_budget)
       .def("summary", [](const Unit& self, bool reset) { return self.group().summary(reset); })
-      .def("borrow_from", &Unit::borrow_from)
+      .def("set_lenders", &Unit::set_lenders)
       .def(
           "set_params",
           [](Unit& self, const std::vector<ParamArgument>& params) {

@@ -46,6 +46,12 @@ void bind_mesh(py::module_& module) {
           [](const Mesh& self, const std::string& operation, bool mine) {
             return self.state()->channel->any(operation, mine);
           },
+          ReleaseGil())
+      .def(
+          "all_say",
+          [](const Mesh& self, const std::string& operation, const std::string& mine) {
+            return self.state()->channel->all_say(operation, mine);
+          },
           ReleaseGil());
 }
 
