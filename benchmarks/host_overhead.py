@@ -47,10 +47,10 @@ def main() -> None:
     print(f"rank 0 of {RANKS} on {where}, {options.layers} layers, median of {options.rounds}")
     parameters = len(list(make_model(job, lambda module: None).parameters()))
     work = {name: (taken - medians["floor"]) / parameters for name, taken in medians.items()}
+    print(f"{work['fsdp2'] / work['c10d']:.1f} times less work than FSDP2; the target is {TARGET}")
     print(f"  {'':8}{'ms':>8}{'µs a parameter':>16}")
     for name, taken in medians.items():
         print(f"  {name:8}{1e3 * taken:8.1f}{1e6 * work[name]:16.1f}")
-    print(f"  {work['fsdp2'] / work['c10d']:.1f} times less than FSDP2; the target is {TARGET}")
     dist.destroy_process_group()
 
 

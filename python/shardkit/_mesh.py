@@ -94,7 +94,7 @@ def device_of(mesh: DeviceMesh) -> torch.device:
 
 
 def full_tensor(tensor: torch.Tensor, copy: bool = False) -> torch.Tensor:
-    """A DTensor's whole, also if its shards are offloaded. Every rank must call it."""
+    """A DTensor's full tensor, also if its shards are offloaded. Every rank must call it."""
     if not isinstance(tensor, DTensor):
         return tensor
     local = _torch_private.local_of(tensor).detach()

@@ -1,7 +1,7 @@
 """The names of torch's that are not public. Look here first when a new torch breaks something.
 
 The binding also reads ``_local_tensor`` and ``_spec`` of a DTensor, and ``_parameters`` and
-``_forward_pre_hooks`` of a module.
+``_modules`` of a module.
 """
 
 import functools
@@ -140,10 +140,9 @@ def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: _T) -> 
     return mapped
 
 
-def remove_forward_pre_hook(module: nn.Module, hook: object) -> None:
-    for key in [key for key, other in module._forward_pre_hooks.items() if other is hook]:
-        del module._forward_pre_hooks[key]
-        module._forward_pre_hooks_with_kwargs.pop(key, None)
+def pre_hooks_of(module: nn.Module) -> tuple[dict[int, Any], dict[int, bool]]:
+    """Its forward pre-hooks, and which of them take keywords."""
+    return module._forward_pre_hooks, module._forward_pre_hooks_with_kwargs
 
 
 MODULE_CALL = nn.Module._call_impl.__code__
@@ -334,7 +333,7 @@ PARAMETERS = "_parameters"
 
 
 def parameters_of(module: nn.Module) -> dict[str, nn.Parameter | None]:
-    """The dictionary itself, also while `fsdp._shown` stands in for it."""
+    """The dictionary itself, also while `fsdp._attributes` stands in for it."""
     parameters: Any = module._parameters
     return getattr(parameters, "registered", parameters)  # type: ignore[no-any-return]
 

@@ -175,9 +175,9 @@ def clip_grad_norm_(
     """
     params = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
     # shardkit.fsdp imports this module.
-    from .fsdp._steps import leaves_to_clip
+    from .fsdp._steps import params_to_clip
 
-    params = leaves_to_clip(params)
+    params = params_to_clip(params)
     return _C.clip(
         params, float(max_norm), float(norm_type), error_if_nonfinite, _align_gradient, _plan_norm
     )

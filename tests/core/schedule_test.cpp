@@ -9,7 +9,7 @@
 namespace shardkit::schedule {
 namespace {
 
-struct Recorder final : Performer {
+struct Recorder final : Executor {
   int64_t bytes_of(uint32_t group) override { return group; }
   void send_gathers() override { started_when_sent.push_back(started.size()); }
   void start(size_t /*line*/, Op op) override { started.push_back(op); }
@@ -17,7 +17,7 @@ struct Recorder final : Performer {
     if (wanted) served.push_back(op);
     started_when_reached.push_back(started.size());
   }
-  void settle() override { ++agreements; }
+  void wait_for_reductions() override { ++agreements; }
 
   std::vector<Op> started;
   std::vector<Op> served;
@@ -26,12 +26,12 @@ struct Recorder final : Performer {
   int agreements = 0;
 };
 
-Recorder run_pass(Script& script, Channel& channel, const std::vector<Op>& needs,
+Recorder run_pass(Schedule& schedule, Channel& channel, const std::vector<Op>& needs,
                   int64_t bucket_bytes = 0) {
   Recorder recorder;
-  Pass pass(script, {"test", Direction::kBackward, 1, bucket_bytes}, channel, recorder);
+  Pass pass(schedule, {"test", Direction::kBackward, 1, bucket_bytes}, channel, recorder);
   for (const Op op : needs) pass.need(op);
-  script = pass.finish({}).script;
+  schedule = pass.finish({}).schedule;
   return recorder;
 }
 
@@ -45,10 +45,10 @@ constexpr Op reduce(uint32_t group) {
 
 TEST(Schedule, ASteadyPassAgreesOnceAndGathersAhead) {
   SoloChannel channel;
-  Script script;
+  Schedule schedule;
   const std::vector<Op> needs = {gather(1), reduce(1), gather(0), reduce(0)};
-  EXPECT_EQ(run_pass(script, channel, needs).agreements, 5);
-  const Recorder steady = run_pass(script, channel, needs);
+  EXPECT_EQ(run_pass(schedule, channel, needs).agreements, 5);
+  const Recorder steady = run_pass(schedule, channel, needs);
   EXPECT_EQ(steady.agreements, 1);
   EXPECT_EQ(steady.started, (std::vector{gather(1), gather(0), reduce(1), reduce(0)}));
   EXPECT_EQ(steady.started_when_reached[0], 2);
@@ -56,10 +56,10 @@ TEST(Schedule, ASteadyPassAgreesOnceAndGathersAhead) {
 
 TEST(Schedule, SmallNeighboursShareABucket) {
   SoloChannel channel;
-  Script script;
+  Schedule schedule;
   const std::vector<Op> needs = {gather(1), gather(2), gather(3), gather(9), gather(4), gather(0)};
-  run_pass(script, channel, needs, 6);
-  const Recorder steady = run_pass(script, channel, needs, 6);
+  run_pass(schedule, channel, needs, 6);
+  const Recorder steady = run_pass(schedule, channel, needs, 6);
   EXPECT_EQ(steady.started_when_sent, (std::vector<size_t>{3, 4, 6}));
   EXPECT_EQ(steady.started_when_reached, (std::vector<size_t>{4, 4, 4, 6, 6, 6}));
 }
@@ -71,14 +71,14 @@ TEST(Schedule, ABudgetGoesToTheMostCalledAndThenToTheLast) {
   EXPECT_EQ(choose_kept(groups, 24), (std::vector{true, true, false, true}));
 }
 
-TEST(Schedule, WhatNobodyWantsLeavesTheScript) {
+TEST(Schedule, WhatNobodyWantsLeavesTheSchedule) {
   SoloChannel channel;
-  Script script;
-  run_pass(script, channel, {gather(1), gather(0)});
-  run_pass(script, channel, {gather(0)});
-  EXPECT_EQ(script.lines.size(), 2);
-  for (int i = 0; i < 4; ++i) run_pass(script, channel, {gather(0)});
-  EXPECT_EQ(script.lines.size(), 1);
+  Schedule schedule;
+  run_pass(schedule, channel, {gather(1), gather(0)});
+  run_pass(schedule, channel, {gather(0)});
+  EXPECT_EQ(schedule.lines.size(), 2);
+  for (int i = 0; i < 4; ++i) run_pass(schedule, channel, {gather(0)});
+  EXPECT_EQ(schedule.lines.size(), 1);
 }
 
 TEST(Schedule, RanksStartTheSameOpsWhateverEachNeeds) {
@@ -86,13 +86,13 @@ TEST(Schedule, RanksStartTheSameOpsWhateverEachNeeds) {
   std::vector<std::vector<Op>> started(kRanks);
   const auto errors = test::errors_on_ranks(kRanks, [&](Channel& channel) {
     std::mt19937 random(channel.rank());
-    Script script;
+    Schedule schedule;
     for (int pass = 0; pass < 60; ++pass) {
       std::vector<Op> needs(random() % 7);
       for (Op& op : needs) op = random() % 2 == 0 ? gather(random() % 4) : reduce(random() % 4);
-      const Recorder recorder = run_pass(script, channel, needs, /*bucket_bytes=*/pass % 5);
+      const Recorder recorder = run_pass(schedule, channel, needs, /*bucket_bytes=*/pass % 5);
       EXPECT_EQ(recorder.served, needs);
-      EXPECT_LE(script.lines.size(), 6 * kRanks);
+      EXPECT_LE(schedule.lines.size(), 6 * kRanks);
       started[channel.rank()].insert(started[channel.rank()].end(), recorder.started.begin(),
                                      recorder.started.end());
     }

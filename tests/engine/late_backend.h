@@ -24,6 +24,7 @@ class LateBackend final : public c10d::Backend {
     int started = 0;
     int in_flight = 0;
     int most_in_flight = 0;
+    bool refuse = false;  ///< Collectives then fail to start.
   };
 
   LateBackend(const comm::Peers& peers, std::shared_ptr<Counts> counts)
@@ -91,6 +92,8 @@ class LateBackend final : public c10d::Backend {
   };
 
   WorkPtr later(const Tensors& outputs, const Tensors& inputs, const Run& run) {
+    ++counts_->started;
+    TORCH_CHECK_WITH(DistBackendError, !counts_->refuse, "the link is down");
     std::vector<Buffer> written;
     std::vector<Buffer> read;
     for (size_t i = 0; i < outputs.size(); ++i) {
@@ -100,7 +103,6 @@ class LateBackend final : public c10d::Backend {
       written.emplace_back(outputs[i]);
       read.emplace_back(inputs[i]);
     }
-    ++counts_->started;
     counts_->most_in_flight = std::max(counts_->most_in_flight, ++counts_->in_flight);
     return c10::make_intrusive<Deferred>([written, read, run, counts = counts_] {
       --counts->in_flight;

@@ -115,6 +115,17 @@ TEST(Traffic, ThePoolRunsOutOfMemoryAsTorchDoes) {
   EXPECT_THROW(tensor::Pool().allocate(size_t{1} << 60, at::kCPU), c10::OutOfMemoryError);
 }
 
+TEST(Traffic, ABackendsErrorEndsThePassAndIsNotRetried) {
+  if (world().transport() != "c10d" || world().size() == 1) GTEST_SKIP() << "it has its own mesh";
+  const auto counts = std::make_shared<LateBackend::Counts>();
+  Twins<> twins({}, late_mesh(1, counts));
+  twins.train(1);
+  *counts = {.refuse = true};
+  EXPECT_THAT([&] { (void)twins.sharded_loss(0); },
+              ::testing::ThrowsMessage<PeerError>(::testing::HasSubstr("the link is down")));
+  EXPECT_EQ(counts->started, 1);
+}
+
 TEST(Traffic, SmallUnitsShareTheirCollectives) {
   if (world().transport() != "c10d" || world().size() == 1) GTEST_SKIP() << "it has its own mesh";
   const auto counts = std::make_shared<LateBackend::Counts>();

@@ -138,7 +138,7 @@ def test_a_break_inside_a_unit_adds_no_traffic():
 
     loss = next_token_loss(compiled, tokens_of(0, 0))
     with pytest.raises(RuntimeError, match="is not gathered"):
-        model.blocks[1]._shardkit_state.faces[0].whole.sum()
+        model.blocks[1]._shardkit_state.params[0].unsharded.sum()
     loss.backward()
 
 

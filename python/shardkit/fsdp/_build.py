@@ -9,13 +9,12 @@ from torch.distributed.tensor import Shard
 
 from .. import _C, _mesh, _torch_private
 from .._torch_private import Spec
-from . import _dtensor
-from ._face import Face, face_of
-from ._guard import Guard
-from ._state import STATE, UnitOptions, UnitState
-from ._survey import Survey
+from . import _direct_calls, _dtensor
+from ._param import FSDPParam, fsdp_param_of
+from ._scan import ModuleScan
+from ._state import STATE, UnitOptions, UnitState, owner_of
 
-#: How a parameter is to be sharded: the leaf's spec, and the dimension that is cut.
+#: How a parameter is to be sharded: its spec, and the dimension that is cut.
 Plan = tuple[Spec, int]
 
 
@@ -59,7 +58,7 @@ def _keep_across(reshard: bool | int | None, shards: int) -> tuple[bool | None, 
 
 
 def agree_on_plans(
-    survey: Survey,
+    scan: ModuleScan,
     options: UnitOptions,
     mesh: _C.Mesh,
     make_plan: Callable[[nn.Parameter, UnitOptions], Plan] = plan_for,
@@ -68,11 +67,11 @@ def agree_on_plans(
     lines = []
     problem = ""
     plans = {}
-    for key, found in survey.found.items():
+    for key, found in scan.found.items():
         param = found.param
-        if (face := face_of(param)) is not None:
+        if (fsdp_param := fsdp_param_of(param)) is not None:
             lines.append(f'"{found.name}" tied to a sharded weight')
-            if face.mesh is not mesh:
+            if fsdp_param.mesh is not mesh:
                 problem = f'"{found.name}" is tied to a weight on another mesh'
             continue
         try:
@@ -90,16 +89,16 @@ def agree_on_plans(
     return plans
 
 
-def make_face(
+def make_param(
     original: torch.Tensor,
     plan: Plan,
     options: UnitOptions,
     mesh: _C.Mesh,
-    leaf: nn.Parameter | None = None,
-) -> Face:
+    sharded: nn.Parameter | None = None,
+) -> FSDPParam:
     home = torch.device("cpu") if options.offload else _mesh.device_of(options.layout.mesh)
     _dtensor.watch_mesh(plan[0].mesh)
-    return Face(original, *plan, mesh, home, options.layout.own_dims(), leaf)
+    return FSDPParam(original, *plan, mesh, home, options.layout.own_dims(), sharded)
 
 
 def _move_buffers(module: nn.Module, device: torch.device) -> None:
@@ -108,45 +107,44 @@ def _move_buffers(module: nn.Module, device: torch.device) -> None:
             _torch_private.buffers_of(module)[name] = buffer.to(device)
 
 
-def install_faces(
-    survey: Survey, faces: Sequence[Face], state: UnitState | None
-) -> dict[Face, str]:
-    """Puts each parameter's leaf in its places. Returns those that no other unit owns, named."""
+def install_params(
+    scan: ModuleScan, fsdp_params: Sequence[FSDPParam], state: UnitState | None
+) -> dict[FSDPParam, str]:
+    """Puts each sharded parameter in its places. Returns those that no other unit owns, named."""
     own = {}
-    for found, face in zip(survey.found.values(), faces, strict=True):
+    for found, fsdp_param in zip(scan.found.values(), fsdp_params, strict=True):
         for module, name in found.places:
-            face.install(module, name, survey.unit)
-        if face.state() in (None, state):
-            own[face] = found.name
-    survey.found.clear()  # The originals can go before the engine allocates.
+            fsdp_param.install(module, name, scan.unit)
+        if owner_of(fsdp_param) in (None, state):
+            own[fsdp_param] = found.name
+    scan.found.clear()  # The originals can go before the engine allocates.
     return own
 
 
-def describe(faces: dict[Face, str]) -> list[tuple[str, Sequence[int], int, _C.FaceBinding]]:
-    return [(name, face.shape, face.dim, face.binding) for face, name in faces.items()]
+def detach(state: UnitState, scan: ModuleScan) -> None:
+    """Forgets where the unit's modules had their parameters."""
+    _direct_calls.remove_hooks(state)
+    for owner in (state, *state.tied_owners):
+        for fsdp_param in owner.params:
+            fsdp_param.places = [place for place in fsdp_param.places if place.unit != scan.unit]
 
 
-def attach(state: UnitState, survey: Survey, faces: Sequence[Face]) -> None:
+def attach(state: UnitState, scan: ModuleScan, fsdp_params: Sequence[FSDPParam]) -> None:
     """Ties a unit that has its parameters to the modules, and to the units in and beside them."""
-    owners = dict.fromkeys(face.state() for face in faces)
-    state.lenders = [owner for owner in owners if owner is not None and owner is not state]
-    state.unit.set_lenders([lender.unit for lender in state.lenders])
-    for prefix, module in survey.modules:
+    owners = dict.fromkeys(map(owner_of, fsdp_params))
+    state.tied_owners = [owner for owner in owners if owner is not None and owner is not state]
+    state.unit.set_tied_owners([owner.unit for owner in state.tied_owners])
+    for prefix, module in scan.modules:
         _move_buffers(module, state.device)
         state.unset.watch(module, prefix)
-    if faces:
-        # The guards come and go with any one face, since all are shown together.
-        carrier = (state.faces or faces)[0]
-        carrier.guards += [
-            (weakref.ref(module), Guard(state, has_units)) for module, has_units in survey.guarded
-        ]
-        _C.show_face(carrier, False)
-    state.unit.set_children([(path, child.unit) for path, child in survey.children.values()])
-    state.children = [weakref.ref(child) for _, child in survey.children.values()]
-    for _, child in survey.children.values():
+    for module, has_units in scan.callable_alone:
+        _direct_calls.add_hook(state, module, has_units)
+    state.unit.set_children([(path, child.unit) for path, child in scan.children.values()])
+    state.children = [weakref.ref(child) for _, child in scan.children.values()]
+    for _, child in scan.children.values():
         child.mirror_unit()
-    state.ignored_places = [(weakref.ref(module), name) for module, name in survey.ignored_places]
-    state.outlines = survey.outlines()
+    state.ignored_places = [(weakref.ref(module), name) for module, name in scan.ignored_places]
+    state.snapshots = scan.snapshots()
 
 
 def build_unit(
@@ -156,27 +154,16 @@ def build_unit(
     layout = options.layout
     mesh = _mesh.training_mesh(layout.mesh, layout.replicas)
     reshard, keep_across = _keep_across(options.reshard_after_forward, mesh.shards)
-    survey = Survey(roots, ignored)
-    plans = agree_on_plans(survey, options, mesh)
-    faces = [
-        face_of(found.param) or make_face(found.param, plans[key], options, mesh)
-        for key, found in survey.found.items()
+    scan = ModuleScan(roots, ignored)
+    plans = agree_on_plans(scan, options, mesh)
+    fsdp_params = [
+        fsdp_param_of(found.param) or make_param(found.param, plans[key], options, mesh)
+        for key, found in scan.found.items()
     ]
-    own = install_faces(survey, faces, None)
-    unit = _C.Unit(
-        mesh,
-        type_name=", ".join(type(root).__name__ for root in roots),
-        params=describe(own),
-        param_dtype=options.precision.param_dtype,
-        reduce_dtype=options.precision.reduce_dtype,
-        offload=options.offload,
-        pin_memory=options.pin_memory,
-        keep_across=keep_across,
-    )
-    unit.reshard_after_forward = reshard
-    state = UnitState(unit, mesh, options, roots)
-    state.own(own)
-    attach(state, survey, faces)
+    state = UnitState(mesh, options, roots, install_params(scan, fsdp_params, None), keep_across)
+    state.unit.reshard_after_forward = reshard
+    state.mirror_unit()
+    attach(state, scan, fsdp_params)
     for root in roots:
         vars(root)[STATE] = state
     return state

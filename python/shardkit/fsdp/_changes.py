@@ -11,9 +11,9 @@ from torch.distributed.tensor import DTensor, Shard
 from .. import _C, _mesh, _torch_private
 from .._torch_private import hide_from_compiler
 from . import _build, _row_views, _superseded
-from ._face import Face, face_of, lie_alike
+from ._param import FSDPParam, fsdp_param_of, has_placements_of
+from ._scan import ModuleScan
 from ._state import UnitOptions, UnitState
-from ._survey import Survey
 
 
 @hide_from_compiler
@@ -28,12 +28,16 @@ def before_pass(reference: "weakref.ref[UnitState]", caller: _C.Caller) -> None:
             state.unset.check(state.unit.name)
 
 
-def register_leaf_for_whole(
+def register_sharded_for_unsharded(
     module: nn.Module, name: str, param: nn.Parameter
 ) -> nn.Parameter | None:
     """For a tie that is made while a weight is in view, as ``tie_weights`` after a forward does."""
-    face = face_of(param)
-    return face.leaf if face is not None and param is face.whole and face.is_shown() else None
+    fsdp_param = fsdp_param_of(param)
+    return (
+        fsdp_param.sharded
+        if fsdp_param is not None and param is fsdp_param.unsharded and fsdp_param.is_shown()
+        else None
+    )
 
 
 def _states_to_run(state: UnitState, caller: _C.Caller) -> Iterator[UnitState]:
@@ -47,38 +51,41 @@ def _states_to_run(state: UnitState, caller: _C.Caller) -> Iterator[UnitState]:
 @hide_from_compiler
 def follow_changes(state: UnitState, may_shard: bool = True) -> None:
     """Every rank must call it if the unit has gained or lost a parameter."""
-    if _C.outlines_fit(state.outlines):
+    if state.is_unchanged():
         return
     state.unit.keep_writes()
-    for owner in (state, *state.lenders):
-        for face in owner.faces:
-            face.follow_replacement()
+    for owner in (state, *state.tied_owners):
+        for fsdp_param in owner.params:
+            fsdp_param.follow_replacement()
     roots = [root for reference in state.roots if (root := reference()) is not None]
-    survey = Survey(roots, (), state.living_ignored_places())
-    new = [found for found in survey.found.values() if face_of(found.param) is None]
+    scan = ModuleScan(roots, (), state.living_ignored_places())
+    new = [found for found in scan.found.values() if fsdp_param_of(found.param) is None]
     if new and not may_shard:
         raise RuntimeError(
             f"{new[0].name!r} was added to unit {state.unit.name!r} after this graph was compiled; "
             "call the model's state_dict() once, which shards it"
         )
-    plans = _build.agree_on_plans(survey, state.options, state.mesh, _plan_added) if new else {}
-    faces = [
-        face_of(found.param) or _shard_added(found.param, plans[key], state)
-        for key, found in survey.found.items()
+    plans = _build.agree_on_plans(scan, state.options, state.mesh, _plan_added) if new else {}
+    fsdp_params = [
+        fsdp_param_of(found.param) or _shard_added(found.param, plans[key], state)
+        for key, found in scan.found.items()
     ]
     if new:
         _superseded.update_optimizers()
 
-    state.unit.reshard()  # Only now, since a new parameter may lie in a whole's memory.
-    state.detach(survey.unit)
-    own = _build.install_faces(survey, faces, state)
+    state.unit.reshard()  # Only now, since a new parameter may lie in unsharded memory.
+    _build.detach(state, scan)
+    own = _build.install_params(scan, fsdp_params, state)
     # One stays if another unit's modules use it, or if its gradient may not be complete yet.
     pending = state.unit.has_pending
-    own |= {face: face.name for face in state.faces if (face.places or pending) and face not in own}
-    if set(own) != set(state.faces):
-        state.unit.set_params(_build.describe(own))
-        state.own(own)
-    _build.attach(state, survey, faces)
+    own |= {
+        fsdp_param: fsdp_param.name
+        for fsdp_param in state.params
+        if (fsdp_param.places or pending) and fsdp_param not in own
+    }
+    if set(own) != set(state.params):
+        state.set_params(own)
+    _build.attach(state, scan, fsdp_params)
 
 
 def _lies_on_shards(param: torch.Tensor, options: UnitOptions) -> bool:
@@ -123,19 +130,21 @@ def _over_ranks(tensor: torch.Tensor, options: UnitOptions, mean: bool) -> torch
 
 @torch.inference_mode(False)
 @torch.no_grad()
-def _shard_added(param: nn.Parameter, plan: _build.Plan, state: UnitState) -> Face:
+def _shard_added(param: nn.Parameter, plan: _build.Plan, state: UnitState) -> FSDPParam:
     options = state.options
     if not _lies_on_shards(param, options):
         # Ranks may well have other seeds by now, and a gradient so far is each rank's own.
-        face = _build.make_face(_over_ranks(param, options, mean=False), plan, options, state.mesh)
+        fsdp_param = _build.make_param(
+            _over_ranks(param, options, mean=False), plan, options, state.mesh
+        )
         if state.mesh.any("fully_shard", param.grad is not None):
             grad = torch.zeros_like(param) if param.grad is None else param.grad
-            face.leaf.grad = face.cut(_over_ranks(grad, options, mean=True))
-    elif isinstance(param, DTensor) and lie_alike(param, plan[0]):
-        return _build.make_face(_blank_like(param), plan, options, state.mesh, leaf=param)
+            fsdp_param.sharded.grad = fsdp_param.cut(_over_ranks(grad, options, mean=True))
+    elif isinstance(param, DTensor) and has_placements_of(param, plan[0]):
+        return _build.make_param(_blank_like(param), plan, options, state.mesh, sharded=param)
     else:
-        whole = nn.Parameter(_mesh.full_tensor(param), param.requires_grad)
-        vars(whole).update(vars(param))
-        face = _build.make_face(whole, plan, options, state.mesh)
-    _superseded.supersede(param, face)
-    return face
+        full = nn.Parameter(_mesh.full_tensor(param), param.requires_grad)
+        vars(full).update(vars(param))
+        fsdp_param = _build.make_param(full, plan, options, state.mesh)
+    _superseded.supersede(param, fsdp_param)
+    return fsdp_param

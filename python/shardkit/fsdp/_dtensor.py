@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from .. import _C, _torch_private
 from .._torch_private import hide_from_compiler
 from . import _row_views
-from ._face import face_of
+from ._param import fsdp_param_of
 
 aten = torch.ops.aten
 
@@ -74,9 +74,13 @@ def _get_data(tensor: DTensor) -> torch.Tensor:
 @hide_from_compiler
 def _set_data(tensor: Any, value: torch.Tensor) -> None:
     """torch's own setter changes the wrapper alone, and leaves the values as they were."""
-    face = face_of(tensor)
-    if face is not None and tensor is not face.whole and isinstance(value, torch.Tensor):
-        value = face.as_data(value)
+    fsdp_param = fsdp_param_of(tensor)
+    if (
+        fsdp_param is not None
+        and tensor is not fsdp_param.unsharded
+        and isinstance(value, torch.Tensor)
+    ):
+        value = fsdp_param.as_data(value)
     _torch_private.TENSOR_DATA.__set__(tensor, value)
     _C.report_edit(_torch_private.local_of(tensor))
     _torch_private.take_local(tensor, value)
@@ -117,7 +121,7 @@ def _blank_like(tensor: DTensor, device: str) -> torch.Tensor:
 def _draw(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """On CPUs each rank would draw its shard by itself, and with one seed all the same numbers.
 
-    Here each draws the whole tensor and keeps its rows. So one seed gives the plain model's values,
+    Here each draws the full tensor and keeps its rows. So one seed gives the plain model's values,
     and the ranks' generators stay in step.
     """
     tensor = args[0]
@@ -126,8 +130,8 @@ def _draw(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         placement.is_partial() for placement in tensor.placements
     ):
         return NotImplemented
-    whole = operator(_blank_like(tensor, "cpu"), *args[1:], **kwargs)
-    cut = distribute_tensor(whole, tensor.device_mesh, tensor.placements, src_data_rank=None)
+    full = operator(_blank_like(tensor, "cpu"), *args[1:], **kwargs)
+    cut = distribute_tensor(full, tensor.device_mesh, tensor.placements, src_data_rank=None)
     rows = _torch_private.local_of(cut)
     if operator in _DRAW_IN_PLACE:
         local.copy_(rows)

@@ -20,11 +20,11 @@ from torch.distributed.tensor import DTensor
 
 from .. import _mesh, _torch_private
 from ._auto_wrap import choose_units
-from ._face import face_of
 from ._fully_shard import shard_modules
 from ._layout import Layout
+from ._param import fsdp_param_of
+from ._scan import ModuleScan
 from ._state import UnitOptions, state_of
-from ._survey import Survey
 
 _HYBRID = (ShardingStrategy.HYBRID_SHARD, ShardingStrategy._HYBRID_SHARD_ZERO2)
 _STAY_GATHERED = (
@@ -144,7 +144,7 @@ class Setup:
     def _shard_one(self, module: nn.Module, arguments: Arguments, path: str) -> None:
         layout = _layout(arguments)
         precision = _precision(module, arguments.mixed_precision, module is self._root)
-        for prefix, member in Survey([module], self._ignored_params).modules:
+        for prefix, member in ModuleScan([module], self._ignored_params).modules:
             if member in self._ignored_modules:
                 continue
             self._materialise(member, arguments, _mesh.device_of(layout.mesh))
@@ -179,7 +179,11 @@ class Setup:
     @torch.no_grad()
     def _broadcast(self, module: nn.Module, mesh: DeviceMesh) -> None:
         for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
-            if isinstance(tensor, DTensor) or tensor in self._ignored_params or face_of(tensor):
+            if (
+                isinstance(tensor, DTensor)
+                or tensor in self._ignored_params
+                or fsdp_param_of(tensor)
+            ):
                 continue
             values = tensor.to(_mesh.device_of(mesh)).contiguous()
             for group in mesh.get_all_groups():

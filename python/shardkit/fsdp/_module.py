@@ -15,11 +15,11 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .. import _C, _torch_private
 from .._torch_private import CHECKPOINT_WRAPPED, traced_only_inline
-from . import _row_views
+from . import _calls, _row_views
 from ._build import build_unit
-from ._changes import before_pass, follow_changes, register_leaf_for_whole
-from ._face import face_of
-from ._guard import unwind_interrupted
+from ._changes import before_pass, follow_changes, register_sharded_for_unsharded
+from ._direct_calls import unwind_interrupted
+from ._param import fsdp_param_of
 from ._state import STATE, UnitState, state_of, states_in
 from ._steps import before_step, watch_zero_grad
 from ._torch_state import TorchState
@@ -47,7 +47,7 @@ class FSDPModule(_Base):  # type: ignore[misc, valid-type]
 
     _shardkit_state: UnitState
     _plain_class: type[nn.Module]
-    # Hugging Face's generate reads this, and then keeps the ranks in step.
+    # Hugging FSDPParam's generate reads this, and then keeps the ranks in step.
     _is_fsdp_managed_module = True
     _fsdp_use_orig_params = True
     _orig_cls_mro_index = 3
@@ -63,7 +63,7 @@ class FSDPModule(_Base):  # type: ignore[misc, valid-type]
         return UnshardHandle() if async_op else None
 
     def reshard(self) -> None:
-        self._shardkit_state.reshard()
+        _calls.reshard(self._shardkit_state)
 
     def set_requires_gradient_sync(
         self, requires_gradient_sync: bool, *, recurse: bool = True
@@ -198,8 +198,8 @@ class FSDPModule(_Base):  # type: ignore[misc, valid-type]
 
     @traced_only_inline
     def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
-        # Around the module's hooks, so that they see whole parameters too.
-        return self._shardkit_state.run(self, super()._call_impl, args, kwargs)
+        # Around the module's hooks, so that they see unsharded parameters too.
+        return _calls.run(self._shardkit_state, self, super()._call_impl, args, kwargs)
 
     @traced_only_inline
     def named_modules(self, *args: Any, **kwargs: Any) -> Any:
@@ -214,8 +214,8 @@ class FSDPModule(_Base):  # type: ignore[misc, valid-type]
         unset.forget_set()
         result = super(torch_fsdp.FSDPModule, self)._apply(*args, **kwargs)  # type: ignore[misc]
         unset.mark()
-        for face in self._shardkit_state.faces:
-            face.restore_hooks()
+        for fsdp_param in self._shardkit_state.params:
+            fsdp_param.restore_hooks()
         return result
 
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
@@ -223,29 +223,29 @@ class FSDPModule(_Base):  # type: ignore[misc, valid-type]
         super()._save_to_state_dict(*args, **kwargs)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        """Whole tensors load as well as DTensors; each rank takes its part."""
+        """Full tensors load as well as DTensors; each rank takes its part."""
         self._follow_changes()
         for name, param in self.named_parameters(remove_duplicate=False):
-            face = face_of(param)
+            fsdp_param = fsdp_param_of(param)
             # A checkpoint wrapper puts its name into the keys only when its own turn comes.
             for key in {prefix + name, prefix + name.replace(f"{CHECKPOINT_WRAPPED}.", "")}:
                 if (
-                    face is not None
-                    and face.summoned is None
-                    and face.is_uncut(state_dict.get(key))
+                    fsdp_param is not None
+                    and fsdp_param.summoned is None
+                    and fsdp_param.is_full(state_dict.get(key))
                 ):
-                    state_dict[key] = face.cut(state_dict[key])
+                    state_dict[key] = fsdp_param.cut(state_dict[key])
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
         """An independent sharded model. Every rank must make the copy."""
         for state in states_in(self):
             follow_changes(state)
-            state.reshard()
+            _calls.reshard(state)
         for param in self.parameters():
-            if id(param) not in memo and (face := face_of(param)) is not None:
-                memo[id(face)] = twin = face.clone()
-                memo[id(param)] = twin.leaf
+            if id(param) not in memo and (fsdp_param := fsdp_param_of(param)) is not None:
+                memo[id(fsdp_param)] = twin = fsdp_param.clone()
+                memo[id(param)] = twin.sharded
         module = memo[id(self)] = object.__new__(self._plain_class)
         left_out = (STATE, _torch_private.COMPOSABLE_STATES, "_compiled_call_impl")
         fields = {name: value for name, value in vars(self).items() if name not in left_out}
@@ -275,7 +275,7 @@ def _through_unit(method: Callable[..., Any]) -> Callable[..., Any]:
         state = self._shardkit_state
         if state.traced or (not torch.compiler.is_dynamo_compiling() and id(self) in state.running):
             return method(self, *args, **kwargs)
-        return state.run(self, method, (self, *args), kwargs)
+        return _calls.run(state, self, method, (self, *args), kwargs)
 
     return functools.update_wrapper(call, method)
 
@@ -305,7 +305,7 @@ def _register_global_hooks() -> None:
     register_optimizer_step_pre_hook(before_step)
     watch_to_empty()
     watch_zero_grad()
-    register_module_parameter_registration_hook(register_leaf_for_whole)  # type: ignore[arg-type]
+    register_module_parameter_registration_hook(register_sharded_for_unsharded)  # type: ignore[arg-type]
 
 
 def become_fsdp_module(module: nn.Module) -> None:

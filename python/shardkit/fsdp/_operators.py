@@ -25,11 +25,11 @@ REVISION = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()[:16]
 
 _library = torch.library.Library("shardkit", "FRAGMENT")  # type: ignore[no-untyped-call]
 _library.define(  # type: ignore[no-untyped-call]
-    "enter(Tensor handle, Tensor? ticket, str shapes, str[] dtypes, bool[] trainable, "
+    "enter(Tensor handle, Tensor? token, str shapes, str[] dtypes, bool[] trainable, "
     "Device device, bool outermost, bool reshard, str revision) -> Tensor[]"
 )
 _library.define(  # type: ignore[no-untyped-call]
-    "leave(Tensor ticket, Tensor[] outputs, bool may_hide_more, bool outermost) -> ()"
+    "leave(Tensor token, Tensor[] outputs, bool may_hide_more, bool outermost) -> ()"
 )
 
 
@@ -38,12 +38,14 @@ class _Gather(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, handle: Tensor, call: int, trainable: list[bool], gather: Any) -> Any:
-        wholes = gather()
+        unsharded = gather()
         ctx.call = call
         ctx.save_for_backward(handle)
         ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(*(w for w, t in zip(wholes, trainable, strict=True) if not t))
-        return tuple(wholes)
+        ctx.mark_non_differentiable(
+            *(w for w, t in zip(unsharded, trainable, strict=True) if not t)
+        )
+        return tuple(unsharded)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> Any:
@@ -52,7 +54,7 @@ class _Gather(torch.autograd.Function):
 
 def _enter(
     handle: Tensor,
-    ticket: Tensor | None,
+    token: Tensor | None,
     shapes: str,
     dtypes: list[str],
     trainable: list[bool],
@@ -61,7 +63,7 @@ def _enter(
     reshard: bool,
     revision: str,
 ) -> list[Tensor]:
-    """Returns a ticket for ``leave``, and then the whole parameters."""
+    """Returns a token for ``leave``, and then the unsharded parameters."""
     if type(handle) is Tensor:
         return _C.enter_eagerly(handle)
     with_gradients = torch.is_grad_enabled()
@@ -69,23 +71,23 @@ def _enter(
     call = vars(handle)["calls"] = vars(handle).get("calls", 0) + 1
     with torch.no_grad():
         if outermost:
-            ticket = ops.open_pass(handle, call, with_gradients)
-        stamp = ops.stamp(handle, call, ticket)
+            token = ops.open_pass(handle, call, with_gradients)
+        stamp = ops.stamp(handle, call, token)
 
     def gather() -> Any:
         with _torch_private.recomputed_in_backward() if reshard else nullcontext():
             return ops.gather(handle, stamp, shapes, dtypes, trainable, device, with_gradients)
 
-    wholes = _Gather.apply(handle, call, trainable, gather) if dtypes else ()
-    return [ticket if outermost and ticket is not None else _blank_ticket(handle), *wholes]
+    unsharded = _Gather.apply(handle, call, trainable, gather) if dtypes else ()
+    return [token if outermost and token is not None else _blank_token(handle), *unsharded]
 
 
-def _leave(ticket: Tensor, outputs: list[Tensor], may_hide_more: bool, outermost: bool) -> None:
-    if type(ticket) is Tensor:
-        _C.leave_eagerly(ticket, outputs, may_hide_more)
+def _leave(token: Tensor, outputs: list[Tensor], may_hide_more: bool, outermost: bool) -> None:
+    if type(token) is Tensor:
+        _C.leave_eagerly(token, outputs, may_hide_more)
     elif outermost:
         with torch.no_grad():
-            ops.close_pass(ticket, outputs)
+            ops.close_pass(token, outputs)
 
 
 _library.impl("enter", _enter, "CompositeImplicitAutograd")  # type: ignore[no-untyped-call]
@@ -94,11 +96,11 @@ torch.fx.node.has_side_effect(ops.leave.default)
 torch.fx.node.has_side_effect(ops.close_pass.default)
 
 
-def _blank_ticket(handle: Tensor, call: int = 0, with_gradients: bool = False) -> Tensor:
+def _blank_token(handle: Tensor, call: int = 0, with_gradients: bool = False) -> Tensor:
     return handle.new_empty(1, dtype=torch.uint8)
 
 
-def _fake_close_pass(ticket: Tensor, after: Sequence[Tensor]) -> None:
+def _fake_close_pass(token: Tensor, after: Sequence[Tensor]) -> None:
     pass
 
 
@@ -125,7 +127,7 @@ def _fake_reduce(handle: Tensor, call: int, gradients: Sequence[Tensor | None]) 
     return torch.empty_like(handle)
 
 
-torch.library.register_fake("shardkit::open_pass", _blank_ticket)
+torch.library.register_fake("shardkit::open_pass", _blank_token)
 torch.library.register_fake("shardkit::close_pass", _fake_close_pass)
 torch.library.register_fake("shardkit::stamp", _fake_stamp)
 torch.library.register_fake("shardkit::gather", _fake_gather)

@@ -12,14 +12,14 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
 from .. import _torch_private
-from ._face import face_of
+from ._param import fsdp_param_of
+from ._scan import ModuleScan
 from ._state import living_states
-from ._survey import Survey
 
 
 def wrappers_holding(params: Sequence[torch.Tensor]) -> list[nn.Module]:
     """The outermost modules that are no units, and hold one of the parameters beside a unit."""
-    wanted = {id(p) for p in params if type(p) is nn.Parameter and face_of(p) is None}
+    wanted = {id(p) for p in params if type(p) is nn.Parameter and fsdp_param_of(p) is None}
     for state in living_states() if wanted else ():
         wanted -= {id(getattr(*place, None)) for place in state.living_ignored_places()}
     if not wanted or not living_states():
@@ -28,23 +28,23 @@ def wrappers_holding(params: Sequence[torch.Tensor]) -> list[nn.Module]:
     modules = [m for m in gc.get_objects() if issubclass(type(m), nn.Module)]
     modules = [m for m in modules if _torch_private.PARAMETERS in vars(m)]
     inner = {id(child) for module in modules for child in module.children()}
-    surveys = [
-        (module, Survey([module], ()))
+    scans = [
+        (module, ModuleScan([module], ()))
         for module in modules
         if id(module) not in inner and not isinstance(module, FSDPModule)
     ]
-    return [m for m, survey in surveys if survey.children and not wanted.isdisjoint(survey.found)]
+    return [m for m, scan in scans if scan.children and not wanted.isdisjoint(scan.found)]
 
 
 def awaits_gradients(wrapper: nn.Module | None) -> bool:
     """Whether no rank has any to compare yet. Every rank of the wrapper's units must call it."""
-    survey = None if wrapper is None else Survey([wrapper], ())
-    if survey is None or not survey.children:
+    scan = None if wrapper is None else ModuleScan([wrapper], ())
+    if scan is None or not scan.children:
         return False
-    mesh = next(iter(survey.children.values()))[1].mesh
+    mesh = next(iter(scan.children.values()))[1].mesh
     sums = {
         found.name: None if found.param.grad is None else found.param.grad.abs().sum().item()
-        for found in survey.found.values()
+        for found in scan.found.values()
         if type(found.param) is nn.Parameter and found.param.requires_grad
     }
     if mesh.all_say("step", repr(sums)):

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map
 from torch.utils.dlpack import from_dlpack
 
 from .. import _mesh, _torch_private
-from ._face import is_over_a_shard
+from ._param import is_over_a_shard
 
 aten = torch.ops.aten
 
@@ -32,14 +32,12 @@ class _Copy:
     def __init__(self, tensor: DTensor) -> None:
         self.local = _torch_private.local_of(tensor)
         self.spec = _torch_private.spec_of(tensor)
-        self.whole = _torch_private.awaited(_mesh.full_tensor(tensor, copy=True))
+        self.full = _torch_private.awaited(_mesh.full_tensor(tensor, copy=True))
         self.before = self.local.clone()
 
     @torch.no_grad()
     def write_back(self) -> None:
-        cut = distribute_tensor(
-            self.whole, self.spec.mesh, self.spec.placements, src_data_rank=None
-        )
+        cut = distribute_tensor(self.full, self.spec.mesh, self.spec.placements, src_data_rank=None)
         rows = _torch_private.local_of(cut).to(self.local.device, copy=True)
         if not torch.equal(rows, self.before):
             self.local.copy_(torch.where(rows == self.before, self.local, rows))
@@ -74,7 +72,7 @@ def view_rows(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
 
     copy = _Copy(tensor)
     # Under a storage object of its own, which ends with the last view that the program has.
-    lent = from_dlpack(copy.whole)
+    lent = from_dlpack(copy.full)
     _kept.add(copy)
     weakref.finalize(lent.untyped_storage(), _drop, copy).atexit = False
     mesh = tensor.device_mesh

@@ -1,10 +1,10 @@
-"""What a ``fully_shard`` call leaves on its modules, and how they are called."""
+"""What a ``fully_shard`` call leaves on its modules."""
 
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -12,12 +12,10 @@ from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from .. import _C, _mesh, _torch_private
-from .._torch_private import hide_from_compiler, traced_only_inline
-from ._face import Face
-from ._guard import unwind_interrupted
+from .._torch_private import traced_only_inline
+from . import _attributes
 from ._layout import Layout
-from ._outputs import find_tensors
-from ._traced import run_traced
+from ._param import FSDPParam
 from ._unset import UnsetTensors
 
 STATE = "_shardkit_state"
@@ -44,8 +42,11 @@ def states_in(module: nn.Module, recurse: bool = True) -> Iterator["UnitState"]:
     return iter({id(s): s for m in modules if (s := state_of(m)) is not None}.values())
 
 
+def owner_of(fsdp_param: FSDPParam) -> "UnitState | None":
+    return None if fsdp_param.owner is None else cast("UnitState | None", fsdp_param.owner())
+
+
 _living: list["weakref.ref[UnitState]"] = []
-_unfinished_lists: "weakref.WeakSet[UnitState]" = weakref.WeakSet()
 
 
 def living_states() -> list["UnitState"]:
@@ -66,19 +67,26 @@ class UnitState:
     """The modules own it, and it refers to them only weakly."""
 
     def __init__(
-        self, unit: _C.Unit, mesh: _C.Mesh, options: UnitOptions, roots: Sequence[nn.Module]
+        self,
+        mesh: _C.Mesh,
+        options: UnitOptions,
+        roots: Sequence[nn.Module],
+        params: dict[FSDPParam, str],
+        keep_across: int,
     ) -> None:
-        self.unit = unit
+        """Every rank must call it. ``params`` are those that the unit is to own, with names."""
         self.mesh = mesh
         self.options = options
         self.roots = [weakref.ref(root) for root in roots]
         self.members = len(roots)
-        self.faces: list[Face] = []
-        self.lenders: list[UnitState] = []
-        # As the last survey found them.
+        self.params: list[FSDPParam] = []
+        self.tied_owners: list[UnitState] = []  #: Those that own weights tied to its modules.
+        #: See ``_direct_calls``. The binding shares this list, so it is changed in place.
+        self.direct_call_hooks: list[Any] = []
+        # As the last scan found them.
         self.children: list[weakref.ref[UnitState]] = []
         self.ignored_places: list[tuple[weakref.ref[nn.Module], str]] = []
-        self.outlines: list[tuple[Any, ...]] = []
+        self.snapshots: list[tuple[Any, ...]] = []
 
         # Other replicas get the first one's parameters, and a simulated job has no values.
         self.unset = UnsetTensors(mesh.rank < mesh.shards and dist.get_backend() != "fake")
@@ -86,11 +94,23 @@ class UnitState:
         self.summons: list[Callable[[], None]] = []
         self.before_pass: Callable[[_C.Caller], None] | None = None
         self.running: list[int] = []  #: The ids of the modules that are being called.
-        self._called: set[int] = set()  #: Of a list, those that have been since it was gathered.
+        self.called: set[int] = set()  #: Of a list, those that have been since it was gathered.
+
+        self.unit = _C.Unit(
+            mesh,
+            ", ".join(type(root).__name__ for root in roots),
+            *self._bind(params),
+            param_dtype=options.precision.param_dtype,
+            reduce_dtype=options.precision.reduce_dtype,
+            offload=options.offload,
+            pin_memory=options.pin_memory,
+            keep_across=keep_across,
+        )
+        self._own(params)
         _living.append(weakref.ref(self, _living.remove))
 
         # For Dynamo, which cannot read the unit.
-        self._handle = _C.Handle(unit)
+        self._handle = _C.Handle(self.unit)
         self.handle = self._handle.tensor
         self.device = _mesh.device_of(options.layout.mesh)
         self.traced = False  #: Whether it is tracing a call of the unit.
@@ -100,22 +120,28 @@ class UnitState:
         self.nested = self.unit.is_nested
         self.reshards = self.unit.reshards_after_forward
 
-    def own(self, faces: dict[Face, str]) -> None:
-        for face in self.faces:
-            face.owner = None
-        self.faces = list(faces)
-        for index, (face, name) in enumerate(faces.items()):
-            face.owner, face.index, face.name = weakref.ref(self), index, name
-        Face.generation += 1
+    def set_params(self, params: dict[FSDPParam, str]) -> None:
+        """Every rank must call it."""
+        self.unit.set_params(*self._bind(params))
+        self._own(params)
 
-    def detach(self, unit: int) -> None:
-        """Forgets where its modules had their parameters, and takes its guards off them."""
-        for owner in (self, *self.lenders):
-            for face in owner.faces:
-                face.places = [place for place in face.places if place.unit != unit]
-                face.guards = [
-                    entry for entry in face.guards if not entry[1].leave(self, entry[0]())
-                ]
+    def _bind(self, params: dict[FSDPParam, str]) -> tuple[_C.ModuleBinding, list[Any]]:
+        # Kept here, so that the cycle collector finds what it holds.
+        self._binding = _C.ModuleBinding(
+            FSDPParam, tuple(params), self.direct_call_hooks, _attributes.show_all
+        )
+        return self._binding, [
+            (name, p.shape, p.dim, p.index if owner_of(p) is self else None)
+            for p, name in params.items()
+        ]
+
+    def _own(self, params: dict[FSDPParam, str]) -> None:
+        for fsdp_param in self.params:
+            fsdp_param.owner = None
+        self.params = list(params)
+        for index, (fsdp_param, name) in enumerate(params.items()):
+            fsdp_param.owner, fsdp_param.index, fsdp_param.name = weakref.ref(self), index, name
+        FSDPParam.generation += 1
 
     def tree(self) -> Iterator["UnitState"]:
         yield self
@@ -127,39 +153,15 @@ class UnitState:
         places = [(reference(), name) for reference, name in self.ignored_places]
         return [(module, name) for module, name in places if module is not None]
 
+    def is_unchanged(self) -> bool:
+        """Whether its modules have the parameters and children that the last scan found."""
+        return _C.snapshots_fit(FSDPParam, self.snapshots)
+
     def may_have_gained(self, params: Sequence[torch.Tensor]) -> bool:
-        if _C.outlines_fit(self.outlines):
+        if self.is_unchanged():
             return False
         roots = [root for reference in self.roots if (root := reference()) is not None]
         return not set(map(id, params)).isdisjoint(id(p) for r in roots for p in r.parameters())
-
-    def reshard(self) -> None:
-        unwind_interrupted()
-        self.unit.reshard()
-
-    @traced_only_inline
-    def run(self, module: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Calls a function of one of the unit's modules with the unit gathered."""
-        if torch.compiler.is_dynamo_compiling():
-            return run_traced(self, function, args, kwargs)
-        unwind_interrupted()
-        if _unfinished_lists and not self.nested and self.unit.is_idle:
-            self._finish_lists(None)  # Their members were called on their own.
-        call = self.unit.enter()
-        self.running.append(id(module))
-        try:
-            args, kwargs = self.prepare(args, kwargs)
-            output = function(*args, **kwargs)
-        except BaseException:
-            self.unit.unwind(call)
-            raise
-        finally:
-            self.running.pop()
-        return self.finish(call, output, self._expects_another_member(module))
-
-    @hide_from_compiler
-    def prepare(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        return self.cast_inputs(args, kwargs)
 
     @traced_only_inline
     def cast_inputs(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
@@ -172,41 +174,3 @@ class UnitState:
     def cast_output(self, output: Any) -> Any:
         dtype = self.options.precision.output_dtype
         return output if dtype is None else _cast_all(dtype, output)
-
-    @hide_from_compiler
-    def finish(self, call: _C.Call, output: Any, stay_gathered: bool = False) -> Any:
-        try:
-            if _unfinished_lists and not self.nested:
-                output = self._finish_lists(output)
-            output = self.cast_output(output)
-            tensors, may_hide_more = (
-                ([output], False) if type(output) is torch.Tensor else find_tensors(output)
-            )
-        except BaseException:
-            self.unit.unwind(call)
-            raise
-        self.unit.leave(call, tensors, may_hide_more, stay_gathered)
-        return output
-
-    @hide_from_compiler
-    def _expects_another_member(self, module: nn.Module) -> bool:
-        if self.members == 1:
-            return False
-        if id(module) in self._called:
-            self._called.clear()
-        self._called.add(id(module))
-        if len(self._called) < self.members:
-            _unfinished_lists.add(self)
-            return True
-        self._called.clear()
-        _unfinished_lists.discard(self)
-        return False
-
-    def _finish_lists(self, output: Any) -> Any:
-        """As in FSDP2, a list that has run only in part ends with the model, and casts for it."""
-        for state in reversed(list(self.tree())):
-            if state is not self and state in _unfinished_lists:
-                _unfinished_lists.discard(state)
-                state._called.clear()
-                output = state.cast_output(output)
-        return output

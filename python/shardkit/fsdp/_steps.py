@@ -16,8 +16,8 @@ from torch.optim import Optimizer
 from .._torch_private import hide_from_compiler
 from . import _outside, _superseded
 from ._changes import follow_changes
-from ._face import Face, face_of
-from ._state import UnitState, living_states
+from ._param import FSDPParam, fsdp_param_of
+from ._state import UnitState, living_states, owner_of
 
 
 @dataclass
@@ -26,7 +26,7 @@ class _Stepped:
 
     key: tuple[int, ...]
     indices: list[tuple["weakref.ref[UnitState]", list[int]]]
-    others: list[torch.Tensor]  #: Those that are no unit's leaves.
+    others: list[torch.Tensor]  #: Those that are in no unit.
     #: The modules that hold some of those around a unit, until their gradients have been compared.
     wrappers: list["weakref.ref[nn.Module]"] = field(default_factory=list)
 
@@ -35,9 +35,9 @@ class _Stepped:
         indices: dict[weakref.ref[UnitState], list[int]] = defaultdict(list)
         others = []
         for param in params:
-            face = face_of(param)
-            if face is not None and face.leaf is param and face.owner is not None:
-                indices[face.owner].append(face.index)
+            fsdp_param = fsdp_param_of(param)
+            if fsdp_param and fsdp_param.sharded is param and (owner := owner_of(fsdp_param)):
+                indices[weakref.ref(owner)].append(fsdp_param.index)
             else:
                 others.append(param)
         return _Stepped(key, list(indices.items()), others)
@@ -51,19 +51,21 @@ def _stepped_by(optimizer: Optimizer) -> _Stepped:
         return [param for group in optimizer.param_groups for param in group["params"]]
 
     known = _known.get(optimizer)
-    if known is None or known.key != (Face.generation, *map(id, params())):
+    if known is None or known.key != (FSDPParam.generation, *map(id, params())):
         _superseded.update_optimizer(optimizer)
-        known = _known[optimizer] = _Stepped.of(params(), (Face.generation, *map(id, params())))
+        known = _known[optimizer] = _Stepped.of(
+            params(), (FSDPParam.generation, *map(id, params()))
+        )
         known.wrappers = [*map(weakref.ref, _outside.wrappers_holding(known.others))]
     return known
 
 
 def _refuse_stand_in(param: torch.Tensor) -> None:
-    face = face_of(param)
-    state = None if face is None else face.state()
-    if face is not None and state is not None and face.leaf.grad is not None:
+    fsdp_param = fsdp_param_of(param)
+    state = None if fsdp_param is None else owner_of(fsdp_param)
+    if fsdp_param is not None and state is not None and fsdp_param.sharded.grad is not None:
         raise RuntimeError(
-            f"the optimizer holds an unsharded {face.name!r} of unit {state.unit.name!r}, "
+            f"the optimizer holds an unsharded {fsdp_param.name!r} of unit {state.unit.name!r}, "
             "so its step would train nothing. Build it after fully_shard, from the model's "
             "parameters()"
         )
@@ -109,30 +111,34 @@ def before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, A
     return args, kwargs | {"closure": run_closure}
 
 
-def _leaf_for(param: torch.Tensor) -> torch.Tensor:
-    face = face_of(param)
-    return face.leaf if face is not None and face.whole is param else _superseded.successor(param)
+def _sharded_for(param: torch.Tensor) -> torch.Tensor:
+    fsdp_param = fsdp_param_of(param)
+    return (
+        fsdp_param.sharded
+        if fsdp_param is not None and fsdp_param.unsharded is param
+        else _superseded.successor(param)
+    )
 
 
 def watch_zero_grad() -> None:
-    """After ``unshard`` modules list their wholes, and the gradients are in the leaves."""
+    """After ``unshard`` modules list unsharded parameters, which never have gradients."""
     zero_grad = nn.Module.zero_grad
 
     @functools.wraps(zero_grad)
     def clearing(module: nn.Module, set_to_none: bool = True) -> None:
         tracing = torch.compiler.is_dynamo_compiling()
         if not tracing and any(map(attrgetter("unit.is_held"), living_states())):
-            module = nn.ParameterList(map(_leaf_for, module.parameters()))
+            module = nn.ParameterList(map(_sharded_for, module.parameters()))
         zero_grad(module, set_to_none)
 
     nn.Module.zero_grad = clearing  # type: ignore[method-assign, assignment]
 
 
-def leaves_to_clip(params: list[torch.Tensor]) -> list[torch.Tensor]:
+def params_to_clip(params: list[torch.Tensor]) -> list[torch.Tensor]:
     """The tensors that hold these parameters' gradients. It raises if one is incomplete."""
     if set(map(type, params)) != {DTensor}:
         _shard_if_added([param for param in params if not isinstance(param, DTensor)])
-        params = [_leaf_for(param) for param in params]
+        params = [_sharded_for(param) for param in params]
     if any(map(attrgetter("unit.has_pending"), living_states())):
         for reference, indices in _Stepped.of(params).indices:
             if (state := reference()) is not None:

@@ -14,11 +14,11 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map
 
-from ._face import Face, face_of
+from ._param import FSDPParam, fsdp_param_of
 
 
 class Superseded(nn.Parameter):
-    leaf: nn.Parameter
+    sharded: nn.Parameter
 
     @classmethod
     def __torch_function__(
@@ -28,16 +28,16 @@ class Superseded(nn.Parameter):
 
 
 def successor(value: Any) -> Any:
-    return value.leaf if type(value) is Superseded else value
+    return value.sharded if type(value) is Superseded else value
 
 
-def supersede(param: nn.Parameter, face: Face) -> None:
+def supersede(param: nn.Parameter, fsdp_param: FSDPParam) -> None:
     if isinstance(param, DTensor):
-        return face.move_leaf_into(param)
+        return fsdp_param.move_sharded_into(param)
     param.grad = None
     param.data = param.new_empty(0)
     param.__class__ = Superseded
-    vars(param)["leaf"] = face.leaf
+    vars(param)["sharded"] = fsdp_param.sharded
     return None
 
 
@@ -47,17 +47,19 @@ def update_optimizer(optimizer: Optimizer) -> None:
         for index, param in enumerate(params):
             if type(param) is not Superseded:
                 continue
-            params[index] = param.leaf
-            face = face_of(param.leaf)
-            if face is not None and param in getattr(optimizer, "state", ()):
-                optimizer.state[param.leaf] = {
-                    key: face.cut(value) if _has_an_element_for_each(value, face) else value
+            params[index] = param.sharded
+            fsdp_param = fsdp_param_of(param.sharded)
+            if fsdp_param is not None and param in getattr(optimizer, "state", ()):
+                optimizer.state[param.sharded] = {
+                    key: fsdp_param.cut(value)
+                    if _has_an_element_for_each(value, fsdp_param)
+                    else value
                     for key, value in optimizer.state.pop(param).items()
                 }
 
 
-def _has_an_element_for_each(value: object, face: Face) -> bool:
-    return isinstance(value, torch.Tensor) and value.ndim > 0 and face.is_uncut(value)
+def _has_an_element_for_each(value: object, fsdp_param: FSDPParam) -> bool:
+    return isinstance(value, torch.Tensor) and value.ndim > 0 and fsdp_param.is_full(value)
 
 
 def update_optimizers() -> None:

@@ -36,7 +36,7 @@ class TorchState:
 
     @property
     def _fsdp_param_groups(self) -> list[TorchParamGroup]:
-        return [TorchParamGroup(self._state, self._root)] if self._state.faces else []
+        return [TorchParamGroup(self._state, self._root)] if self._state.params else []
 
     @property
     def _fsdp_param_group(self) -> TorchParamGroup | None:

@@ -6,41 +6,39 @@ real. The engine then gathers and releases as ever, and the pieces inside are co
 
 import dataclasses
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
 from .. import _torch_private
 from . import _graph_checks
-from ._face import Face
 from ._operators import REVISION, ops
-
-if TYPE_CHECKING:
-    from ._state import UnitState
+from ._param import FSDPParam
+from ._state import UnitState
 
 
 class _Outermost:
     def __init__(self) -> None:
         #: Gathers take it, so that none is moved before the pass opens.
-        self.ticket: Tensor | None = None
+        self.token: Tensor | None = None
 
 
 _outermost = _Outermost()
 
 
-def run_traced(state: "UnitState", function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def run_traced(state: UnitState, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     _torch_private.while_tracing(_graph_checks.before_call)
-    owners = [state, *state.lenders]
-    faces = [face for owner in owners for face in owner.faces]
-    if any(face.inner is not None for face in faces):
+    owners = [state, *state.tied_owners]
+    fsdp_params = [fsdp_param for owner in owners for fsdp_param in owner.params]
+    if any(fsdp_param.tp_spec is not None for fsdp_param in fsdp_params):
         _torch_private.break_graph("shardkit does not trace units under tensor parallelism")
     outermost = not state.nested
-    ticket, *wholes = ops.enter(
+    token, *unsharded = ops.enter(
         state.handle,
-        _outermost.ticket,
-        "[" + ",".join(face.shape_text for face in faces) + "]",
-        [_whole_dtype(owner, face) for owner in owners for face in owner.faces],
-        [face.leaf.requires_grad for face in faces],
+        _outermost.token,
+        "[" + ",".join(fsdp_param.shape_text for fsdp_param in fsdp_params) + "]",
+        [_unsharded_dtype(owner, fsdp_param) for owner in owners for fsdp_param in owner.params],
+        [fsdp_param.sharded.requires_grad for fsdp_param in fsdp_params],
         state.device,
         outermost,
         state.reshards,
@@ -48,14 +46,14 @@ def run_traced(state: "UnitState", function: Callable[..., Any], args: Any, kwar
     )
 
     places = [
-        (_torch_private.parameters_of(module), name, whole)
-        for face, whole in zip(faces, wholes, strict=True)
-        for module, name in [(reference(), name) for reference, name, _, _ in face.places]
+        (_torch_private.parameters_of(module), name, tensor)
+        for fsdp_param, tensor in zip(fsdp_params, unsharded, strict=True)
+        for module, name in [(reference(), name) for reference, name, _, _ in fsdp_param.places]
         if module is not None
     ]
-    inner_ticket = ticket if outermost else _outermost.ticket
-    before = _torch_private.mutate_while_tracing(_exchange, state, places, inner_ticket, True)
-    try:  # Dynamo does not resume inside a try, so a break never leaves the wholes in the modules.
+    inner_token = token if outermost else _outermost.token
+    before = _torch_private.mutate_while_tracing(_exchange, state, places, inner_token, True)
+    try:  # Dynamo does not resume inside a try, so a break never leaves the modules unsharded.
         args, kwargs = state.cast_inputs(args, kwargs)
         output = state.cast_output(function(*args, **kwargs))
     finally:
@@ -64,25 +62,25 @@ def run_traced(state: "UnitState", function: Callable[..., Any], args: Any, kwar
     _torch_private.while_tracing(_graph_checks.after_call)
     tensors: list[Tensor] = []
     may_hide_more = _find_tensors(output, tensors)
-    ops.leave(ticket, tensors, may_hide_more, outermost)
+    ops.leave(token, tensors, may_hide_more, outermost)
     return output
 
 
 def _exchange(
-    state: "UnitState", places: list[Any], ticket: Tensor | None, traced: bool
+    state: UnitState, places: list[Any], token: Tensor | None, traced: bool
 ) -> tuple[list[Any], Tensor | None, bool]:
     """Returns what undoes it."""
     found = [(params, name, params[name]) for params, name, _ in places]
-    before = found, _outermost.ticket, state.traced
+    before = found, _outermost.token, state.traced
     for params, name, tensor in places:
         params[name] = tensor
-    _outermost.ticket = ticket
+    _outermost.token = token
     state.traced = traced
     return before
 
 
-def _whole_dtype(owner: "UnitState", face: Face) -> str:
-    own, wanted = face.leaf.dtype, owner.options.precision.param_dtype
+def _unsharded_dtype(owner: UnitState, fsdp_param: FSDPParam) -> str:
+    own, wanted = fsdp_param.sharded.dtype, owner.options.precision.param_dtype
     dtype = wanted if wanted is not None and own.is_floating_point else own
     return str(dtype).split(".")[1]
 

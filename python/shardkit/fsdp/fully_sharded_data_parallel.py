@@ -28,7 +28,7 @@ from .._mesh import full_tensor
 from ..checkpoint import _fsdp1
 from ._fsdp1_setup import Arguments, Setup
 from ._state import STATE, UnitState, states_in
-from ._summon import apply_to_wholes, summon
+from ._summon import apply_to_full_params, summon
 
 __all__ = [
     "BackwardPrefetch",
@@ -198,8 +198,8 @@ class FullyShardedDataParallel(nn.Module):
         return self
 
     def apply(self, fn: Callable[[nn.Module], None]) -> "FullyShardedDataParallel":
-        """``fn`` sees the whole parameters of its module's unit, and what it writes is kept."""
-        apply_to_wholes(self._fsdp_wrapped_module, fn)
+        """``fn`` sees the full parameters of its module's unit, and what it writes is kept."""
+        apply_to_full_params(self._fsdp_wrapped_module, fn)
         return self
 
     @staticmethod

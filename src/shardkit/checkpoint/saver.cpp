@@ -124,7 +124,7 @@ struct Saver::Reused {
 };
 
 Saver& Saver::of(const Mesh& mesh) {
-  std::shared_ptr<void>& slot = mesh.state()->saver;
+  auto& slot = mesh.state()->saver;
   if (!slot) slot = std::make_shared<Saver>(*mesh.state());
   return *static_cast<Saver*>(slot.get());
 }

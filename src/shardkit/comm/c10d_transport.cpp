@@ -24,7 +24,8 @@ class C10dTransport final : public Transport, public std::enable_shared_from_thi
             connect_some("across", position().shard(), position().replicas, position().shards)),
         reducer_(position(), device(), *within_replica_, *across_replicas_) {}
 
-  std::unique_ptr<Bank> allocate(BankSpec spec, std::shared_ptr<tensor::Pool> pool) override;
+  std::unique_ptr<ShardExchange> allocate(ExchangeSpec spec,
+                                          std::shared_ptr<tensor::Pool> pool) override;
 
   [[nodiscard]] bool gathers_locally() const override { return false; }
 
@@ -44,8 +45,8 @@ class C10dTransport final : public Transport, public std::enable_shared_from_thi
 
   void send_reductions() override { reducer_.send_if_full(); }
 
-  void settle() override {
-    reducer_.settle();
+  void wait_for_reductions() override {
+    reducer_.wait_for_reductions();
     // After the pass, the host may write to shards that the device is still reading.
     if (uploads_) std::exchange(uploads_, nullptr)();
   }
@@ -108,10 +109,10 @@ class BucketedGather final : public Gather {
   size_t unit_;
 };
 
-class C10dBank final : public Bank {
+class C10dExchange final : public ShardExchange {
  public:
-  C10dBank(BankSpec spec, std::shared_ptr<C10dTransport> transport,
-           std::shared_ptr<tensor::Pool> pool)
+  C10dExchange(ExchangeSpec spec, std::shared_ptr<C10dTransport> transport,
+               std::shared_ptr<tensor::Pool> pool)
       : home_(spec.home),
         keep_across_(spec.keep_across),
         transport_(std::move(transport)),
@@ -120,7 +121,7 @@ class C10dBank final : public Bank {
     if (keep_across_ > 0) transport_->neighbours(keep_across_);
   }
 
-  void hold(size_t param, at::Tensor shard) override { shards_[param] = std::move(shard); }
+  void set_shard(size_t param, at::Tensor shard) override { shards_[param] = std::move(shard); }
 
   void publish(size_t /*param*/) override { kept_.reset(); }
 
@@ -179,8 +180,9 @@ class C10dBank final : public Bank {
   std::shared_ptr<RowSets> kept_;  ///< This rank's slices of the last forward's gather.
 };
 
-std::unique_ptr<Bank> C10dTransport::allocate(BankSpec spec, std::shared_ptr<tensor::Pool> pool) {
-  return std::make_unique<C10dBank>(std::move(spec), shared_from_this(), std::move(pool));
+std::unique_ptr<ShardExchange> C10dTransport::allocate(ExchangeSpec spec,
+                                                       std::shared_ptr<tensor::Pool> pool) {
+  return std::make_unique<C10dExchange>(std::move(spec), shared_from_this(), std::move(pool));
 }
 
 }  // namespace

@@ -16,13 +16,24 @@ at::Tensor as_bytes(const at::Tensor& values) {
   return values.view(-1).view(at::kByte);
 }
 
+/// After a failure, other than for lack of memory, nobody knows what a backend has sent.
+template <typename Call>
+auto calling_backend(const Call& call) {
+  try {
+    return call();
+  } catch (const c10::Error& error) {
+    if (tensor::is_out_of_memory(error)) throw;
+    throw PeerError(concat("a collective failed: ", error.what_without_backtrace()));
+  }
+}
+
 class SoloCollectives final : public Collectives {
  public:
   Wait all_gather(RowSets /*sets*/) override { return done; }
   WaitForSums reduce_scatter(RowSets sets, tensor::Pool& /*pool*/) override {
     std::vector<Addends> sums;
     for (const at::Tensor& rows : sets) sums.push_back({{rows[0]}});
-    return [sums = std::move(sums)] { return sums; };
+    return after(done, std::move(sums));
   }
   Wait all_reduce(at::Tensor /*values*/) override { return done; }
   Wait broadcast_from_first(at::Tensor /*values*/) override { return done; }
@@ -58,10 +69,7 @@ class GlooCollectives final : public Collectives {
     const Wait wait = when(exchange(
         sets.size(), [&](size_t set, int to) { return sets[set][to]; },
         [&](size_t set, int from) { return sums[set].terms[from]; }));
-    return [wait, sums = std::move(sums)] {
-      wait();
-      return sums;
-    };
+    return after(wait, std::move(sums));
   }
 
   Wait all_reduce(at::Tensor values) override {
@@ -77,7 +85,7 @@ class GlooCollectives final : public Collectives {
  private:
   using RowOf = std::function<at::Tensor(size_t set, int peer)>;
 
-  Waiter::Ticket exchange(size_t sets, const RowOf& outgoing, const RowOf& incoming) {
+  Waiter::Future exchange(size_t sets, const RowOf& outgoing, const RowOf& incoming) {
     return waiter_.start([&](c10d::Backend& gloo) {
       Works works;
       // Gloo sends nothing until the receiver has asked for it, so all receives go first.
@@ -98,8 +106,8 @@ class GlooCollectives final : public Collectives {
     });
   }
 
-  Wait when(Waiter::Ticket ticket) {
-    return [this, ticket = std::move(ticket)] { waiter_.wait(ticket); };
+  Wait when(Waiter::Future future) {
+    return [this, future = std::move(future)] { waiter_.wait(future); };
   }
 
   int rank_;
@@ -128,7 +136,7 @@ class NativeCollectives final : public Collectives {
       mine.push_back(rows[rank_]);
     }
     if (all.empty()) return [] {};
-    return when(gathering_->allgather_into_tensor_coalesced(all, mine), all);
+    return start([&] { return gathering_->allgather_into_tensor_coalesced(all, mine); }, all);
   }
 
   WaitForSums reduce_scatter(RowSets sets, tensor::Pool& pool) override {
@@ -144,30 +152,31 @@ class NativeCollectives final : public Collectives {
       all.push_back(as_real(mean ? rows.div(size_) : rows).view(-1));
       mine.push_back(as_real(sums.back().terms[0]).view(-1));
     }
-    const Wait wait = all.empty()
-                          ? Wait([] {})
-                          : when(reducing_->reduce_scatter_tensor_coalesced(mine, all), all);
-    return [wait, sums = std::move(sums)] {
-      wait();
-      return sums;
-    };
+    const Wait wait =
+        all.empty()
+            ? Wait([] {})
+            : start([&] { return reducing_->reduce_scatter_tensor_coalesced(mine, all); }, all);
+    return after(wait, std::move(sums));
   }
 
   Wait all_reduce(at::Tensor values) override {
     std::vector<at::Tensor> list = {as_real(values)};
-    return when(reducing_->allreduce(list), list);
+    return start([&] { return reducing_->allreduce(list); }, list);
   }
 
   Wait broadcast_from_first(at::Tensor values) override {
     std::vector<at::Tensor> list = {as_bytes(values)};
-    return when(reducing_->broadcast(list), list);
+    return start([&] { return reducing_->broadcast(list); }, list);
   }
 
  private:
   /// The allocator may reuse a freed tensor for the current stream at once, so `in_use` must live
   /// until that stream has been made to wait.
-  static Wait when(const c10::intrusive_ptr<c10d::Work>& work, std::vector<at::Tensor> in_use) {
-    return [work, in_use = std::move(in_use)] { work->wait(); };
+  template <typename Post>
+  static Wait start(const Post& post, std::vector<at::Tensor> in_use) {
+    return [work = calling_backend(post), in_use = std::move(in_use)] {
+      calling_backend([&] { return work->wait(); });
+    };
   }
 
   int rank_;

@@ -39,6 +39,14 @@ class ShardCollectives {
   virtual WaitForSums reduce_scatter(RowSets sets, tensor::Pool& pool) = 0;
 };
 
+/// Waits, and then yields `sums`.
+inline ShardCollectives::WaitForSums after(ShardCollectives::Wait wait, std::vector<Addends> sums) {
+  return [wait = std::move(wait), sums = std::move(sums)] {
+    wait();
+    return sums;
+  };
+}
+
 /// Adds what replicas need. Both work in place.
 class Collectives : public ShardCollectives {
  public:

@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 #include <c10/util/strides.h>
 
+#include <cstring>
 #include <utility>
 
 #include "shardkit/tensor/memory.h"
@@ -11,18 +12,23 @@ namespace shardkit::comm {
 
 bool travels_alone(const tensor::Split& split, at::ScalarType dtype) {
   constexpr size_t kRowBytes = size_t{256} << 10;
-  return split.rows_are_whole() && split.row_size() * c10::elementSize(dtype) >= kRowBytes;
+  return split.rows_are_contiguous() && split.row_size() * c10::elementSize(dtype) >= kRowBytes;
 }
 
 size_t GatherBucket::add(Specs specs, std::vector<at::Tensor> shards) {
   Member member{std::move(specs), std::move(shards)};
+  member.places.reserve(member.shards.size());
   for (const ParamSpec& spec : *member.specs) {
     const int64_t bytes = spec.split.row_size() * c10::elementSize(spec.compute_dtype);
     if (travels_alone(spec.split, spec.compute_dtype)) {
       member.places.push_back({row_bytes_.size(), 0});
       row_bytes_.push_back(bytes);
     } else {
-      member.places.push_back({0, row_bytes_[0]});
+      member.places.push_back({0, row_bytes_[0], member.unpacked_bytes});
+      // As a device's allocator would align a tensor of its own.
+      constexpr int64_t kAlignment = 256;
+      member.unpacked_bytes +=
+          (bytes * position_.shards + kAlignment - 1) / kAlignment * kAlignment;
       row_bytes_[0] += tensor::align(bytes);
     }
   }
@@ -53,8 +59,13 @@ void GatherBucket::start(ShardCollectives& replica) {
       const at::Tensor& shard = member.shards[i];
       if (shard.numel() == 0) continue;
       const at::ScalarType dtype = (*member.specs)[i].compute_dtype;
-      const auto [set, offset] = member.places[i];
+      const auto [set, offset, unpacked] = member.places[i];
       const int64_t first_byte = position_.shard() * row_bytes_[set] + offset;
+      if (shard.scalar_type() == dtype && device_.is_cpu() && tensor::is_plain_memory(shard) &&
+          shard.nbytes() <= tensor::kLargestPlainCopy) {
+        std::memcpy(bytes_of(set) + first_byte, shard.const_data_ptr(), shard.nbytes());
+        continue;
+      }
       own_rows.push_back(tensor::reinterpret(
           sets_[set], dtype, shard.sizes(), c10::contiguous_strides(shard.sizes()),
           first_byte / static_cast<int64_t>(c10::elementSize(dtype))));
@@ -94,19 +105,29 @@ void GatherBucket::wait() {
 std::vector<at::DataPtr> GatherBucket::take(size_t unit) {
   wait();
   const Member& member = members_[unit];
-  std::vector<at::DataPtr> wholes;
+  const at::Tensor block = pool_->empty({member.unpacked_bytes}, at::kByte, device_);
+  std::vector<at::DataPtr> unsharded;
+  unsharded.reserve(member.places.size());
   for (size_t i = 0; i < member.places.size(); ++i) {
-    const ParamSpec& spec = (*member.specs)[i];
     const Place place = member.places[i];
     if (place.set != 0) {
-      wholes.push_back(tensor::take_memory(sets_[place.set]));
+      unsharded.push_back(tensor::take_memory(sets_[place.set]));
       continue;
     }
-    const at::Tensor whole = pool_->empty(spec.split.shape(), spec.compute_dtype, device_);
-    if (whole.numel() > 0) spec.split.unpack(rows_of(spec, place), whole);
-    wholes.push_back(tensor::take_memory(whole));
+    const ParamSpec& spec = (*member.specs)[i];
+    const tensor::Split& split = spec.split;
+    const size_t element = c10::elementSize(spec.compute_dtype);
+    void* memory = unsharded.emplace_back(tensor::part_of(block, place.unpacked)).get();
+    if (split.can_copy_bytes(device_, element)) {
+      split.copy_bytes(static_cast<std::byte*>(memory), split.row_size(),
+                       bytes_of(0) + place.offset, row_bytes_[0] / static_cast<int64_t>(element),
+                       element);
+    } else {
+      split.unpack(rows_of(spec, place),
+                   tensor::over(at::DataPtr(memory, device_), split.shape(), spec.compute_dtype));
+    }
   }
-  return wholes;
+  return unsharded;
 }
 
 }  // namespace shardkit::comm

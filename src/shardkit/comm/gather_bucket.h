@@ -34,22 +34,27 @@ class GatherBucket {
   void start_from_slices(ShardCollectives& neighbours, int count, const RowSets& slices);
 
   void wait();
-  /// Waits, and returns the memory of the unit's whole parameters. Once for each unit.
+  /// Waits, and returns the memory of the unit's unsharded parameters. Once for each unit.
   std::vector<at::DataPtr> take(size_t unit);
 
  private:
   struct Place {
-    size_t set = 0;      ///< Set 0 is the shared buffer.
-    int64_t offset = 0;  ///< In bytes, within a row.
+    size_t set = 0;        ///< Set 0 is the shared buffer.
+    int64_t offset = 0;    ///< In bytes, within a row.
+    int64_t unpacked = 0;  ///< From set 0, in bytes, within the unit's one block of memory.
   };
 
   struct Member {
     Specs specs;
     std::vector<at::Tensor> shards;
     std::vector<Place> places;
+    int64_t unpacked_bytes = 0;
   };
 
   void allocate();
+  [[nodiscard]] std::byte* bytes_of(size_t set) const {
+    return static_cast<std::byte*>(sets_[set].mutable_data_ptr());
+  }
   /// One parameter's part of all rows, in its own dtype.
   [[nodiscard]] at::Tensor rows_of(const ParamSpec& spec, Place place) const;
 

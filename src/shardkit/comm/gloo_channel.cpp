@@ -40,7 +40,7 @@ class GlooChannel final : public Channel {
     for (; span < size() && (rank() & span) == 0; span *= 2) {
       if (rank() + span < size()) mine = merge(mine, receive(rank() + span));
     }
-    std::vector<Waiter::Ticket> sent;
+    std::vector<Waiter::Future> sent;
     if (rank() != 0) {
       sent.push_back(send(rank() - span, mine));
       mine = receive(rank() - span);
@@ -48,11 +48,11 @@ class GlooChannel final : public Channel {
     for (span /= 2; span > 0; span /= 2) {
       if (rank() + span < size()) sent.push_back(send(rank() + span, mine));
     }
-    for (const Waiter::Ticket& ticket : sent) waiter_.wait(ticket);
+    for (const Waiter::Future& future : sent) waiter_.wait(future);
     return mine;
   }
 
-  Waiter::Ticket send(int to, std::string_view message) {
+  Waiter::Future send(int to, std::string_view message) {
     std::string framed = WireWriter().put_bytes(message).take();
     framed.resize(std::max(framed.size(), kHeadBytes));
     const at::Tensor bytes = as_tensor(std::move(framed));

@@ -12,17 +12,17 @@ namespace shardkit::comm {
 
 Meeting::Meeting(Peers lobby)
     : lobby_(std::move(lobby)),
-      ticket_(lobby_.store->add("tickets", 1)),
-      peers_(lobby_.rank == 0 ? lobby_.under(concat(ticket_)) : wait_for_admission(ticket_)) {}
+      number_(lobby_.store->add("numbers", 1)),
+      peers_(lobby_.rank == 0 ? lobby_.under(concat(number_)) : wait_for_admission(number_)) {}
 
 void Meeting::admit() {
   if (lobby_.rank != 0) return;
-  const int64_t drawn = lobby_.store->add("tickets", 0);
+  const int64_t drawn = lobby_.store->add("numbers", 0);
   if (std::exchange(admitted_, drawn) == drawn) return;
-  lobby_.store->set("notice", WireWriter().put(ticket_).put(drawn).take());
+  lobby_.store->set("notice", WireWriter().put(number_).put(drawn).take());
 }
 
-Peers Meeting::wait_for_admission(int64_t ticket) const {
+Peers Meeting::wait_for_admission(int64_t number) const {
   const auto deadline = std::chrono::steady_clock::now() + lobby_.timeout;
   std::chrono::microseconds pause(200);
   while (true) {
@@ -31,7 +31,7 @@ Peers Meeting::wait_for_admission(int64_t ticket) const {
       WireReader in(notice);
       Peers peers = lobby_.under(concat(in.get<int64_t>()));
       // Rank 0 may still be in a meeting that this rank, or the process before it, has left.
-      if (in.get<int64_t>() >= ticket && peers.store->add(concat("seat/", peers.rank), 1) == 1) {
+      if (in.get<int64_t>() >= number && peers.store->add(concat("arrived/", peers.rank), 1) == 1) {
         return peers;
       }
     }

@@ -8,6 +8,14 @@
 #include "shardkit/comm/mesh.h"
 #include "shardkit/comm/transport.h"
 
+namespace shardkit::fsdp {
+class Engine;
+}
+
+namespace shardkit::checkpoint {
+class Saver;
+}
+
 namespace shardkit::comm {
 
 /// What the copies of a Mesh share.
@@ -22,8 +30,8 @@ struct MeshState {
   std::function<std::shared_ptr<Channel>()> open_channel;
 
   // Later layers keep here what must be made, and end, on all ranks together.
-  std::shared_ptr<void> engine;
-  std::shared_ptr<void> saver;
+  std::shared_ptr<fsdp::Engine> engine;
+  std::shared_ptr<checkpoint::Saver> saver;
 };
 
 /// The oldest living mesh from the environment, or a new one. Every rank must call it.

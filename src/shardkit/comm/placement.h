@@ -10,7 +10,7 @@
 
 namespace shardkit::comm {
 
-/// Which part of which whole a LibTorch module's shard is. In Python a DTensor says the same.
+/// Which part of which full tensor a LibTorch module's shard is. In Python a DTensor says the same.
 struct Placement {
   layout::Shape shape;
   layout::Box box;

@@ -10,26 +10,6 @@
 #include "shardkit/tensor/sum.h"
 
 namespace shardkit::comm {
-namespace {
-
-/// `target` is contiguous, and lies where the terms do.
-void add_up(const Addends& sum, const at::Tensor& target, bool accumulate) {
-  if (target.numel() == 0) return;
-  if (!target.is_cpu()) {
-    const at::Tensor term = sum.terms.at(0).view(target.sizes());
-    accumulate ? target.add_(term, sum.scale) : target.copy_(term).mul_(sum.scale);
-    return;
-  }
-  std::vector<const std::byte*> sources;
-  for (const at::Tensor& term : sum.terms) {
-    sources.push_back(static_cast<const std::byte*>(term.const_data_ptr()));
-  }
-  tensor::sum({sources, sum.terms[0].scalar_type(),
-               static_cast<std::byte*>(target.mutable_data_ptr()), target.scalar_type(),
-               target.numel(), sum.scale, accumulate});
-}
-
-}  // namespace
 
 void Reducer::add(const Origin& origin, Reduction reduction) {
   for (Reduction::Item& item : reduction.items) {
@@ -54,7 +34,7 @@ void Reducer::send_if_full() {
   if (filling_bytes_ >= kBucketBytes) send_filling();
 }
 
-void Reducer::settle() {
+void Reducer::wait_for_reductions() {
   send_filling();
   while (!scattering_.empty() || !crossing_.empty() || !landing_.empty()) advance();
 }
@@ -94,98 +74,114 @@ void Reducer::scatter(Bucket& bucket) {
   tensor::Pool& pool = *bucket.entries.front().origin.pool;
   sets[0] = pool.empty({position_.shards, shared_size}, bucket.dtype, device_);
   for (Entry& entry : bucket.entries) {
-    const at::Tensor whole = std::move(entry.item.whole);
+    const at::Tensor full = std::move(entry.item.gradient);
     if (entry.set != 0) continue;
+    const tensor::Split& split = entry.split();
+    if (const size_t element = sets[0].element_size();
+        full.defined() && full.scalar_type() == bucket.dtype && tensor::is_plain_memory(full) &&
+        split.can_copy_bytes(device_, element)) {
+      split.copy_bytes(static_cast<std::byte*>(sets[0].mutable_data_ptr()) + entry.offset * element,
+                       shared_size, static_cast<const std::byte*>(full.const_data_ptr()),
+                       split.row_size(), element);
+      continue;
+    }
     const at::Tensor rows =
         tensor::reinterpret(sets[0], bucket.dtype, {position_.shards, entry.split().row_size()},
                             {shared_size, 1}, entry.offset);
-    whole.defined() ? entry.split().pack(whole, rows) : static_cast<void>(rows.zero_());
+    full.defined() ? entry.split().pack(full, rows) : static_cast<void>(rows.zero_());
   }
-  bucket.scattered = within_.reduce_scatter(std::move(sets), pool);
+  bucket.wait = within_.reduce_scatter(std::move(sets), pool);
 }
 
 /// The gradient itself, if it can be sent as it lies.
 at::Tensor Reducer::rows_for(Entry& entry, at::ScalarType dtype) const {
-  const at::Tensor& whole = entry.item.whole;
+  const at::Tensor& full = entry.item.gradient;
   const std::array<int64_t, 2> shape = {position_.shards, entry.split().row_size()};
-  if (whole.defined() && whole.is_contiguous() && whole.scalar_type() == dtype &&
-      whole.numel() == shape[0] * shape[1]) {
-    return whole.view(shape);
+  if (full.defined() && full.is_contiguous() && full.scalar_type() == dtype &&
+      full.numel() == shape[0] * shape[1]) {
+    return full.view(shape);
   }
   at::Tensor rows = entry.origin.pool->empty(shape, dtype, device_);
-  whole.defined() ? entry.split().pack(whole, rows) : static_cast<void>(rows.zero_());
+  full.defined() ? entry.split().pack(full, rows) : static_cast<void>(rows.zero_());
   return rows;
 }
 
 void Reducer::advance() {
-  for (; !landing_.empty(); landing_.pop_front()) {
-    landing_.front().arrived();
-    for (const Entry& entry : landing_.front().entries) {
-      if (!entry.item.target.defined()) continue;
-      add_up({{entry.sum}, entry.scale}, entry.item.target, entry.item.accumulate);
-    }
+  for (auto* stage : {&landing_, &crossing_}) {
+    for (; !stage->empty(); stage->pop_front()) finish(stage->front(), stage->front().wait());
   }
-  for (; !crossing_.empty(); crossing_.pop_front()) {
-    crossing_.front().arrived();
-    std::vector<Addends> sums;
-    for (const Entry& entry : crossing_.front().entries) sums.push_back({{entry.sum}});
-    finish(crossing_.front(), sums);
+  for (; !scattering_.empty(); scattering_.pop_front()) {
+    Bucket& bucket = scattering_.front();
+    position_.replicas == 1 ? finish(bucket, bucket.wait()) : start_crossing(bucket, bucket.wait());
   }
-  for (; !scattering_.empty(); scattering_.pop_front()) take_sums(scattering_.front());
 }
 
-void Reducer::take_sums(Bucket& bucket) {
-  const std::vector<Addends> by_set = bucket.scattered();
-  std::vector<Addends> sums;
-  for (const Entry& entry : bucket.entries) {
-    Addends& sum = sums.emplace_back(Addends{{}, by_set[entry.set].scale * entry.scale});
-    for (const at::Tensor& term : by_set[entry.set].terms) {
-      sum.terms.push_back(
-          tensor::reinterpret(term, bucket.dtype, {entry.numel}, {1}, entry.offset));
-    }
+void Reducer::Entry::add_up(const Addends& sums, const at::Tensor& target, bool accumulate) const {
+  if (numel == 0) return;
+  const double factor = sums.scale * scale;
+  if (!target.is_cpu()) {
+    const at::Tensor term = sums.terms.at(0).narrow(0, offset, numel).view(target.sizes());
+    accumulate ? target.add_(term, factor) : target.copy_(term).mul_(factor);
+    return;
   }
-  position_.replicas == 1 ? finish(bucket, sums) : start_crossing(bucket, sums);
+  c10::SmallVector<const std::byte*, 8> sources;
+  for (const at::Tensor& term : sums.terms) {
+    sources.push_back(static_cast<const std::byte*>(term.const_data_ptr()) +
+                      offset * term.element_size());
+  }
+  tensor::sum({{sources.data(), sources.size()},
+               sums.terms[0].scalar_type(),
+               static_cast<std::byte*>(target.mutable_data_ptr()),
+               target.scalar_type(),
+               numel,
+               factor,
+               accumulate});
 }
 
-void Reducer::start_crossing(Bucket& bucket, const std::vector<Addends>& sums) {
+void Reducer::start_crossing(const Bucket& bucket, const std::vector<Addends>& sums) {
   int64_t size = 0;
   for (const Entry& entry : bucket.entries) size += entry.numel;
   const at::Tensor total = bucket.entries.front().origin.pool->empty({size}, bucket.dtype, device_);
+  Bucket next{.dtype = bucket.dtype};
   int64_t offset = 0;
-  for (size_t i = 0; i < sums.size(); ++i) {
-    Entry& entry = bucket.entries[i];
-    entry.sum = total.narrow(0, std::exchange(offset, offset + entry.numel), entry.numel);
-    add_up(sums[i], entry.sum, /*accumulate=*/false);
+  for (const Entry& entry : bucket.entries) {
+    const at::Tensor sum = total.narrow(0, offset, entry.numel);
+    entry.add_up(sums[entry.set], sum, /*accumulate=*/false);
+    next.entries.push_back({entry.origin, entry.item, 1, 0, offset, entry.numel});
+    offset += entry.numel;
     if (!entry.item.target.defined()) continue;
     at::Tensor& held_back = *entry.item.held_back;
-    if (held_back.defined()) entry.sum.add_(std::exchange(held_back, {}));
+    if (held_back.defined()) sum.add_(std::exchange(held_back, {}));
     if (bucket.across_replicas) continue;
-    held_back = entry.sum.clone();
+    held_back = sum.clone();
     if (!entry.item.accumulate) entry.item.target.zero_();
   }
   if (!bucket.across_replicas) return;
-  bucket.arrived = size > 0 ? across_.all_reduce(total) : [] {};
-  bucket.scattered = nullptr;
-  crossing_.push_back(std::move(bucket));
+  next.wait = after(size > 0 ? across_.all_reduce(total) : [] {}, {{{total}}});
+  crossing_.push_back(std::move(next));
 }
 
 void Reducer::finish(const Bucket& bucket, const std::vector<Addends>& sums) {
-  std::vector<Entry> offloaded;
-  for (size_t i = 0; i < sums.size(); ++i) {
-    const Reduction::Item& item = bucket.entries[i].item;
-    if (!item.target.defined()) continue;
-    if (item.target.is_cpu() == device_.is_cpu()) {
-      add_up(sums[i], item.target, item.accumulate);
+  Bucket offloaded{.dtype = bucket.dtype};
+  std::vector<Addends> copies;
+  for (const Entry& entry : bucket.entries) {
+    const Addends& sum = sums[entry.set];
+    const at::Tensor& target = entry.item.target;
+    if (!target.defined()) continue;
+    if (target.is_cpu() == sum.terms.at(0).is_cpu()) {
+      entry.add_up(sum, target, entry.item.accumulate);
       continue;
     }
-    Entry& entry = offloaded.emplace_back(bucket.entries[i]);
-    entry.sum = at::empty({entry.numel}, at::dtype(bucket.dtype).pinned_memory(true));
-    entry.sum.copy_(sums[i].terms.at(0), /*non_blocking=*/true);
-    entry.scale = sums[i].scale;
+    offloaded.entries.push_back(
+        {entry.origin, entry.item, entry.scale, copies.size(), 0, entry.numel});
+    const at::Tensor copy = at::empty({entry.numel}, at::dtype(bucket.dtype).pinned_memory(true));
+    copy.copy_(sum.terms[0].narrow(0, entry.offset, entry.numel), /*non_blocking=*/true);
+    copies.push_back({{copy}, sum.scale});
   }
-  if (offloaded.empty()) return;
+  if (copies.empty()) return;
   // The host must not read the pinned copies before the stream has written them.
-  landing_.push_back({.entries = std::move(offloaded), .arrived = tensor::mark_stream(device_)});
+  offloaded.wait = after(tensor::mark_stream(device_), std::move(copies));
+  landing_.push_back(std::move(offloaded));
 }
 
 }  // namespace shardkit::comm

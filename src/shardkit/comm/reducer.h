@@ -20,7 +20,7 @@ namespace shardkit::comm {
 /// Each full bucket moves the earlier ones on by a stage, so a stage overlaps a bucket's backward.
 class Reducer {
  public:
-  /// What a reduction needs of its bank.
+  /// What a reduction needs of its exchange.
   struct Origin {
     GatherBucket::Specs specs;
     std::shared_ptr<tensor::Pool> pool;
@@ -32,7 +32,7 @@ class Reducer {
 
   void add(const Origin& origin, Reduction reduction);
   void send_if_full();
-  void settle();
+  void wait_for_reductions();
   void forget_targets();
 
  private:
@@ -43,8 +43,9 @@ class Reducer {
     size_t set = 0;      ///< Set 0 is the shared buffer.
     int64_t offset = 0;  ///< In elements, within a row.
     int64_t numel = 0;   ///< Of this rank's shard.
-    at::Tensor sum;      ///< From stage 3 on.
 
+    /// `target` is contiguous, and lies where the sums do.
+    void add_up(const Addends& sums, const at::Tensor& target, bool accumulate) const;
     [[nodiscard]] const tensor::Split& split() const { return (*origin.specs)[item.param].split; }
   };
 
@@ -52,16 +53,14 @@ class Reducer {
     at::ScalarType dtype = at::kFloat;
     bool across_replicas = true;
     std::vector<Entry> entries;
-    ShardCollectives::WaitForSums scattered;
-    ShardCollectives::Wait arrived;
+    ShardCollectives::WaitForSums wait;  ///< For the stage that it is in.
   };
 
   void send_filling();
   void scatter(Bucket& bucket);
   [[nodiscard]] at::Tensor rows_for(Entry& entry, at::ScalarType dtype) const;
   void advance();
-  void take_sums(Bucket& bucket);
-  void start_crossing(Bucket& bucket, const std::vector<Addends>& sums);
+  void start_crossing(const Bucket& bucket, const std::vector<Addends>& sums);
   void finish(const Bucket& bucket, const std::vector<Addends>& sums);
 
   Position position_;

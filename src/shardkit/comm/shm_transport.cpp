@@ -15,7 +15,8 @@ class ShmTransport final : public Transport, public std::enable_shared_from_this
   ShmTransport(std::shared_ptr<ShmChannel> channel, Position position)
       : channel(std::move(channel)), position(position) {}
 
-  std::unique_ptr<Bank> allocate(BankSpec spec, std::shared_ptr<tensor::Pool> pool) override;
+  std::unique_ptr<ShardExchange> allocate(ExchangeSpec spec,
+                                          std::shared_ptr<tensor::Pool> pool) override;
 
   [[nodiscard]] bool gathers_locally() const override { return true; }
 
@@ -26,7 +27,7 @@ class ShmTransport final : public Transport, public std::enable_shared_from_this
     return position.replicas * copy - split.numel(position.shard());
   }
 
-  void settle() override {
+  void wait_for_reductions() override {
     if (const auto ring = ring_.lock()) ring->drain();
   }
 
@@ -38,26 +39,26 @@ class ShmTransport final : public Transport, public std::enable_shared_from_this
   const Position position;
 
  private:
-  std::weak_ptr<ShmRing> ring_;  ///< The banks own it, so that it ends with the last model.
+  std::weak_ptr<ShmRing> ring_;  ///< The exchanges own it, so that it ends with the last model.
 };
 
 class FinishedGather final : public Gather {
  public:
-  explicit FinishedGather(std::vector<at::DataPtr> wholes) : wholes_(std::move(wholes)) {}
+  explicit FinishedGather(std::vector<at::DataPtr> unsharded) : unsharded_(std::move(unsharded)) {}
 
-  std::vector<at::DataPtr> take() override { return std::move(wholes_); }
+  std::vector<at::DataPtr> take() override { return std::move(unsharded_); }
   void wait() override {}
 
  private:
-  std::vector<at::DataPtr> wholes_;
+  std::vector<at::DataPtr> unsharded_;
 };
 
 /// The segment holds one region for each replica, and in it each parameter's rows, in the dtype
 /// that modules compute with.
-class ShmBank final : public Bank {
+class ShmExchange final : public ShardExchange {
  public:
-  ShmBank(BankSpec spec, std::shared_ptr<ShmTransport> transport, std::shared_ptr<ShmRing> ring,
-          std::shared_ptr<tensor::Pool> pool)
+  ShmExchange(ExchangeSpec spec, std::shared_ptr<ShmTransport> transport,
+              std::shared_ptr<ShmRing> ring, std::shared_ptr<tensor::Pool> pool)
       : params_(std::move(spec.params)),
         shards_(params_.size()),
         position_(transport->position),
@@ -67,12 +68,12 @@ class ShmBank final : public Bank {
     const Area area = share_area(&ParamSpec::compute_dtype, position_.replicas);
     memory_ = area.memory;
     for (size_t i = 0; i < params_.size(); ++i) {
-      wholes_.push_back(area.rows_of(i, position_.replica()));
-      published_.push_back(own_row(i, wholes_.back(), params_[i].compute_dtype));
+      unsharded_.push_back(area.rows_of(i, position_.replica()));
+      published_.push_back(own_row(i, unsharded_.back(), params_[i].compute_dtype));
     }
   }
 
-  void hold(size_t param, at::Tensor shard) override { shards_[param] = std::move(shard); }
+  void set_shard(size_t param, at::Tensor shard) override { shards_[param] = std::move(shard); }
 
   void publish(size_t param) override { tensor::copy_each(published_[param], shards_[param]); }
 
@@ -86,22 +87,22 @@ class ShmBank final : public Bank {
   }
 
   std::unique_ptr<Gather> start_gather(GatherFor purpose) override {
-    std::vector<at::DataPtr> wholes;
-    wholes.reserve(params_.size());
+    std::vector<at::DataPtr> unsharded;
+    unsharded.reserve(params_.size());
     for (size_t i = 0; i < params_.size(); ++i) {
       const ParamSpec& param = params_[i];
-      if (purpose != GatherFor::kUser && param.split.rows_are_whole()) {
-        wholes.emplace_back(wholes_[i], at::kCPU);
+      if (purpose != GatherFor::kUser && param.split.rows_are_contiguous()) {
+        unsharded.emplace_back(unsharded_[i], at::kCPU);
         continue;
       }
-      const at::Tensor whole = pool_->empty(param.split.shape(), param.compute_dtype, at::kCPU);
+      const at::Tensor full = pool_->empty(param.split.shape(), param.compute_dtype, at::kCPU);
       param.split.unpack(
-          tensor::over(at::DataPtr(wholes_[i], at::kCPU),
+          tensor::over(at::DataPtr(unsharded_[i], at::kCPU),
                        {position_.shards, param.split.row_size()}, param.compute_dtype),
-          whole);
-      wholes.push_back(tensor::take_memory(whole));
+          full);
+      unsharded.push_back(tensor::take_memory(full));
     }
-    return std::make_unique<FinishedGather>(std::move(wholes));
+    return std::make_unique<FinishedGather>(std::move(unsharded));
   }
 
   void start_reduce(Reduction reduction) override {
@@ -116,7 +117,7 @@ class ShmBank final : public Bank {
         const int shard = rank % position_.shards;
         rows[rank] = {shard * stride, param.split.numel(shard) * element};
       }
-      transfers.push_back({as_rows(param, std::move(item.whole)), param.reduce_dtype,
+      transfers.push_back({as_rows(param, std::move(item.gradient)), param.reduce_dtype,
                            std::move(rows), std::move(item.target), item.accumulate,
                            reduction.scale});
     }
@@ -155,7 +156,7 @@ class ShmBank final : public Bank {
   }
 
   at::Tensor as_rows(const ParamSpec& param, at::Tensor gradient) {
-    if (!gradient.defined() || (param.split.rows_are_whole() && gradient.is_contiguous() &&
+    if (!gradient.defined() || (param.split.rows_are_contiguous() && gradient.is_contiguous() &&
                                 gradient.scalar_type() == param.reduce_dtype)) {
       return gradient;
     }
@@ -172,18 +173,19 @@ class ShmBank final : public Bank {
   std::shared_ptr<ShmRing> ring_;
   std::shared_ptr<tensor::Pool> pool_;
   std::shared_ptr<std::byte> memory_;
-  std::vector<std::byte*> wholes_;     ///< Where each parameter's rows begin, for this replica.
+  std::vector<std::byte*> unsharded_;  ///< Where each parameter's rows begin, for this replica.
   std::vector<at::Tensor> published_;  ///< This rank's row of each.
 };
 
-std::unique_ptr<Bank> ShmTransport::allocate(BankSpec spec, std::shared_ptr<tensor::Pool> pool) {
+std::unique_ptr<ShardExchange> ShmTransport::allocate(ExchangeSpec spec,
+                                                      std::shared_ptr<tensor::Pool> pool) {
   // Ranks may drop a model at different times. If one has no ring left, none can use the old one.
   std::shared_ptr<ShmRing> ring = ring_.lock();
   if (channel->any("fully_shard", !ring)) {
     ring_ = ring = std::make_shared<ShmRing>(channel);
   }
-  return std::make_unique<ShmBank>(std::move(spec), shared_from_this(), std::move(ring),
-                                   std::move(pool));
+  return std::make_unique<ShmExchange>(std::move(spec), shared_from_this(), std::move(ring),
+                                       std::move(pool));
 }
 
 }  // namespace

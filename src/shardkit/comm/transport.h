@@ -22,19 +22,20 @@ struct Position {
   [[nodiscard]] int shard() const { return rank % shards; }
 };
 
-/// Small units are gathered and reduced together, up to about this many bytes of whole parameters.
+/// Small units are gathered and reduced together, up to about this many bytes of unsharded
+/// parameters.
 constexpr int64_t kBucketBytes = int64_t{8} << 20;
 
 struct ParamSpec {
   tensor::Split split;
   at::ScalarType dtype = at::kFloat;          ///< Of the shard and its gradient.
-  at::ScalarType compute_dtype = at::kFloat;  ///< Of the whole parameter.
+  at::ScalarType compute_dtype = at::kFloat;  ///< Of the unsharded parameter.
   at::ScalarType reduce_dtype = at::kFloat;
 };
 
-struct BankSpec {
+struct ExchangeSpec {
   std::vector<ParamSpec> params;
-  at::Device home = at::kCPU;  ///< Where the shards rest. Wholes lie on the transport's device.
+  at::Device home = at::kCPU;  ///< Where the shards rest. Gathers land on the transport's device.
   /// If not 0, groups of this many ranks keep one copy between them from forward to backward.
   int keep_across = 0;
 };
@@ -43,7 +44,7 @@ enum class GatherFor : uint8_t {
   kForward,    ///< A backward may follow.
   kInference,  ///< None will.
   kBackward,
-  kUser,  ///< The wholes must be private copies.
+  kUser,  ///< The results must be private copies.
 };
 
 /// A gather in flight. Dropping it is safe.
@@ -52,7 +53,7 @@ class Gather {
   virtual ~Gather() = default;
   /// Every rank must call it, whether or not it goes on to take the result.
   virtual void wait() = 0;
-  /// Each whole parameter's memory. Unless it is for the user, it may end with the bank.
+  /// Each unsharded parameter's memory. Unless it is for the user, it may end with the exchange.
   virtual std::vector<at::DataPtr> take() = 0;
 };
 
@@ -60,8 +61,8 @@ class Gather {
 struct Reduction {
   struct Item {
     size_t param = 0;
-    at::Tensor whole;   ///< This rank's gradient, with no lazy flags. Undefined stands for zeros.
-    at::Tensor target;  ///< Contiguous and like the shard. If undefined, the sum is dropped.
+    at::Tensor gradient;  ///< At full size, with no lazy flags. Undefined stands for zeros.
+    at::Tensor target;    ///< Contiguous and like the shard. If undefined, the sum is dropped.
     bool accumulate = false;
     /// A sum over this replica that is yet to be summed over all. The reduction takes it along.
     std::shared_ptr<at::Tensor> held_back;
@@ -74,14 +75,14 @@ struct Reduction {
 };
 
 /// The shards of one unit's parameters on this rank. They stay in the user's memory. Except for
-/// `hold`, and `publish` on a transport that gathers locally, every rank must make each call, in
-/// one order across all banks.
-class Bank {
+/// `set_shard`, and `publish` on a transport that gathers locally, every rank must make each call,
+/// in one order across all exchanges.
+class ShardExchange {
  public:
-  virtual ~Bank() = default;
+  virtual ~ShardExchange() = default;
 
   /// `shard` lies on the home device, and may have any strides.
-  virtual void hold(size_t param, at::Tensor shard) = 0;
+  virtual void set_shard(size_t param, at::Tensor shard) = 0;
   /// Brings up to date, or drops, the copies of the shard that the transport keeps.
   virtual void publish(size_t param) = 0;
   /// Gives all replicas the first one's shards.
@@ -91,20 +92,21 @@ class Bank {
   virtual std::unique_ptr<Gather> start_gather(GatherFor purpose) = 0;
 
   /// The reduction may wait for others until `Transport::send_reductions`. The targets are ready
-  /// after `Transport::settle`.
+  /// after `Transport::wait_for_reductions`.
   virtual void start_reduce(Reduction reduction) = 0;
 };
 
 /// Moves parameters and gradients between the ranks of a mesh. One thread uses it at a time.
 ///
-/// A call, here or on a bank, that throws anything but an Error has run out of memory on this rank
-/// alone. It can be made again, and then sends just what the other ranks expect.
+/// A call, here or on an exchange, that runs out of memory can be made again, and then sends just
+/// what the other ranks expect. A backend's failure is a PeerError.
 class Transport {
  public:
   virtual ~Transport() = default;
 
-  /// Every rank must call it. The bank keeps the transport and the pool alive.
-  virtual std::unique_ptr<Bank> allocate(BankSpec spec, std::shared_ptr<tensor::Pool> pool) = 0;
+  /// Every rank must call it. The exchange keeps the transport and the pool alive.
+  virtual std::unique_ptr<ShardExchange> allocate(ExchangeSpec spec,
+                                                  std::shared_ptr<tensor::Pool> pool) = 0;
 
   /// Whether a gather involves no other rank. It then yields what the ranks have published,
   /// and a barrier must part publishing from reading, on either side.
@@ -119,7 +121,7 @@ class Transport {
   /// Sends the reductions that have been started, if they fill a bucket.
   virtual void send_reductions() {}
   /// Completes the reductions that have been started.
-  virtual void settle() = 0;
+  virtual void wait_for_reductions() = 0;
   /// The reductions in flight will not touch their targets. It does not communicate.
   virtual void forget_targets() = 0;
 };

@@ -80,7 +80,7 @@ Waiter::~Waiter() {
   idle ? thread_->join() : thread_->detach();
 }
 
-Waiter::Ticket Waiter::start(const std::function<Works(c10d::Backend&)>& post) {
+Waiter::Future Waiter::start(const std::function<Works(c10d::Backend&)>& post) {
   if (!broken_.empty()) throw PeerError(broken_);
   Queue::Job job;
   try {
@@ -88,16 +88,16 @@ Waiter::Ticket Waiter::start(const std::function<Works(c10d::Backend&)>& post) {
   } catch (const std::exception& error) {
     break_off(gist_of(error));
   }
-  Ticket ticket = job.done.get_future().share();
+  Future future = job.done.get_future().share();
   const std::scoped_lock lock(queue_->mutex);
   queue_->jobs.push_back(std::move(job));
   queue_->changed.notify_all();
-  return ticket;
+  return future;
 }
 
-void Waiter::wait(const Ticket& ticket) {
+void Waiter::wait(const Future& future) {
   if (!broken_.empty()) throw PeerError(broken_);
-  for (int polls = 0; ticket.wait_for(kPollInterval) != std::future_status::ready; ++polls) {
+  for (int polls = 0; future.wait_for(kPollInterval) != std::future_status::ready; ++polls) {
     try {
       check_interrupt();
     } catch (...) {
@@ -108,7 +108,7 @@ void Waiter::wait(const Ticket& ticket) {
     if (polls >= 10 && roll_call_.has_begun()) break_off("");
   }
   try {
-    ticket.get();
+    future.get();
   } catch (const std::exception& error) {
     break_off(gist_of(error));
   }

@@ -17,7 +17,7 @@ using Works = std::vector<c10::intrusive_ptr<c10d::Work>>;
 /// polled, so a thread does them, and the caller stays free to answer Ctrl-C and roll calls.
 class Waiter {
  public:
-  using Ticket = std::shared_future<void>;
+  using Future = std::shared_future<void>;
 
   /// `everybody` are those who answer a roll call: the whole mesh.
   Waiter(c10::intrusive_ptr<c10d::Backend> backend, const Peers& everybody);
@@ -26,10 +26,10 @@ class Waiter {
   ~Waiter();
 
   /// Runs `post`, which starts operations. They and their tensors are kept until they end, whether
-  /// or not the ticket is.
-  Ticket start(const std::function<Works(c10d::Backend&)>& post);
+  /// or not the future is.
+  Future start(const std::function<Works(c10d::Backend&)>& post);
   /// Throws PeerError, with the ranks at fault, if one of the operations failed.
-  void wait(const Ticket& ticket);
+  void wait(const Future& future);
 
  private:
   struct Queue;

@@ -1,20 +1,22 @@
 shardkit_layer(fsdp
   SOURCES
-    collector.cpp
+    autograd_nodes.cpp
+    backward_pass.cpp
     engine.cpp
-    engine_backward.cpp
-    engine_compiled.cpp
-    engine_forward.cpp
+    forward_pass.cpp
+    full_tensors.cpp
+    grad_watch.cpp
     gradient.cpp
-    group.cpp
-    group_gradients.cpp
-    group_wholes.cpp
-    shard.cpp
+    gradient_sync.cpp
+    group_registry.cpp
+    param_group.cpp
+    pass_executor.cpp
+    shard_store.cpp
     sharded_module.cpp
+    sharded_param.cpp
     summary.cpp
-    traffic.cpp
     unit.cpp
-    whole.cpp
-    whole_values.cpp
+    unsharded_param.cpp
+    unsharded_params.cpp
     write.cpp
   USES shardkit_comm shardkit_schedule)

@@ -12,87 +12,149 @@ namespace shardkit::fsdp {
 
 std::shared_ptr<Engine> Engine::of(comm::MeshState& mesh) {
   if (!mesh.engine) mesh.engine = std::make_shared<Engine>(mesh);
-  return std::static_pointer_cast<Engine>(mesh.engine);
+  return mesh.engine;
 }
 
 Engine::Engine(const comm::MeshState& mesh)
-    : site_{mesh.position, mesh.device, mesh.channel, mesh.transport} {}
+    : registry_({mesh.position, mesh.device, mesh.channel, mesh.transport}) {}
 
-std::shared_ptr<Group> Engine::make_group(const std::string& name, std::vector<ParamInit> params,
-                                          const GroupOptions& options) {
+std::shared_ptr<ParamGroup> Engine::make_group(const std::string& name, const ParamList& params,
+                                               const GroupOptions& options) {
   const std::scoped_lock lock(mutex_);
   close_failed_pass();
-  Group::Site site = site_;
-  site.pool = pool_.lock();
-  if (!site.pool) pool_ = site.pool = std::make_shared<tensor::Pool>();
-  auto group = std::make_shared<Group>(next_group_++, options, std::move(site));
-  group->set_name(name);
-  set_params(group, std::move(params));
-  random_state_when_sharded_ = random_state();
-  if (group->size() > 0 && !group->is_on_meta()) group->adopt();
-  group->distrust();
-  return group;
+  const auto collect = [weak = weak_from_this()](ParamGroup& group, Gradient& part,
+                                                 at::Tensor gradient) {
+    const auto engine = weak.lock();
+    if (!engine) return;
+    const std::scoped_lock lock(engine->mutex_);
+    engine->join_backward(group.root.lock()).collect(part, std::move(gradient));
+  };
+  return registry_.make(name, params, options, collect);
 }
 
-void Engine::set_params(const std::shared_ptr<Group>& group, std::vector<ParamInit> params) {
+void Engine::set_params(const std::shared_ptr<ParamGroup>& group, const ParamList& params) {
   const std::scoped_lock lock(mutex_);
   close_failed_pass();
-  const size_t marks = Group::kGroupMarks + params.size();
-  group->set_params(std::move(params), std::exchange(next_mark_, next_mark_ + marks));
-  groups_.erase(group->id());
-  if (group->size() > 0) groups_.emplace(group->id(), group);
+  registry_.set_params(group, params);
 }
 
-Engine::Groups Engine::living_groups() {
-  std::erase_if(groups_, [](const auto& entry) { return entry.second.expired(); });
-  Groups groups;
-  for (const auto& [id, weak] : groups_) {
-    if (auto group = weak.lock()) groups.push_back(std::move(group));
+// Opening and closing passes.
+
+PassExecutor& Engine::executor() const {
+  if (is_idle()) fail("a unit was called inside a pass that has failed");
+  return forward_ ? forward_->executor() : backward_->executor();
+}
+
+std::weak_ptr<Unit> Engine::root() const {
+  if (is_idle()) return {};
+  return forward_ ? forward_->root() : backward_->root();
+}
+
+void Engine::open_forward(Unit& root, comm::GatherFor purpose, Caller caller) {
+  if (backward_) abandon();
+  close_failed_pass();
+  forward_ = std::make_shared<ForwardPass>(registry_, root, purpose, caller);
+  phase_ = Phase::kForward;
+}
+
+void Engine::open_backward(const std::shared_ptr<Unit>& root, ScheduleKey::Kind kind) {
+  close_failed_pass();
+  backward_ = std::make_shared<BackwardPass>(registry_, root, kind);
+  phase_ = Phase::kBackward;
+}
+
+BackwardPass& Engine::join_backward(const std::shared_ptr<Unit>& root) {
+  if (forward_) {
+    fail("backward through a sharded unit cannot run inside the forward of another on its mesh");
   }
-  return groups;
-}
+  const bool outermost = !backward_;
+  if (outermost) open_backward(root, ScheduleKey::kBackward);
+  const int task = torch::autograd::get_current_graph_task_id();
+  if (!backward_->add_task(task)) return *backward_;
 
-void Engine::open(const Traffic::Opening& opening) {
-  traffic_ =
-      std::make_unique<Traffic>(opening, *site_.channel, *site_.transport, [this](uint32_t id) {
-        const auto found = groups_.find(id);
-        return found == groups_.end() ? nullptr : found->second.lock();
-      });
-  ++pass_number_;
-}
-
-std::shared_ptr<const Group::Collect> Engine::collector_for(const std::weak_ptr<Unit>& root) {
-  return std::make_shared<const Group::Collect>(
-      [weak_engine = weak_from_this(), root](Group& group, Group::Param& param,
-                                             at::Tensor gradient) {
-        const auto engine = weak_engine.lock();
-        if (!engine) return;
-        const std::scoped_lock lock(engine->mutex_);
-        engine->join_backward(root.lock());
-        group.collect(param, std::move(gradient));
-      });
-}
-
-void Engine::pin(Running& running, bool with_gradients) {
-  for (const Call::Use& use : running.call->uses) {
-    std::shared_ptr<Group> group = use.group.lock();
-    group->pin(with_gradients ? collector_for(running.call->root) : nullptr);
-    running.groups.push_back(std::move(group));
+  const auto if_still_open = [weak = weak_from_this(),
+                              pass = std::weak_ptr(backward_)](const auto& action) {
+    const auto engine = weak.lock();
+    if (!engine) return;
+    const std::scoped_lock lock(engine->mutex_);
+    if (engine->backward_ && engine->backward_ == pass.lock()) action(*engine);
+  };
+  if (outermost) {
+    const auto on_failure = on_destruction([=] { if_still_open([](Engine& e) { e.abandon(); }); });
+    at_end_of_backward(
+        [if_still_open, on_failure] { if_still_open([](Engine& e) { e.close(e.backward_); }); });
+  } else {
+    at_end_of_backward([=] { if_still_open([&](Engine& e) { e.backward_->end_task(task); }); });
   }
+  return *backward_;
 }
+
+template <typename Pass>
+void Engine::close(std::shared_ptr<Pass>& open) {
+  PassFlags flags;
+  try {
+    flags = open->close();
+  } catch (...) {
+    abandon();
+    throw;
+  }
+  phase_ = Phase::kIdle;
+  std::exchange(open, nullptr)->commit(flags);
+}
+
+void Engine::abandon() {
+  phase_ = Phase::kFailed;
+  failed_ = forward_ ? std::exchange(forward_, nullptr)->abandon()
+                     : std::exchange(backward_, nullptr)->abandon();
+}
+
+void Engine::close_failed_pass() {
+  if (!failed_) return;
+  // If it runs out of memory, the pass stays for the next call to close.
+  if (!failed_->is_over()) failed_->close({/*kFailedFlag=*/true});
+  failed_.reset();
+  phase_ = Phase::kIdle;
+  for (const auto& group : registry_.living()) group->unsharded.discard_writes();
+}
+
+void Engine::recover() {
+  const std::scoped_lock lock(mutex_);
+  // A traceback keeps alive the frame of a compiled graph, and with it the call that it entered.
+  if (!calls_.empty()) give_up(std::shared_ptr(calls_.front().call));
+  if (backward_ && !autograd_is_running()) abandon();
+  close_failed_pass();
+}
+
+void Engine::finish_backward(Unit& root) {
+  const std::scoped_lock lock(mutex_);
+  if (backward_ && !autograd_is_running()) abandon();
+  if (!is_idle())
+    fail("the backward of unit ", quote(root.name()), " cannot be finished in a pass");
+  // Every rank has the same gradients pending.
+  const auto is_due = [](auto& g) {
+    return g->gradients.settings.sync && g->gradients.has_pending();
+  };
+  if (std::ranges::any_of(root.groups_in_tree(), is_due)) {
+    open_backward(root.shared_from_this(), ScheduleKey::kFinishBackward);
+    close(backward_);
+  }
+  if (root.group().unsharded.reshard_after_backward) reshard(root);
+}
+
+// Calls.
 
 std::shared_ptr<Call> Engine::begin_call(Unit& unit, bool with_gradients, Caller caller) {
-  if (forward_stack_.empty() && autograd_is_running()) {
+  if (calls_.empty() && autograd_is_running()) {
     join_backward(unit.shared_from_this());  // Activation checkpointing is recomputing.
-  } else if (forward_stack_.empty()) {
+  } else if (calls_.empty()) {
     open_forward(unit, with_gradients ? comm::GatherFor::kForward : comm::GatherFor::kInference,
                  caller);
   }
   auto call = std::make_shared<Call>(Call{.unit = unit.weak_from_this(),
-                                          .root = root_,
+                                          .root = root(),
                                           .begin = ++clock_,
                                           .first_node = at::sequence_number::peek()});
-  forward_stack_.push_back({call, unit.shared_from_this()});
+  calls_.push_back({call, unit.shared_from_this()});
   return call;
 }
 
@@ -101,20 +163,14 @@ std::shared_ptr<Call> Engine::enter(Unit& unit, Caller caller) {
   const bool with_gradients = at::GradMode::is_enabled();
   std::shared_ptr<Call> call = begin_call(unit, with_gradients, caller);
   try {
-    admit(unit, caller);
+    if (forward_) forward_->admit(unit, caller);
     for (const auto& group : unit.groups()) {
-      const bool first =
-          with_gradients && std::exchange(group->last_forward, pass_number_) != pass_number_;
-      if (phase_ == Phase::kForward && with_gradients) {
-        group->calls_in_forward = first ? 1 : group->calls_in_forward + 1;
-        group->last_call = call->begin;
-      }
-      call->uses.push_back(
-          {group, first || phase_ == Phase::kBackward, shown_before_.contains(group->id())});
+      call->uses.push_back(forward_ ? forward_->use(group, *call, with_gradients)
+                                    : Call::Use{.group = group, .first = true});
     }
-    pin(forward_stack_.back(), with_gradients);
-    release_lingering();
-    for (const auto& group : unit.groups()) traffic_->gather_current(*group);
+    calls_.back().pin(with_gradients);
+    if (backward_) backward_->release_recomputed();
+    for (const auto& group : unit.groups()) executor().gather_current(*group);
   } catch (...) {
     unwind(call);
     throw;
@@ -122,28 +178,24 @@ std::shared_ptr<Call> Engine::enter(Unit& unit, Caller caller) {
   return call;
 }
 
-Engine::Running& Engine::top_call(const Call& call) {
-  if (forward_stack_.empty() || forward_stack_.back().call.get() != &call) {
+RunningCall& Engine::top_call(const Call& call) {
+  if (calls_.empty() || calls_.back().call.get() != &call) {
     fail("units on one mesh were called from two threads at once");
   }
-  return forward_stack_.back();
+  return calls_.back();
 }
 
-Engine::Running Engine::pop_call(const Call& call) {
-  Running running = std::move(top_call(call));
-  forward_stack_.pop_back();
+RunningCall Engine::pop_call(const Call& call) {
+  RunningCall running = std::move(top_call(call));
+  calls_.pop_back();
   running.call->end = ++clock_;
-  for (const auto& group : running.groups) {
-    group->end_hold();
-    group->unpin();
-  }
+  running.unpin();
   return running;
 }
 
 /// Returns whether backward cannot enter the call unnoticed.
 bool Engine::watch_outputs(const std::shared_ptr<Call>& call, const Outputs& outputs) {
-  const uint64_t end_node = at::sequence_number::peek();
-  if (end_node == call->first_node) return true;
+  if (at::sequence_number::peek() == call->first_node) return true;
   // A torch.func transform wraps the outputs, and with them the nodes that backward will pass.
   if (c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerFrontMode)) {
     return false;
@@ -153,8 +205,8 @@ bool Engine::watch_outputs(const std::shared_ptr<Call>& call, const Outputs& out
     const NodePtr& node = tensor.grad_fn();
     // An input that is passed through belongs to an earlier call.
     if (!node || node->sequence_nr() < call->first_node) return;
-    before_node(node, [weak_engine = weak_from_this(), call] {
-      if (const auto engine = weak_engine.lock()) engine->before_backward_of(call);
+    before_node(node, [weak = weak_from_this(), call] {
+      if (const auto engine = weak.lock()) engine->before_backward_of(call);
     });
     watched = true;
   };
@@ -172,44 +224,39 @@ bool Engine::watch_outputs(const std::shared_ptr<Call>& call, const Outputs& out
 void Engine::leave(const std::shared_ptr<Call>& call, const Outputs& outputs) {
   const std::scoped_lock lock(mutex_);
   const bool backward_may_follow = at::GradMode::is_enabled();
-  const auto is_returned = [&](const std::shared_ptr<Group>& group) {
-    return std::ranges::any_of(outputs.tensors,
-                               [&](const at::Tensor& t) { return t.defined() && group->backs(t); });
+  const auto is_returned = [&](const std::shared_ptr<ParamGroup>& group) {
+    return std::ranges::any_of(
+        outputs.tensors, [&](const at::Tensor& t) { return group->unsharded.is_aliased_by(t); });
   };
-  const Running& top = top_call(*call);
+  const RunningCall& top = top_call(*call);
   const bool needed = (backward_may_follow && !watch_outputs(call, outputs)) ||
                       std::ranges::any_of(top.groups, is_returned);
-  if (phase_ == Phase::kForward) decide_on_staying(top, outputs, needed);
-  const Running running = pop_call(*call);
-  const bool keep = needed || outputs.stay_gathered ||
+  if (forward_) forward_->end_call(top, outputs, needed, /*outermost=*/calls_.size() == 1);
+  const RunningCall running = pop_call(*call);
+  const bool keep = needed || outputs.stay_unsharded ||
                     (backward_may_follow && !running.unit->reshards_after_forward());
   for (const auto& group : running.groups) {
-    if (keep || (backward_may_follow && group->kept_by_budget)) continue;
-    phase_ == Phase::kBackward ? lingering_.push_back(group) : group->release();
+    if (keep || (backward_may_follow && group->unsharded.kept_by_budget)) continue;
+    backward_ ? backward_->keep_recomputed(group) : group->unsharded.release();
   }
-  if (phase_ != Phase::kForward || !forward_stack_.empty()) return;
-  close_forward();
-  running.unit->spend_memory_budget(pass_number_);
-  for (const auto& group : running.unit->groups_in_tree()) group->update_faces();
+  if (!forward_ || !calls_.empty()) return;
+  close(forward_);
+  for (const auto& group : running.unit->groups_in_tree()) group->unsharded.update_view();
 }
 
 void Engine::give_up(const std::shared_ptr<Call>& call) noexcept {
   const std::scoped_lock lock(mutex_);
-  const auto is_it = [&](const Running& running) { return running.call == call; };
   // Calls that a compiled graph entered inside this one may not have been given up yet.
-  while (std::ranges::any_of(forward_stack_, is_it)) {
-    for (const auto& group : pop_call(*forward_stack_.back().call).groups) group->release();
-    if (phase_ != Phase::kForward || !forward_stack_.empty()) continue;
-    traffic_->abandon();
-    phase_ = Phase::kFailed;
-    end_staying();
+  while (std::ranges::find(calls_, call, &RunningCall::call) != calls_.end()) {
+    for (const auto& group : pop_call(*calls_.back().call).groups) group->unsharded.release();
+    if (forward_ && calls_.empty()) abandon();
   }
 }
 
 void Engine::unwind(const std::shared_ptr<Call>& call) noexcept {
   const std::scoped_lock lock(mutex_);
   try {
-    const bool was_forward = phase_ == Phase::kForward;
+    const bool was_forward = forward_ != nullptr;
     give_up(call);
     // Now and not at the next call: ranks that have not failed yet still need this one.
     if (was_forward) close_failed_pass();
@@ -218,48 +265,101 @@ void Engine::unwind(const std::shared_ptr<Call>& call) noexcept {
   }
 }
 
-void Engine::recover() {
+void Engine::before_backward_of(const std::shared_ptr<Call>& call) {
   const std::scoped_lock lock(mutex_);
-  // A traceback keeps alive the frame of a compiled graph, and with it the call that it entered.
-  if (!forward_stack_.empty()) give_up(std::shared_ptr(forward_stack_.front().call));
-  if (phase_ == Phase::kBackward && !autograd_is_running()) abandon_backward();
-  close_failed_pass();
+  const std::shared_ptr<Unit> unit = call->unit.lock();
+  if (!unit) return;
+  if (at::GradMode::is_enabled()) {
+    fail("backward: create_graph is not supported through unit ", quote(unit->name()),
+         ", since the new graph would outlive the gathered weights");
+  }
+  join_backward(call->root.lock()).begin_call(call, unit);
 }
+
+// Compiled graphs.
+
+std::shared_ptr<Call> Engine::enter_compiled(Unit& unit, bool with_gradients) {
+  const std::scoped_lock lock(mutex_);
+  if (autograd_is_running()) return nullptr;  // Backward is a pass already.
+  return begin_call(unit, with_gradients, Caller::kCompiledGraph);
+}
+
+std::vector<at::Tensor> Engine::gather_copies(Unit& unit, bool with_gradients) {
+  const std::scoped_lock lock(mutex_);
+  if (calls_.empty() && autograd_is_running()) {
+    join_backward(unit.compiled_root.lock()).begin_compiled_node();
+  }
+  const std::shared_ptr<Call> call = begin_call(unit, with_gradients, Caller::kCompiledGraph);
+  std::vector<at::Tensor> copies;
+  try {
+    if (forward_) {
+      unit.compiled_root = root();
+      forward_->admit(unit, Caller::kCompiledGraph);
+    }
+    for (const auto& group : unit.groups()) {
+      std::ranges::move(executor().gather_copies(*group), std::back_inserter(copies));
+      if (!group->unsharded.is_held()) continue;
+      group->unsharded.end_hold();
+      group->unsharded.release();
+    }
+  } catch (...) {
+    unwind(call);
+    throw;
+  }
+  pop_call(*call);
+  if (forward_ && calls_.empty()) close(forward_);
+  return copies;
+}
+
+void Engine::reduce_copies(Unit& unit, const std::vector<at::Tensor>& gradients) {
+  const std::scoped_lock lock(mutex_);
+  join_backward(unit.compiled_root.lock()).begin_compiled_node();
+  size_t next = 0;
+  for (const auto& group : unit.groups()) {
+    for (size_t param = 0; param < group->size() && next < gradients.size(); ++param) {
+      const at::Tensor& gradient = gradients[next++];
+      if (gradient.defined()) group->gradients.collect_copy(param, gradient);
+    }
+    executor().reduce(*group);
+  }
+}
+
+// The user's own calls.
 
 void Engine::unshard(Unit& unit) {
   const std::scoped_lock lock(mutex_);
-  const bool alone =
-      phase_ != Phase::kForward && !(phase_ == Phase::kBackward && autograd_is_running());
+  const bool alone = !forward_ && !(backward_ && autograd_is_running());
   if (alone) open_forward(unit, comm::GatherFor::kUser, Caller::kUnshard);
   try {
-    admit(unit, Caller::kUnshard);
+    if (forward_) forward_->admit(unit, Caller::kUnshard);
     for (const auto& group : unit.groups()) {
-      traffic_->gather_current(*group);
-      group->hold(collector_for(root_));
+      executor().gather_current(*group);
+      group->root = root();
+      group->unsharded.hold();
     }
   } catch (...) {
-    if (alone) close_forward();
+    if (alone) close(forward_);
     throw;
   }
-  if (alone) close_forward();
+  if (alone) close(forward_);
 }
 
 void Engine::reshard(Unit& unit) {
   const std::scoped_lock lock(mutex_);
   for (const auto& group : unit.groups()) {
-    if (phase_ == Phase::kIdle) group->keep_own_writes();
-    group->end_hold();
-    group->set_resting_view(View::kLeaves);
-    group->release();
+    if (phase_ == Phase::kIdle) group->unsharded.keep_own_writes();
+    group->unsharded.end_hold();
+    group->unsharded.set_resting_view(View::kSharded);
+    group->unsharded.release();
   }
 }
 
-void Engine::keep_writes(Group& group) {
+void Engine::keep_writes(ParamGroup& group) {
   const std::scoped_lock lock(mutex_);
-  if (phase_ == Phase::kIdle && group.is_gathered()) group.keep_own_writes();
+  if (phase_ == Phase::kIdle && group.unsharded.is_gathered()) group.unsharded.keep_own_writes();
 }
 
-void Engine::before_step(Group& group, const std::vector<size_t>& params) {
+void Engine::before_step(ParamGroup& group, const std::vector<size_t>& params) {
   const std::scoped_lock lock(mutex_);
   keep_writes(group);
   group.note_step(params);

@@ -4,6 +4,7 @@
 #include <torch/csrc/autograd/function_hook.h>
 #include <torch/csrc/autograd/variable.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "shardkit/base/fail.h"
@@ -11,6 +12,9 @@
 
 namespace shardkit::fsdp {
 namespace {
+
+/// A reused gradient keeps its memory after `zero_grad`. The pool would keep host memory anyway.
+constexpr size_t kLargestReusedOnDevice = size_t{256} << 10;
 
 bool nobody_else_sees(const at::Tensor& tensor) {
   if (tensor.use_count() > 1) return false;
@@ -27,174 +31,181 @@ at::Tensor with_real_bytes(at::Tensor gradient) {
   return gradient;
 }
 
-/// Of a complex tensor, the real part.
-at::Tensor first_element(const at::Tensor& tensor) {
-  return tensor::reinterpret(tensor, c10::toRealValueType(tensor.scalar_type()), {}, {}, 0);
-}
-
-bool has_no_bit_set(const at::Tensor& tensor) {
-  const at::Tensor first = first_element(tensor);
-  return tensor::same_bits(first, at::zeros_like(first)) &&
-         !tensor::element_bytes(tensor).any().item<bool>();
+/// Whether a transport can sum into `target` in place of a tensor like `shard`.
+bool can_stand_for(const at::Tensor& target, const at::Tensor& shard) {
+  return target.is_contiguous() && target.sizes() == shard.sizes() &&
+         target.dtype() == shard.dtype() && target.device() == shard.device();
 }
 
 }  // namespace
 
-GradWatch::GradWatch(const Shard& shard, const std::string& name)
-    : grad_(shard.leaf().grad()), local_(shard.face().local_of(grad_)) {
-  // Zeros that are scaled, as by clipping, must differ from zeros that are written, as by
-  // zero_grad. So if the first element is zero it becomes -0, which a product keeps.
-  if (local_.numel() > 0) first_element(local_).neg_().add_(0).neg_();
-  watch_.watch(grad_, local_);
-  if (shard.face().checks_steps()) {
-    watch_.watch_memory();
+void Gradient::begin_forward() {
+  const at::Tensor& sharded = shard_.tensor();
+  in_reductions_ |= sharded.requires_grad();
+  hooked_node_ =
+      sharded.requires_grad() && has_hooks(sharded) ? accumulator_of(sharded) : NodePtr();
+}
+
+GradFate Gradient::fate() const {
+  if (!watch_ || known_fate_ == GradFate::kCleared) return known_fate_;
+  const GradFate seen = watch_->fate();
+  return seen == GradFate::kKept ? known_fate_ : seen;
+}
+
+void Gradient::begin_backward(bool cleared) {
+  cleared ? drop() : watch_.reset();
+}
+
+void Gradient::collect(at::Tensor gradient) {
+  if (!in_reductions_) {
+    if (!shard_.tensor().requires_grad()) return;
+    fail("backward: ", shard_.title,
+         " was frozen when this forward began, or in an earlier backward of it; run forward again");
+  }
+  gradient = with_real_bytes(shard_.binding->plain_gradient(shard_.index, std::move(gradient)));
+  progress_ = Progress::kCollected;
+  if (!shard_.order().is_row_major()) gradient = shard_.order().to_memory(gradient);
+  if (local_ == Local::kNone) {
+    unreduced_ = std::move(gradient);
+    local_ = Local::kShared;
     return;
   }
-  refusal_ = concat("shardkit: the gradient of ", name, " was read after a backward without sync, ",
-                    "so most of it is still on the ranks. Turn sync on for the last backward "
-                    "before you clip or step");
-  tensor::forbid_reading(local_, refusal_);
-}
-
-GradWatch::~GradWatch() {
-  if (!refusal_.empty()) tensor::allow_reading(local_);
-}
-
-GradWatch::Fate GradWatch::fate(const Shard& shard) const {
-  const at::Tensor grad = shard.leaf().grad();
-  if (!grad.defined()) return Fate::kCleared;
-  const bool edited = !grad.is_same(grad_) || watch_.saw_edit();
-  // On a device the host would wait to look, so it does only if there is cause.
-  const bool touched = edited || watch_.saw_alias() || watch_.saw_write_access() ||
-                       !tensor::EditWatch::can_watch_memory();
-  if (!touched && !local_.is_cpu()) return Fate::kKept;
-  const at::Tensor local = shard.face().local_of(grad);
-  if (local.numel() == 0) return edited ? Fate::kCleared : Fate::kKept;
-
-  if (!refusal_.empty()) tensor::allow_reading(local_);
-  const bool cleared = has_no_bit_set(local);
-  if (!refusal_.empty()) tensor::forbid_reading(local_, refusal_);
-  if (cleared) return Fate::kCleared;
-  return edited ? Fate::kEdited : Fate::kKept;
-}
-
-Gradient::~Gradient() {
-  drop();
-}
-
-void Gradient::collect(at::Tensor whole, at::ScalarType reduce_dtype) {
-  collected_ = true;
-  whole = with_real_bytes(std::move(whole));
-  if (!shard_.order().is_row_major()) whole = shard_.order().to_memory(whole);
-  if (!unreduced_.defined()) {
-    unreduced_ = std::move(whole);
-    owns_unreduced_ = false;
-    return;
-  }
-  if (!owns_unreduced_) {
+  if (local_ == Local::kShared) {
     unreduced_ = unreduced_
-                     .to(reduce_dtype, /*non_blocking=*/false,
+                     .to(shard_.spec.reduce_dtype, /*non_blocking=*/false,
                          /*copy=*/!nobody_else_sees(unreduced_), at::MemoryFormat::Contiguous)
                      .contiguous();
-    owns_unreduced_ = true;
+    local_ = Local::kOwned;
   }
-  unreduced_.add_(whole);
+  unreduced_.add_(gradient);
+}
+
+bool Gradient::needs_reduce(bool across_replicas) {
+  // A view of a released parameter, made outside its unit's calls, gives it an ordinary gradient.
+  at::Tensor& stray = unsharded_.tensor().mutable_grad();
+  if (stray.defined() && !stray.is_same(unreadable_)) collect(std::exchange(stray, {}));
+  return local_ != Local::kNone || (across_replicas && reduced_ == Reduced::kWithinReplica);
 }
 
 comm::Reduction::Item Gradient::take(tensor::Pool& pool, bool across_replicas) {
   comm::Reduction::Item item{
-      .whole = std::exchange(unreduced_, {}), .accumulate = true, .held_back = held_back_};
-  taken_ = true;
-  within_replica_ = !across_replicas;
-  const at::Tensor leaf = shard_.leaf();
-  if (!leaf.requires_grad() && !is_pending()) return item;
-  const at::Tensor& shard = shard_.values();
-  // A hook on the leaf must see the new gradient apart from the old.
-  if (!fresh_.defined() && leaf.grad().defined() && torch::autograd::impl::hooks(leaf).empty()) {
-    at::Tensor local = shard_.order().to_memory(shard_.face().local_of(leaf.grad()));
-    if (local.is_contiguous() && local.sizes() == shard.sizes() && local.dtype() == shard.dtype() &&
-        local.device() == shard.device()) {
-      item.target = std::move(local);
-      return item;
-    }
+      .gradient = std::move(unreduced_), .accumulate = true, .held_back = held_back_};
+  local_ = Local::kNone;
+  progress_ = std::max(progress_, Progress::kSentOnly);
+  reduced_ = across_replicas ? Reduced::kEverywhere : Reduced::kWithinReplica;
+  const at::Tensor& sharded = shard_.tensor();
+  if (!sharded.requires_grad() && !is_pending()) return item;
+  // A hook on the parameter must see the new gradient apart from the old.
+  if (!sum_.defined() && sharded.grad().defined() &&
+      torch::autograd::impl::hooks(sharded).empty()) {
+    item.target = shard_.order().to_memory(shard_.binding->local_of(sharded.grad()));
+    if (can_stand_for(item.target, shard_.values())) return item;
   }
-  if (!fresh_.defined()) {
-    fresh_ = pool.empty(shard.sizes(), shard.scalar_type(), shard.device());
+  if (!sum_.defined()) {
+    sum_ = make_target(pool);
     item.accumulate = false;
   }
-  item.target = fresh_;
+  item.target = sum_;
   return item;
 }
 
-bool Gradient::commit(bool used, bool synced) {
-  const at::Tensor fresh = std::exchange(fresh_, {});
-  collected_ = taken_ = false;
-  const at::Tensor leaf = used || is_pending() ? shard_.leaf() : at::Tensor();
-  // What was computed before a parameter was frozen still counts.
-  if (!is_pending() && !(used && leaf.requires_grad())) {
-    drop();
-    return false;
+at::Tensor Gradient::make_target(tensor::Pool& pool) {
+  const at::Tensor& shard = shard_.values();
+  at::Tensor target = shard_.binding->spare_gradient(shard_.index);
+  if (!target.defined() || !can_stand_for(target, shard) || !shard_.order().is_row_major() ||
+      target.storage().data() != last_memory_ || target.storage().nbytes() != shard.nbytes()) {
+    target = pool.empty(shard.sizes(), shard.scalar_type(), shard.device());
+  } else if (!target.is_cpu()) {
+    // Only the allocator knows whether another stream still reads the old memory.
+    tensor::refill(target, pool.allocate(shard.nbytes(), shard.device()));
   }
+  last_memory_ = target.storage().data();
+  return target;
+}
 
-  at::Tensor& grad = leaf.mutable_grad();
-  std::vector<at::Tensor> sum = {has_hooks(leaf) ? take_direct_gradient(leaf) : at::Tensor()};
-  if (fresh.defined() || sum[0].defined()) {
-    const at::Tensor reduced = fresh.defined() ? shard_.like_leaf(fresh) : at::zeros_like(leaf);
-    sum[0] = sum[0].defined() ? reduced.add_(sum[0]) : reduced;
-    for (const auto& hook : torch::autograd::impl::hooks(leaf)) sum = (*hook)(sum);
-    grad = grad.defined() ? grad.add_(sum[0]) : sum[0];
+void Gradient::commit(bool used, bool synced, Hooks& hooks) {
+  const at::Tensor sum = std::move(sum_);
+  progress_ = Progress::kUntouched;
+  // What was computed before a parameter was frozen still counts.
+  if (!is_pending() && !(used && shard_.tensor().requires_grad())) return drop();
+  add_to_grad(sum);
+  if (!synced) return become_pending();
+  drop();
+  for (const at::Tensor* hooked : {&unsharded_.tensor(), &shard_.tensor()}) {
+    if (!torch::autograd::impl::post_acc_grad_hooks(*hooked)) continue;
+    hooks.emplace_back([hooked = *hooked, sharded = shard_.tensor()] {
+      (*torch::autograd::impl::post_acc_grad_hooks(hooked))(sharded);
+    });
   }
-  if (!grad.defined()) {
-    grad = shard_.like_leaf(at::zeros(shard_.values().sizes(), shard_.values().options()));
+  if (!shard_.binding->announces_steps()) refuse_steps_on_unsharded();
+}
+
+void Gradient::add_to_grad(const at::Tensor& sum) {
+  const at::Tensor& sharded = shard_.tensor();
+  at::Tensor added;
+  if (sum.defined()) {
+    added = shard_.make_grad(sum, sum.is_cpu() || sum.nbytes() <= kLargestReusedOnDevice);
   }
-  synced ? drop() : become_pending();
-  return synced;
+  if (has_hooks(sharded)) added = run_hooks(sharded, std::move(added));
+  at::Tensor& grad = shard_.tensor().mutable_grad();
+  if (added.defined()) grad = grad.defined() ? grad.add_(added) : std::move(added);
+  if (grad.defined()) return;
+  grad = shard_.make_grad(at::zeros(shard_.values().sizes(), shard_.values().options()), false);
+}
+
+/// An optimizer that was given the unsharded parameter would find no gradient in it, and silently
+/// pass it by. So it gets one that throws when it is read.
+void Gradient::refuse_steps_on_unsharded() {
+  const at::Tensor& tensor = unsharded_.tensor();
+  if (!unreadable_.defined() || unreadable_.dtype() != tensor.dtype()) {
+    unreadable_ =
+        tensor::over(at::DataPtr(nullptr, tensor.device()), tensor.sizes(), tensor.scalar_type());
+    tensor::release(unreadable_,
+                    concat("shardkit: the gradient of ", shard_.title, " is in its shard, not in ",
+                           "the module's member. Build the optimizer after sharding, from the "
+                           "sharded model's parameters()"));
+  }
+  tensor.mutable_grad() = unreadable_;
+}
+
+void Gradient::end_graph(bool used) {
+  hooked_node_ = {};
+  if (!used && !is_pending()) in_reductions_ = in_reductions_ && shard_.tensor().requires_grad();
 }
 
 void Gradient::become_pending() {
   // It could be a buffer of the user's, such as the argument of backward().
-  if (unreduced_.defined() && !owns_unreduced_ && !nobody_else_sees(unreduced_)) {
-    unreduced_ = unreduced_.clone();
-  }
-  watch_.emplace(shard_, name_);
-  if (gate_) return;
+  if (local_ == Local::kShared && !nobody_else_sees(unreduced_)) unreduced_ = unreduced_.clone();
+  watch_.emplace(shard_);
+  if (is_pending()) return;
   // A penalty on the weights may have a backward of its own, which adds to `grad` in place.
-  gate_ = wrap_accumulation(shard_.leaf(), [this](const std::function<void()>& accumulate) {
+  pending_node_ = wrap_accumulation(shard_.tensor(), [this](const auto& accumulate) {
     if (!watch_) return accumulate();
     known_fate_ = fate();
     watch_.reset();
     accumulate();
-    watch_.emplace(shard_, name_);
+    watch_.emplace(shard_);
   });
 }
 
 void Gradient::drop() {
   unreduced_.reset();
+  local_ = Local::kNone;
   held_back_->reset();
-  within_replica_ = false;
+  reduced_ = Reduced::kEverywhere;
   watch_.reset();
-  known_fate_ = Fate::kKept;
-  if (gate_) unwrap_accumulation(std::exchange(gate_, {}));
+  known_fate_ = GradFate::kKept;
+  if (is_pending()) unwrap_accumulation(std::exchange(pending_node_, {}));
 }
 
 void Gradient::abandon() {
-  fresh_.reset();
-  const bool mixed = std::exchange(taken_, false) | std::exchange(collected_, false);
+  unsharded_.tensor().mutable_grad().reset();
+  sum_.reset();
+  const bool mixed = std::exchange(progress_, Progress::kUntouched) != Progress::kUntouched;
   if (watch_) return;  // That backward never began here.
-  if (!is_pending() || !shard_.leaf().grad().defined()) return drop();
-  if (mixed) known_fate_ = Fate::kLost;
-  watch_.emplace(shard_, name_);
-}
-
-Gradient::Fate Gradient::fate() const {
-  if (!watch_ || known_fate_ == Fate::kCleared) return known_fate_;
-  const GradWatch::Fate seen = watch_->fate(shard_);
-  if (seen == GradWatch::Fate::kCleared) return Fate::kCleared;
-  return seen == GradWatch::Fate::kEdited ? Fate::kEdited : known_fate_;
-}
-
-void Gradient::resume(bool cleared) {
-  cleared ? drop() : watch_.reset();
+  if (!is_pending() || !shard_.tensor().grad().defined()) return drop();
+  if (mixed) known_fate_ = GradFate::kLost;
+  watch_.emplace(shard_);
 }
 
 }  // namespace shardkit::fsdp

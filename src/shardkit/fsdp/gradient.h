@@ -2,100 +2,91 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <functional>
 #include <memory>
 #include <optional>
-#include <string>
+#include <vector>
 
 #include "shardkit/comm/transport.h"
-#include "shardkit/fsdp/collector.h"
-#include "shardkit/fsdp/shard.h"
+#include "shardkit/fsdp/grad_watch.h"
+#include "shardkit/fsdp/unsharded_param.h"
 
 namespace shardkit::fsdp {
 
-/// Finds out what a program does to a leaf's `grad` while a part of the gradient is not in it yet.
-class GradWatch {
- public:
-  enum class Fate : uint8_t { kKept, kCleared, kEdited };
-
-  /// `name` is the parameter's, for errors. The leaf has a `grad`.
-  GradWatch(const Shard& shard, const std::string& name);
-  GradWatch(const GradWatch&) = delete;
-  GradWatch& operator=(const GradWatch&) = delete;
-  ~GradWatch();
-
-  /// A rank whose shard is empty cannot tell an edit from clearing, and says cleared.
-  [[nodiscard]] Fate fate(const Shard& shard) const;
-
- private:
-  at::Tensor grad_;
-  at::Tensor local_;
-  tensor::EditWatch watch_;
-  std::string refusal_;  ///< What reading it throws, if it does.
-};
-
-/// Every part of one parameter's gradient that is not yet in the leaf's `grad`. It is collected
-/// whole, reduced into a shard, and committed when backward ends, once it is known whether any rank
-/// had one.
+/// Every part of one parameter's gradient that is not yet in the sharded parameter's `grad`. It is
+/// collected at full size, reduced into a shard, and committed when backward ends, once it is known
+/// whether any rank had one.
 ///
-/// After a backward without sync the gradient is *pending*. The leaf then has a `grad` too, zeros
-/// if need be, so that `zero_grad` can be noticed and takes the pending part with it.
+/// After a backward without sync the gradient is *pending*. There is then a `grad` too, zeros if
+/// need be, so that `zero_grad` can be noticed and takes the pending part with it.
 class Gradient {
  public:
-  /// `shard` and `name` outlive it.
-  Gradient(const Shard& shard, const std::string& name) : shard_(shard), name_(name) {}
+  using Hooks = std::vector<std::function<void()>>;
+
+  /// `param` outlives it.
+  explicit Gradient(const UnshardedParam& param) : shard_(param.shard()), unsharded_(param) {}
   Gradient(const Gradient&) = delete;
   Gradient& operator=(const Gradient&) = delete;
-  ~Gradient();
+  ~Gradient() { drop(); }
 
-  void collect(at::Tensor whole, at::ScalarType reduce_dtype);
-  [[nodiscard]] bool was_collected() const { return collected_; }
-  [[nodiscard]] bool is_pending() const { return gate_ != nullptr; }
-  [[nodiscard]] bool needs_reduce(bool across_replicas) const {
-    return unreduced_.defined() || (across_replicas && within_replica_);
-  }
+  void begin_forward();
+  /// A frozen parameter stays in reductions until a backward has ended, since a graph may hold it.
+  [[nodiscard]] bool is_in_reductions() const { return in_reductions_; }
 
+  [[nodiscard]] bool is_pending() const { return pending_node_ != nullptr; }
+  /// What has become of a pending gradient since the last backward.
+  [[nodiscard]] GradFate fate() const;
+  /// `cleared` is whether any rank's fate was so.
+  void begin_backward(bool cleared);
+
+  void collect(at::Tensor gradient);
+  [[nodiscard]] bool was_collected() const { return progress_ == Progress::kCollected; }
+  [[nodiscard]] bool needs_reduce(bool across_replicas);
   /// Hands over what has been collected, and says where the sum is to go.
   comm::Reduction::Item take(tensor::Pool& pool, bool across_replicas);
 
   /// Ends a backward. `used` is whether any rank collected a gradient in it, and `synced` whether
-  /// all that was collected has been reduced. Returns whether the leaf's gradient is now complete.
-  bool commit(bool used, bool synced);
+  /// all that was collected has been reduced. If `grad` is now complete, it appends the hooks that
+  /// are to follow.
+  void commit(bool used, bool synced, Hooks& hooks);
+  /// For a backward that reached the parameter's unit, after `commit`.
+  void end_graph(bool used);
   /// Ends a backward that failed.
   void abandon();
 
-  enum class Fate : uint8_t {
-    kKept,
-    kCleared,
-    kEdited,  ///< In a way that cannot be applied to the pending part, such as clipping.
-    kLost,    ///< A backward that failed took the pending part with it.
-  };
-  /// What has become of a pending gradient since the last backward.
-  [[nodiscard]] Fate fate() const;
-  /// Begins a backward. `cleared` is whether any rank's fate was so.
-  void resume(bool cleared);
-
  private:
+  /// How far this backward has come with it.
+  enum class Progress : uint8_t { kUntouched, kSentOnly, kCollected };
+  /// Whose memory the unreduced part is. Autograd may have given the same memory to others.
+  enum class Local : uint8_t { kNone, kShared, kOwned };
+  /// After a reduction that left out the other replicas, the transport may hold its sum back.
+  enum class Reduced : uint8_t { kEverywhere, kWithinReplica };
+
+  [[nodiscard]] at::Tensor make_target(tensor::Pool& pool);
+  void add_to_grad(const at::Tensor& sum);
+  void refuse_steps_on_unsharded();
   void become_pending();
   void drop();
 
-  const Shard& shard_;
-  const std::string& name_;
-
-  at::Tensor unreduced_;         ///< Whole, in memory order.
-  bool owns_unreduced_ = false;  ///< Autograd may have given the same memory to others.
-  /// The last reduction left out the other replicas, and the transport may have held its sum back.
-  bool within_replica_ = false;
+  const ShardedParam& shard_;
+  const UnshardedParam& unsharded_;
+  bool in_reductions_ = false;
+  Progress progress_ = Progress::kUntouched;
+  Local local_ = Local::kNone;
+  Reduced reduced_ = Reduced::kEverywhere;
+  at::Tensor unreduced_;  ///< At full size, in memory order.
   std::shared_ptr<at::Tensor> held_back_ = std::make_shared<at::Tensor>();
-
-  // In this backward.
-  bool collected_ = false;
-  bool taken_ = false;
-  at::Tensor fresh_;  ///< The sum, unless it goes straight into the leaf's gradient.
+  at::Tensor sum_;                     ///< This backward's, unless it goes straight into `grad`.
+  const void* last_memory_ = nullptr;  ///< Of the last one.
+  /// If the parameter has hooks, its autograd node from forward to backward, so that they run alike
+  /// on ranks that skip it.
+  NodePtr hooked_node_;
+  at::Tensor unreadable_;  ///< See `refuse_steps_on_unsharded`.
 
   // While it is pending.
-  NodePtr gate_;
-  std::optional<GradWatch> watch_;  ///< Between backwards.
-  Fate known_fate_ = Fate::kKept;   ///< What the watch can no longer tell.
+  NodePtr pending_node_;
+  std::optional<GradWatch> watch_;         ///< Between backwards.
+  GradFate known_fate_ = GradFate::kKept;  ///< What the watch can no longer tell.
 };
 
 }  // namespace shardkit::fsdp

@@ -23,7 +23,7 @@ struct ShardOptions {
   /// How many buckets of units are gathered ahead of their turn. The largest in a model counts,
   /// unless the outermost unit's is 0.
   int prefetch = 1;
-  /// Parameters that stay whole, on each rank's device. Their gradients are not reduced.
+  /// Parameters that stay unsharded, on each rank's device. Their gradients are not reduced.
   std::vector<at::Tensor> ignored;
 };
 

@@ -7,8 +7,8 @@
 #include "shardkit/comm/mesh_state.h"
 #include "shardkit/comm/placement.h"
 #include "shardkit/fsdp/engine.h"
-#include "shardkit/fsdp/module_face.h"
-#include "shardkit/fsdp/whole_values.h"
+#include "shardkit/fsdp/full_tensors.h"
+#include "shardkit/fsdp/libtorch_binding.h"
 #include "shardkit/tensor/dtype.h"
 #include "shardkit/tensor/tensor_map.h"
 
@@ -17,18 +17,19 @@ namespace fsdp {
 
 struct Owner {
   std::weak_ptr<fsdp::Unit> unit;
-  std::weak_ptr<ModuleFace> face;
+  std::weak_ptr<LibTorchParam> param;
+  size_t index = 0;  ///< In the unit.
 };
 
 }  // namespace fsdp
 
 namespace {
 
+using fsdp::LibTorchParam;
 using fsdp::ModuleAccess;
-using fsdp::ModuleFace;
 using fsdp::Owner;
 
-/// By whole and by shard, so that a tied weight is known wherever it is met again.
+/// By both of a parameter's tensors, so that a tied weight is known wherever it is met again.
 tensor::TensorMap<Owner>& owners() {
   static tensor::TensorMap<Owner> map;
   return map;
@@ -41,16 +42,16 @@ std::string describe_dtype(const std::optional<at::ScalarType>& dtype) {
 }  // namespace
 
 /// Finds what a module holds outside the units inside it, and changes nothing.
-class ShardedModuleBase::Survey {
+class ShardedModuleBase::Scan {
  public:
   struct Found {
     std::string name;
     at::Tensor tensor;
-    std::vector<ModuleFace::Slot> slots;
+    std::vector<LibTorchParam::Entry> entries;
     std::optional<Owner> owner;
   };
 
-  Survey(const std::shared_ptr<Module>& module, const ShardOptions& options) {
+  Scan(const std::shared_ptr<Module>& module, const ShardOptions& options) {
     for (const at::Tensor& tensor : options.ignored) ignored_.insert(tensor.unsafeGetTensorImpl());
     visit(module, "");
     lines.push_back(concat("param_dtype ", describe_dtype(options.mixed_precision.param_dtype),
@@ -64,19 +65,19 @@ class ShardedModuleBase::Survey {
   std::vector<std::pair<std::string, std::shared_ptr<fsdp::Unit>>> children;
   std::vector<std::string> lines;
   std::string problem;
-  std::vector<Outline> outlines;
+  std::vector<Snapshot> snapshots;
   std::vector<std::weak_ptr<ShardedModuleBase>> inner_units;
 
  private:
   void visit(const std::shared_ptr<Module>& module, const std::string& prefix) {
-    outlines.emplace_back(module, *module);
+    snapshots.emplace_back(module, *module);
     const auto& entries = ModuleAccess::parameters_of(*module);
     for (size_t i = 0; i < entries.size(); ++i) {
       const at::Tensor& tensor = entries[i].value();
       if (!tensor.defined() || ignored_.contains(tensor.unsafeGetTensorImpl())) continue;
       const auto [at, is_new] = positions_.try_emplace(tensor.unsafeGetTensorImpl(), found.size());
       if (is_new) add(prefix + entries[i].key(), tensor);
-      found[at->second].slots.push_back({module, i});
+      found[at->second].entries.push_back({module, i});
     }
     for (const auto& child : module->named_children()) {
       if (const auto sharded = std::dynamic_pointer_cast<ShardedModuleBase>(child.value())) {
@@ -94,7 +95,7 @@ class ShardedModuleBase::Survey {
     lines.push_back(owner ? quote(name) + " tied to another unit"
                           : concat(quote(name), ' ', tensor::type_name(tensor.scalar_type()), ' ',
                                    tensor.sizes()));
-    if (owner && (owner->unit.expired() || owner->face.expired())) {
+    if (owner && (owner->unit.expired() || owner->param.expired())) {
       problem = quote(name) +
                 " was sharded by a call whose result is gone; register and call "
                 "what fully_shard returns";
@@ -107,12 +108,12 @@ class ShardedModuleBase::Survey {
   std::unordered_map<const c10::TensorImpl*, size_t> positions_;
 };
 
-ShardedModuleBase::Outline::Outline(std::weak_ptr<Module> module, Module& of)
+ShardedModuleBase::Snapshot::Snapshot(std::weak_ptr<Module> module, Module& of)
     : module(std::move(module)), parameters(ModuleAccess::parameters_of(of).size()) {
   for (const auto& child : of.children()) children.push_back(child);
 }
 
-bool ShardedModuleBase::Outline::fits(Module& of) const {
+bool ShardedModuleBase::Snapshot::fits(Module& of) const {
   const auto is_same = [](const auto& now, const auto& then) { return now == then.lock(); };
   return ModuleAccess::parameters_of(of).size() == parameters &&
          std::ranges::equal(of.children(), children, is_same);
@@ -127,48 +128,53 @@ ShardedModuleBase::ShardedModuleBase(std::shared_ptr<Module> inner, const Mesh& 
 }
 
 void ShardedModuleBase::take_parameters(const Mesh& mesh) {
-  Survey survey(inner_, options_);
-  fsdp::Unit::check_same_everywhere(mesh, survey.lines, survey.problem);
+  Scan scan(inner_, options_);
+  fsdp::Unit::check_same_everywhere(mesh, scan.lines, scan.problem);
 
   const MixedPrecision& precision = options_.mixed_precision;
-  fsdp::UnitInit init{.type_name = inner_->name(),
-                      .children = std::move(survey.children),
-                      .options = {precision.param_dtype, precision.reduce_dtype}};
+  const auto binding = std::make_shared<fsdp::LibTorchBinding>();
+  fsdp::ParamList list{binding};
   const comm::Position& position = mesh.state()->position;
-  std::vector<std::pair<at::Tensor, std::shared_ptr<ModuleFace>>> taken;
-  for (Survey::Found& found : survey.found) {
-    std::shared_ptr<ModuleFace> face = found.owner ? found.owner->face.lock() : nullptr;
-    const auto owner = face ? found.owner->unit.lock() : nullptr;
-    const at::Tensor whole = face ? face->pattern() : found.tensor;
-    tensor::Split split(whole.sizes().vec(), 0, position.shards);
-    if (!face) {
+  std::vector<std::shared_ptr<fsdp::Unit>> tied_owners;
+  for (Scan::Found& found : scan.found) {
+    std::shared_ptr<LibTorchParam> param = found.owner ? found.owner->param.lock() : nullptr;
+    const auto owner = param ? found.owner->unit.lock() : nullptr;
+    const at::Tensor full = param ? param->unsharded : found.tensor;
+    tensor::Split split(full.sizes().vec(), 0, position.shards);
+    std::optional<size_t> previous;
+    if (!param) {
       // Ranks may well have other seeds by the time that a parameter is added.
-      if (unit_) fsdp::copy_from_first_rank(*mesh.state()->channel, whole);
-      face = std::make_shared<ModuleFace>(
-          whole, split.shard_of(whole.detach(), position.shard()).to(mesh.device()));
+      if (unit_) fsdp::copy_from_first_rank(*mesh.state()->channel, full);
+      param = std::make_shared<LibTorchParam>(
+          full, split.shard_of(full.detach(), position.shard()).to(mesh.device()));
       const bool first_copy = split.is_scalar() ? position.rank == 0 : position.replica() == 0;
-      comm::set_placement(face->leaf(),
+      comm::set_placement(param->sharded,
                           {split.shape(), split.box(position.shard()), first_copy, mesh.state()});
-      fsdp::move_gradient_hooks(whole, face->leaf(), split, mesh);
-      taken.emplace_back(whole, face);
+      fsdp::move_gradient_hooks(full, param->sharded, split, mesh);
+    } else if (owner == unit_) {
+      previous = found.owner->index;
     }
-    face->add_slots(found.slots);
+    param->add_entries(found.entries);
     if (owner && owner != unit_) {
-      init.lenders.push_back(owner);
+      tied_owners.push_back(owner);
     } else {
-      init.params.push_back({std::move(found.name), std::move(split), std::move(face)});
+      list.entries.push_back({std::move(found.name), std::move(split), previous});
+      binding->params.push_back(std::move(param));
     }
   }
   if (unit_) {
-    unit_->set_params(std::move(init.params));
-    unit_->set_children(init.children);
-    unit_->set_lenders(init.lenders);
+    unit_->set_params(list);
   } else {
-    unit_ = std::make_shared<fsdp::Unit>(mesh, std::move(init));
+    unit_ = std::make_shared<fsdp::Unit>(
+        mesh,
+        fsdp::UnitInit{inner_->name(), list, {precision.param_dtype, precision.reduce_dtype}});
   }
-  for (const auto& [whole, face] : taken) {
-    owners().set(whole, {unit_, face});
-    owners().set(face->leaf(), {unit_, face});
+  unit_->set_children(scan.children);
+  unit_->set_tied_owners(tied_owners);
+  for (size_t i = 0; i < binding->params.size(); ++i) {
+    const auto& param = binding->params[i];
+    owners().set(param->unsharded, {unit_, param, i});
+    owners().set(param->sharded, {unit_, param, i});
   }
   for (const std::vector<at::Tensor>& unsharded : {inner_->buffers(), options_.ignored}) {
     for (const at::Tensor& tensor : unsharded) {
@@ -176,20 +182,20 @@ void ShardedModuleBase::take_parameters(const Mesh& mesh) {
         tensor.set_data(tensor.detach().to(mesh.device()));
     }
   }
-  outlines_ = std::move(survey.outlines);
-  inner_units_ = std::move(survey.inner_units);
+  snapshots_ = std::move(scan.snapshots);
+  inner_units_ = std::move(scan.inner_units);
   Module::operator=(*inner_);
 }
 
 void ShardedModuleBase::follow_changes() {
   if (!unit_->engine().is_idle()) return;
-  if (!outlines_.front().fits(*this)) {
+  if (!snapshots_.front().fits(*this)) {
     fail("a parameter or module was registered on the sharded ", quote(unit_->name()),
          " itself, whose forward would never use it; register it on its module()");
   }
-  const bool unchanged = std::ranges::all_of(outlines_, [](const Outline& outline) {
-    const auto module = outline.module.lock();
-    return module && outline.fits(*module);
+  const bool unchanged = std::ranges::all_of(snapshots_, [](const Snapshot& snapshot) {
+    const auto module = snapshot.module.lock();
+    return module && snapshot.fits(*module);
   });
   if (!unchanged) {
     reshard();
@@ -211,7 +217,7 @@ std::vector<at::Tensor> ShardedModuleBase::parameters(bool recurse) const {
 }
 
 void ShardedModuleBase::set_requires_gradient_sync(bool sync, bool recurse) {
-  unit_->for_each(recurse, [&](fsdp::Unit& unit) { unit.group().settings.sync = sync; });
+  unit_->for_each(recurse, [&](fsdp::Unit& unit) { unit.group().gradients.settings.sync = sync; });
 }
 
 void ShardedModuleBase::set_reshard_after_forward(bool reshard, bool recurse) {
@@ -220,7 +226,7 @@ void ShardedModuleBase::set_reshard_after_forward(bool reshard, bool recurse) {
 
 void ShardedModuleBase::set_reshard_after_backward(bool reshard, bool recurse) {
   unit_->for_each(
-      recurse, [&](fsdp::Unit& unit) { unit.group().settings.reshard_after_backward = reshard; });
+      recurse, [&](fsdp::Unit& unit) { unit.group().unsharded.reshard_after_backward = reshard; });
 }
 
 void ShardedModuleBase::set_memory_budget(int64_t spare_bytes) {
@@ -253,9 +259,10 @@ const Mesh& ShardedModuleBase::mesh() const {
 }
 
 void ShardedModuleBase::zero_grad(bool set_to_none) {
-  // After `unshard` the modules list the wholes, and the gradients are in the shards.
-  const bool held = std::ranges::any_of(unit_->groups(), &fsdp::Group::is_held);
-  for (const at::Tensor& shard : held ? unit_->leaves() : std::vector<at::Tensor>()) {
+  // After `unshard` the modules list the unsharded parameters, and the gradients are in the shards.
+  const bool held =
+      std::ranges::any_of(unit_->groups(), [](auto& group) { return group->unsharded.is_held(); });
+  for (const at::Tensor& shard : held ? unit_->sharded_params() : std::vector<at::Tensor>()) {
     at::Tensor& grad = shard.mutable_grad();
     if (grad.defined()) grad = set_to_none ? at::Tensor() : grad.detach().zero_();
   }
@@ -282,11 +289,14 @@ void ShardedModuleBase::to(torch::Device device, bool non_blocking) {
 }
 
 std::shared_ptr<torch::nn::Module> ShardedModuleBase::clone_with(const Wrap& wrap) const {
-  const Survey survey(inner_, options_);
+  const Scan scan(inner_, options_);
   // LibTorch's clone copies each registered tensor into the new module's member, so for the while
-  // the entries must have the whole shape. The values are copied afterwards, shard by shard.
+  // the entries must have the full shape. The values are copied afterwards, shard by shard.
   const auto show_stand_ins = [&](bool show) {
-    for (const Survey::Found& found : survey.found) found.owner->face.lock()->show_stand_in(show);
+    for (const Scan::Found& found : scan.found) {
+      const auto p = found.owner->param.lock();
+      p->show(show ? at::zeros({}, p->sharded.options()).expand(p->unsharded.sizes()) : p->sharded);
+    }
   };
   ShardOptions options = options_;
   std::shared_ptr<Module> copy;

@@ -27,8 +27,8 @@ class ShardedModuleBase : public torch::nn::Module {
   // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): it is not virtual there.
   [[nodiscard]] std::vector<at::Tensor> parameters(bool recurse = true) const;
 
-  /// Without sync, backward keeps whole gradients on each rank and sends nothing; the next backward
-  /// with sync reduces their sum.
+  /// Without sync, backward keeps unsharded gradients on each rank and sends nothing; the next
+  /// backward with sync reduces their sum.
   void set_requires_gradient_sync(bool sync, bool recurse = true);
   void set_reshard_after_forward(bool reshard, bool recurse = true);
   /// Staying gathered between microbatches saves a gather for each.
@@ -93,11 +93,11 @@ class ShardedModuleBase : public torch::nn::Module {
   [[nodiscard]] std::shared_ptr<Module> clone_with(const Wrap& wrap) const;
 
  private:
-  class Survey;
+  class Scan;
 
-  /// What a module had registered when it was surveyed.
-  struct Outline {
-    Outline(std::weak_ptr<Module> module, Module& of);
+  /// What a module had registered when it was scanned.
+  struct Snapshot {
+    Snapshot(std::weak_ptr<Module> module, Module& of);
     [[nodiscard]] bool fits(Module& of) const;
 
     std::weak_ptr<Module> module;
@@ -116,7 +116,7 @@ class ShardedModuleBase : public torch::nn::Module {
   std::shared_ptr<Module> inner_;
   ShardOptions options_;
   std::shared_ptr<fsdp::Unit> unit_;
-  std::vector<Outline> outlines_;  ///< The wrapped module's first.
+  std::vector<Snapshot> snapshots_;  ///< The wrapped module's first.
   std::vector<std::weak_ptr<ShardedModuleBase>> inner_units_;
 };
 

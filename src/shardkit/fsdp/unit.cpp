@@ -7,7 +7,6 @@
 #include "shardkit/base/wire.h"
 #include "shardkit/comm/mesh_state.h"
 #include "shardkit/fsdp/engine.h"
-#include "shardkit/schedule/budget.h"
 
 namespace shardkit::fsdp {
 namespace {
@@ -41,17 +40,15 @@ void Unit::check_same_everywhere(const Mesh& mesh, const std::vector<std::string
   channel.combine("fully_shard", out.take(), merge_descriptions);
 }
 
-Unit::Unit(Mesh mesh, UnitInit init)
+Unit::Unit(Mesh mesh, const UnitInit& init)
     : mesh_(std::move(mesh)),
       engine_(Engine::of(*mesh_.state())),
-      own_(engine_->make_group(init.type_name, std::move(init.params), init.options)) {
+      own_(engine_->make_group(init.type_name, init.params, init.options)) {
   if (own_->size() > 0) groups_.push_back(own_);
-  set_lenders(init.lenders);
-  set_children(init.children);
 }
 
-void Unit::set_params(std::vector<ParamInit> params) {
-  engine_->set_params(own_, std::move(params));
+void Unit::set_params(const ParamList& params) {
+  engine_->set_params(own_, params);
   std::erase(groups_, own_);
   if (own_->size() > 0) groups_.insert(groups_.begin(), own_);
 }
@@ -70,14 +67,14 @@ Children Unit::children() const {
   return living;
 }
 
-void Unit::set_lenders(const std::vector<std::shared_ptr<Unit>>& lenders) {
+void Unit::set_tied_owners(const std::vector<std::shared_ptr<Unit>>& owners) {
   std::erase_if(groups_, [&](const auto& group) { return group != own_; });
-  for (const auto& lender : lenders) {
-    if (lender->engine_ != engine_) {
-      fail("fully_shard: unit ", quote(name()), " shares a weight with unit ",
-           quote(lender->name()), ", which is on another mesh");
+  for (const auto& owner : owners) {
+    if (owner->engine_ != engine_) {
+      fail("fully_shard: unit ", quote(name()), " shares a weight with unit ", quote(owner->name()),
+           ", which is on another mesh");
     }
-    if (std::ranges::find(groups_, lender->own_) == groups_.end()) groups_.push_back(lender->own_);
+    if (std::ranges::find(groups_, owner->own_) == groups_.end()) groups_.push_back(owner->own_);
   }
 }
 
@@ -93,9 +90,9 @@ void Unit::for_each(bool recurse, const std::function<void(Unit&)>& visit) {
   for (const auto& [path, child] : children()) child->for_each(true, visit);
 }
 
-std::vector<std::shared_ptr<Group>> Unit::groups_in_tree() const {
-  std::vector<std::shared_ptr<Group>> groups;
-  std::unordered_set<const Group*> seen;
+Groups Unit::groups_in_tree() const {
+  Groups groups;
+  std::unordered_set<const ParamGroup*> seen;
   std::vector<std::shared_ptr<const Unit>> units = {shared_from_this()};
   for (size_t i = 0; i < units.size(); ++i) {
     for (const auto& [path, child] : units[i]->children()) units.push_back(child);
@@ -107,10 +104,12 @@ std::vector<std::shared_ptr<Group>> Unit::groups_in_tree() const {
   return groups;
 }
 
-std::vector<at::Tensor> Unit::leaves() const {
-  std::vector<at::Tensor> leaves;
-  for (const auto& group : groups_) group->append_leaves(leaves);
-  return leaves;
+std::vector<at::Tensor> Unit::sharded_params() const {
+  std::vector<at::Tensor> params;
+  for (const auto& group : groups_) {
+    for (size_t i = 0; i < group->size(); ++i) params.push_back(group->shards[i].tensor());
+  }
+  return params;
 }
 
 void Unit::reset_iter_state() {
@@ -137,25 +136,7 @@ void Unit::set_memory_budget(int64_t bytes) {
   if (bytes < 0) fail("set_memory_budget: expected 0 or more bytes, found ", bytes);
   if (nested_) fail("set_memory_budget: call it on the outermost unit, not on ", quote(name()));
   memory_budget_ = bytes;
-  for (const auto& group : groups_in_tree()) group->kept_by_budget = false;
-}
-
-void Unit::spend_memory_budget(uint64_t pass) {
-  if (memory_budget_ == 0) return;
-  std::vector<Group*> groups;
-  std::vector<schedule::Candidate> candidates;
-  std::unordered_set<const Unit*> seen;
-  for_each(/*recurse=*/true, [&](Unit& unit) {
-    Group& group = *unit.own_;
-    if (unit.engine_ != engine_ || group.last_forward != pass || !seen.insert(&unit).second) return;
-    if (!unit.reshards_after_forward()) return;  // It is kept as it is.
-    groups.push_back(&group);
-    candidates.push_back({group.whole_bytes(), group.calls_in_forward, group.last_call});
-  });
-  if (groups.empty()) return;  // No backward follows this forward.
-  for (const auto& group : groups_in_tree()) group->kept_by_budget = false;
-  const std::vector<bool> kept = schedule::choose_kept(candidates, memory_budget_);
-  for (size_t i = 0; i < groups.size(); ++i) groups[i]->kept_by_budget = kept[i];
+  for (const auto& group : groups_in_tree()) group->unsharded.kept_by_budget = false;
 }
 
 int Unit::prefetch_in_tree() const {
@@ -165,10 +146,10 @@ int Unit::prefetch_in_tree() const {
   return most;
 }
 
-const std::shared_ptr<schedule::Script>& Unit::script(const Course& course) {
-  std::shared_ptr<schedule::Script>& script = scripts_[course];
-  if (!script) script = std::make_shared<schedule::Script>();
-  return script;
+const std::shared_ptr<schedule::Schedule>& Unit::schedule(const ScheduleKey& key) {
+  std::shared_ptr<schedule::Schedule>& found = schedules_[key];
+  if (!found) found = std::make_shared<schedule::Schedule>();
+  return found;
 }
 
 }  // namespace shardkit::fsdp

@@ -8,13 +8,12 @@
 #include <vector>
 
 #include "shardkit/comm/mesh.h"
-#include "shardkit/fsdp/group.h"
+#include "shardkit/fsdp/group_registry.h"
 #include "shardkit/schedule/pass.h"
 
 namespace shardkit::fsdp {
 
 class Engine;
-class Unit;
 
 /// The nearest units inside one, by path.
 using Children = std::vector<std::pair<std::string, std::shared_ptr<Unit>>>;
@@ -27,19 +26,29 @@ enum class Caller : uint8_t {
 
 struct UnitInit {
   std::string type_name;
-  std::vector<ParamInit> params;
-  /// The units that own weights which are tied to this one's modules.
-  std::vector<std::shared_ptr<Unit>> lenders;
-  Children children;
+  ParamList params;
   GroupOptions options;
+};
+
+/// What tells apart the passes of one unit that run different collectives.
+struct ScheduleKey {
+  enum Kind : uint8_t { kForward, kBackward, kFinishBackward };
+
+  Kind kind = kForward;
+  // How many groups have each setting. For a forward, only whether there are any.
+  int64_t kept = 0;
+  int64_t without_sync = 0;
+  int64_t within_replica = 0;
+
+  auto operator<=>(const ScheduleKey&) const = default;
 };
 
 /// What one `fully_shard` call makes. The module owns it, and it holds no module.
 class Unit : public std::enable_shared_from_this<Unit> {
  public:
-  /// Every rank must call it; if their parameters differ, all throw. The leaves must hold their
-  /// shards already, or be on the meta device.
-  Unit(Mesh mesh, UnitInit init);
+  /// Every rank must call it; if their parameters differ, all throw. They must be sharded
+  /// already, or be on the meta device.
+  Unit(Mesh mesh, const UnitInit& init);
 
   /// Throws on every rank unless all would make the same unit. A front calls it before it changes
   /// the module. `lines` describe the parameters, and `problem` is what this rank found wrong.
@@ -47,7 +56,7 @@ class Unit : public std::enable_shared_from_this<Unit> {
                                     const std::string& problem);
 
   /// For a module that has gained or lost parameters. Every rank must call it.
-  void set_params(std::vector<ParamInit> params);
+  void set_params(const ParamList& params);
   void set_children(const Children& children);
 
   [[nodiscard]] const Mesh& mesh() const { return mesh_; }
@@ -55,15 +64,15 @@ class Unit : public std::enable_shared_from_this<Unit> {
   [[nodiscard]] uint32_t id() const { return own_->id(); }
   /// Its path in the outermost unit, or that one's type.
   [[nodiscard]] const std::string& name() const { return own_->name(); }
-  [[nodiscard]] Group& group() const { return *own_; }
-  /// What a call needs gathered: its own group and its lenders'.
-  [[nodiscard]] const std::vector<std::shared_ptr<Group>>& groups() const { return groups_; }
+  [[nodiscard]] ParamGroup& group() const { return *own_; }
+  /// What a call needs gathered: its own group, and those that own weights tied to its modules.
+  [[nodiscard]] const Groups& groups() const { return groups_; }
   /// The same for this unit and all inside it on its mesh, each once.
-  [[nodiscard]] std::vector<std::shared_ptr<Group>> groups_in_tree() const;
+  [[nodiscard]] Groups groups_in_tree() const;
   [[nodiscard]] int prefetch_in_tree() const;
 
   /// Of its groups, in order.
-  [[nodiscard]] std::vector<at::Tensor> leaves() const;
+  [[nodiscard]] std::vector<at::Tensor> sharded_params() const;
   [[nodiscard]] bool is_nested() const { return nested_; }
 
   /// Brings the ranks back in step after an exception on any of them. Every rank must call it.
@@ -75,11 +84,10 @@ class Unit : public std::enable_shared_from_this<Unit> {
 
   /// Lets the forwards that begin at this unit keep so many bytes gathered for their backward.
   void set_memory_budget(int64_t bytes);
-  /// Chooses them, from what the forward with this number called.
-  void spend_memory_budget(uint64_t pass);
+  [[nodiscard]] int64_t memory_budget() const { return memory_budget_; }
 
   /// Has calls of this unit gather these units' parameters too, and no others'.
-  void set_lenders(const std::vector<std::shared_ptr<Unit>>& lenders);
+  void set_tied_owners(const std::vector<std::shared_ptr<Unit>>& owners);
   void for_each(bool recurse, const std::function<void(Unit&)>& visit);
 
   /// Unless the user has chosen, all but the outermost unit do.
@@ -87,29 +95,17 @@ class Unit : public std::enable_shared_from_this<Unit> {
     return reshard_after_forward.value_or(nested_);
   }
 
-  /// What tells apart passes that run different collectives.
-  struct Course {
-    enum Kind : uint8_t { kForward, kBackward, kFinishBackward };
-
-    Kind kind = kForward;
-    // How many groups have each setting. For a forward, only whether there are any.
-    int64_t kept = 0;
-    int64_t without_sync = 0;
-    int64_t within_replica = 0;
-
-    auto operator<=>(const Course&) const = default;
-  };
-  /// The script of the passes that begin at this unit.
-  const std::shared_ptr<schedule::Script>& script(const Course& course);
+  /// Of the passes that begin at this unit.
+  const std::shared_ptr<schedule::Schedule>& schedule(const ScheduleKey& key);
 
   /// Lets the front follow changes to the modules of this unit and those inside it. What it throws
   /// is thrown on every rank.
   std::function<void(Caller)> before_pass;
-  uint64_t last_pass = 0;  ///< The last one for which that has happened.
   std::optional<bool> reshard_after_forward;
   bool gather_in_backward = true;
   int prefetch = 1;
-  std::weak_ptr<Unit> last_root;  ///< Of the last forward in which a compiled graph gathered it.
+  std::weak_ptr<Unit>
+      compiled_root;  ///< Of the last forward in which a compiled graph gathered it.
 
  private:
   [[nodiscard]] Children children() const;
@@ -117,11 +113,11 @@ class Unit : public std::enable_shared_from_this<Unit> {
 
   Mesh mesh_;
   std::shared_ptr<Engine> engine_;
-  std::shared_ptr<Group> own_;
-  std::vector<std::shared_ptr<Group>> groups_;
+  std::shared_ptr<ParamGroup> own_;
+  Groups groups_;
   /// Weak, since the user may take a module out of the model.
   std::vector<std::pair<std::string, std::weak_ptr<Unit>>> children_;
-  std::map<Course, std::shared_ptr<schedule::Script>> scripts_;
+  std::map<ScheduleKey, std::shared_ptr<schedule::Schedule>> schedules_;
   int64_t memory_budget_ = 0;
   bool nested_ = false;
 };

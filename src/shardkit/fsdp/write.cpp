@@ -61,15 +61,16 @@ std::optional<Write> Write::merge(Channel& channel, const std::string& name,
   return decode(channel.combine(operation, mine ? mine->encode() : "", unite), dtype);
 }
 
-void Write::apply_to_whole(const at::Tensor& whole) const {
-  whole.view(-1).index_copy_(0, positions_.to(whole.device()), values_.to(whole.device()));
+void Write::apply_to_unsharded(const at::Tensor& unsharded) const {
+  unsharded.view(-1).index_copy_(0, positions_.to(unsharded.device()),
+                                 values_.to(unsharded.device()));
 }
 
 void Write::apply_to_shard(const at::Tensor& shard, const tensor::Split& split, int part) const {
   const at::Tensor changed = at::zeros(split.shape(), at::kBool);
   changed.view(-1).index_fill_(0, positions_, true);
   const at::Tensor values = at::empty(split.shape(), values_.options());
-  apply_to_whole(values);
+  apply_to_unsharded(values);
   shard.copy_(at::where(split.shard_of(changed, part).to(shard.device()),
                         split.shard_of(values, part).to(shard.options()), shard));
 }

@@ -10,8 +10,8 @@
 
 namespace shardkit::fsdp {
 
-/// The elements of a whole parameter that a program has changed. Only they reach the shard, so the
-/// others are never rounded to the dtype that modules compute with.
+/// The elements of an unsharded parameter that a program has changed. Only they reach the shard, so
+/// the others are never rounded to the dtype that modules compute with.
 class Write {
  public:
   /// Both are contiguous.
@@ -23,7 +23,7 @@ class Write {
 
   [[nodiscard]] uint64_t fingerprint() const;
 
-  void apply_to_whole(const at::Tensor& whole) const;
+  void apply_to_unsharded(const at::Tensor& unsharded) const;
   void apply_to_shard(const at::Tensor& shard, const tensor::Split& split, int part) const;
 
  private:
@@ -34,7 +34,7 @@ class Write {
   static Write decode(std::string_view bytes, at::ScalarType dtype);
 
   // On the CPU.
-  at::Tensor positions_;  ///< In the flattened whole, ascending.
+  at::Tensor positions_;  ///< In the flattened parameter, ascending.
   at::Tensor values_;
 };
 

@@ -1,6 +1,7 @@
 #include "shardkit/optim/fused.h"
 
 #include <ATen/ATen.h>
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/grad_mode.h>
 
 #include <array>
@@ -53,7 +54,8 @@ BatchKey key_of(const at::Tensor& param, int64_t step) {
 }  // namespace
 
 void adam_step(const AdamStep& options, const std::vector<AdamTensors>& tensors) {
-  const at::NoGradGuard no_grad;
+  // Autograd's fallback for the fused kernels costs more for each tensor than a small one's step.
+  const at::AutoDispatchBelowAutograd no_autograd;
   std::map<BatchKey, Batch<5>> batches;
   for (const AdamTensors& t : tensors) {
     if (t.param.numel() == 0) continue;

@@ -4,8 +4,8 @@ Python_add_library(shardkit_python MODULE WITH_SOABI
   bind_mesh.cpp
   bind_optim.cpp
   module.cpp
+  module_binding.cpp
   operators.cpp
-  python_face.cpp
   values.cpp)
 target_link_libraries(shardkit_python PRIVATE shardkit ${torch_python_LIBRARY})
 target_compile_definitions(shardkit_python PRIVATE SHARDKIT_VERSION="${PROJECT_VERSION}")

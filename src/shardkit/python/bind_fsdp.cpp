@@ -1,24 +1,26 @@
 #include "shardkit/fsdp/engine.h"
 #include "shardkit/python/binding.h"
-#include "shardkit/python/python_face.h"
 
 namespace shardkit::python {
 namespace {
 
 using fsdp::Call;
 using fsdp::Unit;
+using Settings = fsdp::GradientSync::Settings;
 using UnitPtr = std::shared_ptr<Unit>;
 using CallPtr = std::shared_ptr<Call>;
+using BindingPtr = std::shared_ptr<fsdp::ModuleBinding>;
 
-/// Name, shape, dimension and face.
-using ParamArgument = std::tuple<std::string, layout::Shape, int64_t, std::shared_ptr<fsdp::Face>>;
+/// For each: its name, shape and dimension, and its number if the unit has it already.
+using ParamArguments =
+    std::vector<std::tuple<std::string, layout::Shape, int64_t, std::optional<size_t>>>;
 
-std::vector<fsdp::ParamInit> to_params(const Mesh& mesh, const std::vector<ParamArgument>& params) {
-  std::vector<fsdp::ParamInit> inits;
-  for (const auto& [name, shape, dim, face] : params) {
-    inits.push_back({name, tensor::Split(shape, dim, mesh.shards()), face});
+fsdp::ParamList to_params(const Mesh& mesh, BindingPtr binding, const ParamArguments& params) {
+  fsdp::ParamList list{std::move(binding)};
+  for (const auto& [name, shape, dim, previous] : params) {
+    list.entries.push_back({name, tensor::Split(shape, dim, mesh.shards()), previous});
   }
-  return inits;
+  return list;
 }
 
 /// An exception of the function's becomes an Error, which the engine can tell the other ranks.
@@ -37,17 +39,15 @@ void set_before_pass(Unit& unit, const py::function& function) {
   };
 }
 
-UnitPtr make_unit(const Mesh& mesh, std::string type_name, const std::vector<ParamArgument>& params,
-                  std::optional<at::ScalarType> param_dtype,
+UnitPtr make_unit(const Mesh& mesh, std::string type_name, BindingPtr binding,
+                  const ParamArguments& params, std::optional<at::ScalarType> param_dtype,
                   std::optional<at::ScalarType> reduce_dtype, bool offload, bool pin_memory,
                   int keep_across) {
-  fsdp::UnitInit init{std::move(type_name),
-                      to_params(mesh, params),
-                      {},
-                      {},
-                      {param_dtype, reduce_dtype, offload, pin_memory, keep_across}};
+  const fsdp::UnitInit init{std::move(type_name),
+                            to_params(mesh, std::move(binding), params),
+                            {param_dtype, reduce_dtype, offload, pin_memory, keep_across}};
   const py::gil_scoped_release no_gil;
-  return std::make_shared<Unit>(mesh, std::move(init));
+  return std::make_shared<Unit>(mesh, init);
 }
 
 /// A copy of `rows` in the memory format of a tensor with these strides and this shape.
@@ -61,19 +61,16 @@ at::Tensor copy_in_format(const at::Tensor& rows, at::IntArrayRef strides, at::I
 }
 
 template <typename T>
-void def_setting(py::class_<Unit, UnitPtr>& unit, const char* name,
-                 T fsdp::Group::Settings::* member) {
+void def_setting(py::class_<Unit, UnitPtr>& unit, const char* name, T Settings::* member) {
   unit.def_property(
-      name, [member](const Unit& self) { return self.group().settings.*member; },
-      [member](Unit& self, T value) { self.group().settings.*member = value; });
+      name, [member](const Unit& self) { return self.group().gradients.settings.*member; },
+      [member](Unit& self, T value) { self.group().gradients.settings.*member = value; });
 }
 
 }  // namespace
 
 void bind_fsdp(py::module_& module) {
   const py::class_<Call, CallPtr> call(module, "Call");
-  py::class_<fsdp::Face, std::shared_ptr<fsdp::Face>>(module, "FaceBinding")
-      .def(py::init(&make_face));
   py::enum_<fsdp::Caller>(module, "Caller")
       .value("FORWARD", fsdp::Caller::kForward)
       .value("UNSHARD", fsdp::Caller::kUnshard)
@@ -94,42 +91,44 @@ void bind_fsdp(py::module_& module) {
 
   // The GIL is released before the engine is entered, since the engine may take it under its lock.
   py::class_<Unit, UnitPtr> unit(module, "Unit");
-  unit.def(py::init(&make_unit), py::arg("mesh"), py::arg("type_name"), py::arg("params"),
-           py::arg("param_dtype"), py::arg("reduce_dtype"), py::arg("offload"),
+  unit.def(py::init(&make_unit), py::arg("mesh"), py::arg("type_name"), py::arg("binding"),
+           py::arg("params"), py::arg("param_dtype"), py::arg("reduce_dtype"), py::arg("offload"),
            py::arg("pin_memory"), py::arg("keep_across"))
       .def_static("check_same_everywhere", &Unit::check_same_everywhere, ReleaseGil())
       .def_property_readonly("name", &Unit::name)
       .def_readwrite("reshard_after_forward", &Unit::reshard_after_forward)
       .def_readwrite("gather_in_backward", &Unit::gather_in_backward)
       .def_readwrite("prefetch", &Unit::prefetch)
+      .def_property(
+          "reshard_after_backward",
+          [](const Unit& self) { return self.group().unsharded.reshard_after_backward; },
+          [](Unit& self, bool value) { self.group().unsharded.reshard_after_backward = value; })
       .def_property_readonly("is_nested", &Unit::is_nested)
       .def_property_readonly("reshards_after_forward", &Unit::reshards_after_forward)
       .def("set_memory_budget", &Unit::set_memory_budget)
       .def("summary", [](const Unit& self, bool reset) { return self.group().summary(reset); })
-      .def("set_lenders", &Unit::set_lenders)
+      .def("set_tied_owners", &Unit::set_tied_owners)
       .def(
           "set_params",
-          [](Unit& self, const std::vector<ParamArgument>& params) {
-            self.set_params(to_params(self.mesh(), params));
+          [](Unit& self, BindingPtr binding, const ParamArguments& params) {
+            self.set_params(to_params(self.mesh(), std::move(binding), params));
           },
           ReleaseGil())
       .def("set_children", &Unit::set_children)
       .def("set_before_pass", &set_before_pass)
       .def_property_readonly("is_idle", [](const Unit& self) { return self.engine().is_idle(); })
       .def_property_readonly("has_pending",
-                             [](const Unit& self) { return self.group().has_pending(); })
+                             [](const Unit& self) { return self.group().gradients.has_pending(); })
       .def_property_readonly("is_held",
                              [](const Unit& self) {
-                               return std::ranges::any_of(self.groups(), &fsdp::Group::is_held);
+                               return std::ranges::any_of(
+                                   self.groups(), [](auto& g) { return g->unsharded.is_held(); });
                              })
       .def("shows_attribute",
-           [](const Unit& self, size_t param) {
-             fsdp::Group& group = self.group();
-             return group.resting_view() == fsdp::View::kWholeAttributes && group.is_current(param);
-           })
+           [](const Unit& self, size_t i) { return self.group().unsharded.shows_attribute(i); })
       .def("check_synced",
            [](const Unit& self, const std::vector<size_t>& params) {
-             self.group().check_synced(params);
+             self.group().gradients.check_synced(params);
            })
       .def(
           "before_step",
@@ -144,8 +143,8 @@ void bind_fsdp(py::module_& module) {
           "enter", [](Unit& self) { return self.engine().enter(self); }, ReleaseGil())
       .def("leave", torch::wrap_pybind_function_no_gil([](Unit& self, const CallPtr& call,
                                                           const std::vector<at::Tensor>& tensors,
-                                                          bool may_hide_more, bool stay_gathered) {
-             self.engine().leave(call, {tensors, may_hide_more, stay_gathered});
+                                                          bool may_hide_more, bool stay_unsharded) {
+             self.engine().leave(call, {tensors, may_hide_more, stay_unsharded});
            }))
       .def(
           "unwind", [](Unit& self, const CallPtr& call) { self.engine().unwind(call); },
@@ -154,20 +153,17 @@ void bind_fsdp(py::module_& module) {
           "unshard", [](Unit& self) { self.engine().unshard(self); }, ReleaseGil())
       .def("reset_iter_state", &Unit::reset_iter_state, ReleaseGil())
       .def("reshard", [](Unit& self) { self.engine().reshard(self); }, ReleaseGil());
-  def_setting(unit, "sync", &fsdp::Group::Settings::sync);
-  def_setting(unit, "across_replicas", &fsdp::Group::Settings::across_replicas);
-  def_setting(unit, "reshard_after_backward", &fsdp::Group::Settings::reshard_after_backward);
-  def_setting(unit, "zeros_for_unused", &fsdp::Group::Settings::zeros_for_unused);
-  def_setting(unit, "divide_factor", &fsdp::Group::Settings::divide_factor);
+  def_setting(unit, "sync", &Settings::sync);
+  def_setting(unit, "across_replicas", &Settings::across_replicas);
+  def_setting(unit, "zeros_for_unused", &Settings::zeros_for_unused);
+  def_setting(unit, "divide_factor", &Settings::divide_factor);
 
-  module.def("show_face", &show_face);
-  module.def("outlines_fit", &outlines_fit);
   module.def("follow_alias", &tensor::EditWatch::follow_alias);
   module.def("report_edit", &tensor::EditWatch::report_edit);
   module.def("copy_in_format", &copy_in_format);
-  module.def("shard_of", [](const at::Tensor& whole, int64_t dim, const Mesh& mesh) {
-    return tensor::Split(whole.sizes().vec(), dim, mesh.shards())
-        .shard_of(whole, mesh.rank() % mesh.shards());
+  module.def("shard_of", [](const at::Tensor& full, int64_t dim, const Mesh& mesh) {
+    return tensor::Split(full.sizes().vec(), dim, mesh.shards())
+        .shard_of(full, mesh.rank() % mesh.shards());
   });
 }
 

@@ -1,25 +1,19 @@
 // Walks the parameters and the state of Python's optimizers, so that a step runs no Python for
 // each.
+#include <c10/util/flat_hash_map.h>
 #include <torch/csrc/autograd/variable.h>
 
-#include <unordered_map>
 #include <unordered_set>
 
 #include "shardkit/comm/mesh_state.h"
 #include "shardkit/optim/fused.h"
 #include "shardkit/optim/local_clip.h"
-#include "shardkit/python/binding.h"
+#include "shardkit/python/slots.h"
 
 namespace shardkit::python {
 namespace {
 
-/// A DTensor's spec, or None.
-py::object spec_of(py::handle tensor) {
-  static const py::handle kSpec = intern("_spec");
-  return py::getattr(tensor, kSpec, py::none());
-}
-
-bool lie_alike(const py::object& a, const py::object& b) {
+bool same_placements(py::handle a, py::handle b) {
   static const py::handle kMesh = intern("mesh");
   static const py::handle kPlacements = intern("placements");
   if (a.is(b)) return true;
@@ -29,9 +23,14 @@ bool lie_alike(const py::object& a, const py::object& b) {
 
 /// The local part of a parameter's gradient. `align` is called for one that is placed otherwise,
 /// as tensor parallelism can leave it.
-at::Tensor local_gradient(py::handle param, const at::Tensor& leaf, const py::function& align) {
-  if (!lie_alike(spec_of(param), spec_of(py::cast(leaf.grad())))) align(param);
-  return local_tensor(py::cast(leaf.grad()));
+const at::Tensor& local_gradient(py::handle param, const py::function& align) {
+  const DTensors& dtensors = DTensors::get();
+  py::object grad = py::cast(unpack(param).grad());
+  if (!same_placements(dtensors.spec(param), dtensors.spec(grad))) {
+    align(param);
+    grad = py::cast(unpack(param).grad());
+  }
+  return unpack(dtensors.local(grad));  // The parameter keeps it alive.
 }
 
 /// Calls `visit(param, shard, gradient, state)` for each parameter that has a gradient. `state` is
@@ -39,22 +38,25 @@ at::Tensor local_gradient(py::handle param, const at::Tensor& leaf, const py::fu
 template <typename Visit>
 void for_each_to_step(const py::list& params, const py::dict& states, const py::function& align,
                       Visit visit) {
+  struct Known {
+    py::handle state;
+    bool visited = false;
+  };
   // By address, since hashing a tensor runs Python.
-  std::unordered_map<const PyObject*, py::handle> state_of;
-  for (const auto& [param, state] : states) state_of.emplace(param.ptr(), state);
-  std::unordered_set<const PyObject*> seen;
+  ska::flat_hash_map<const PyObject*, Known> known(2 * params.size());
+  for (const auto& [param, state] : states) known.emplace(param.ptr(), Known{state});
   for (const py::handle param : params) {
-    const auto leaf = param.cast<at::Tensor>();
-    if (!leaf.grad().defined() || !seen.insert(param.ptr()).second) continue;
-    torch::autograd::impl::bump_version(leaf);
-    const auto found = state_of.find(param.ptr());
-    visit(param, local_tensor(param), local_gradient(param, leaf, align),
-          found == state_of.end() ? py::handle() : found->second);
+    const at::Tensor& tensor = unpack(param);
+    Known& found = known[param.ptr()];
+    if (!tensor.grad().defined() || std::exchange(found.visited, true)) continue;
+    torch::autograd::impl::bump_version(tensor);
+    visit(param, local_tensor(param), local_gradient(param, align), found.state);
   }
 }
 
 bool holds(py::handle state, py::handle key) {
-  return state && state.contains(key) && !state[key].is_none();
+  const py::handle value = state ? PyDict_GetItem(state.ptr(), key.ptr()) : nullptr;
+  return value && !value.is_none();
 }
 
 int64_t count_step(const at::Tensor& step) {
@@ -115,15 +117,14 @@ at::Tensor clip(const py::list& params, double max_norm, double norm_type, bool 
   std::unordered_set<const PyObject*> seen;
   for (const py::handle param : params) {
     if (!seen.insert(param.ptr()).second) continue;
-    const py::object spec = spec_of(param);
+    const auto spec = py::reinterpret_borrow<py::object>(DTensors::get().spec(param));
     const size_t kind =
-        std::ranges::find_if(kinds,
-                             [&](const py::object& other) { return lie_alike(spec, other); }) -
+        std::ranges::find_if(
+            kinds, [&](const py::object& other) { return same_placements(spec, other); }) -
         kinds.begin();
     if (kind == kinds.size()) kinds.push_back(spec);
-    const auto leaf = param.cast<at::Tensor>();
-    if (leaf.grad().defined())
-      found.emplace_back(local_gradient(param, leaf, align), kind, seen.size());
+    if (!unpack(param).grad().defined()) continue;
+    found.emplace_back(local_gradient(param, align), kind, seen.size());
   }
   const auto [mesh, counted, places] =
       plan(kinds)
@@ -152,7 +153,7 @@ void bind_optim(py::module_& module) {
       .def("run", &step_sgd);
   module.def("clip", &clip);
   module.def("drop_gradients", [](const py::list& params) {
-    for (const py::handle param : params) param.cast<at::Tensor>().mutable_grad().reset();
+    for (const py::handle param : params) unpack(param).mutable_grad().reset();
   });
 }
 

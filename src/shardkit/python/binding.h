@@ -32,6 +32,7 @@ inline py::handle intern(const char* name) {
 at::Tensor local_tensor(py::handle tensor);
 
 void bind_mesh(py::module_& module);
+void bind_module_binding(py::module_& module);
 void bind_fsdp(py::module_& module);
 void bind_operators(py::module_& module);
 void bind_optim(py::module_& module);

@@ -1,6 +1,6 @@
 #include "shardkit/base/channel.h"
 #include "shardkit/base/interrupt.h"
-#include "shardkit/python/binding.h"
+#include "shardkit/python/slots.h"
 
 namespace shardkit::python {
 namespace {
@@ -17,10 +17,7 @@ void raise_pending_signals() {
 }  // namespace
 
 at::Tensor local_tensor(py::handle tensor) {
-  static const py::handle kLocal = intern("_local_tensor");
-  auto outer = tensor.cast<at::Tensor>();
-  if (!outer.key_set().has(c10::DispatchKey::Python)) return outer;
-  return py::getattr(tensor, kLocal, tensor).cast<at::Tensor>();
+  return unpack(DTensors::get().local(tensor));
 }
 
 }  // namespace shardkit::python
@@ -37,6 +34,7 @@ PYBIND11_MODULE(_C, module) {
   shardkit::set_interrupt_check(raise_pending_signals);
 
   bind_mesh(module);
+  bind_module_binding(module);
   bind_fsdp(module);
   bind_operators(module);
   bind_optim(module);

@@ -26,7 +26,7 @@ class Handle {
     all.handles.emplace(number_, this);
     const c10::InferenceMode ordinary(false);
     tensor_ = at::full({1}, number_, at::kDouble).set_requires_grad(true);
-    node_ = fsdp::make_junction(tensor_);
+    node_ = fsdp::make_graph_input(tensor_);
   }
   Handle(const Handle&) = delete;
   Handle& operator=(const Handle&) = delete;
@@ -39,7 +39,7 @@ class Handle {
 
   struct Target {
     std::shared_ptr<fsdp::Unit> unit;
-    fsdp::NodePtr junction;
+    fsdp::NodePtr node;
   };
 
   static Target find(const at::Tensor& tensor) {
@@ -70,30 +70,30 @@ class Handle {
 
 /// A call that a graph has entered, carried by a tensor. A graph has no handlers for exceptions, so
 /// if the tensor dies before the call is left, the call is given up.
-class Ticket {
+class CallToken {
  public:
-  Ticket(std::shared_ptr<fsdp::Unit> unit, std::shared_ptr<fsdp::Call> call)
+  CallToken(std::shared_ptr<fsdp::Unit> unit, std::shared_ptr<fsdp::Call> call)
       : unit_(std::move(unit)), call_(std::move(call)) {}
-  Ticket(const Ticket&) = delete;
-  Ticket& operator=(const Ticket&) = delete;
-  ~Ticket() {
+  CallToken(const CallToken&) = delete;
+  CallToken& operator=(const CallToken&) = delete;
+  ~CallToken() {
     if (call_) unit_->engine().give_up(call_);
   }
 
   static at::Tensor issue(std::shared_ptr<fsdp::Unit> unit, std::shared_ptr<fsdp::Call> call) {
-    auto* ticket = new Ticket(std::move(unit), std::move(call));
-    return tensor::over({ticket->room_.data(), ticket, destroy, at::kCPU}, {1}, at::kByte);
+    auto* token = new CallToken(std::move(unit), std::move(call));
+    return tensor::over({token->room_.data(), token, destroy, at::kCPU}, {1}, at::kByte);
   }
 
   static void leave(const at::Tensor& tensor, const fsdp::Outputs& outputs) {
-    auto* ticket = tensor.storage().data_ptr().cast_context<Ticket>(destroy);
-    if (ticket == nullptr) fail("the compiler has copied the ticket of a sharded call");
-    const std::shared_ptr<fsdp::Unit> unit = std::move(ticket->unit_);
-    if (const auto call = std::move(ticket->call_)) unit->engine().leave(call, outputs);
+    auto* token = tensor.storage().data_ptr().cast_context<CallToken>(destroy);
+    if (token == nullptr) fail("the compiler has copied the token of a sharded call");
+    const std::shared_ptr<fsdp::Unit> unit = std::move(token->unit_);
+    if (const auto call = std::move(token->call_)) unit->engine().leave(call, outputs);
   }
 
  private:
-  static void destroy(void* ticket) { delete static_cast<Ticket*>(ticket); }
+  static void destroy(void* token) { delete static_cast<CallToken*>(token); }
 
   alignas(64) std::array<std::byte, 64> room_{};  ///< Inductor may reuse the tensor.
   std::shared_ptr<fsdp::Unit> unit_;
@@ -102,24 +102,24 @@ class Ticket {
 
 at::Tensor open_pass(const at::Tensor& handle, int64_t /*call*/, bool with_gradients) {
   const auto unit = Handle::find(handle).unit;
-  return Ticket::issue(unit, unit->engine().enter_compiled(*unit, with_gradients));
+  return CallToken::issue(unit, unit->engine().enter_compiled(*unit, with_gradients));
 }
 
-void close_pass(const at::Tensor& ticket, at::TensorList /*after*/) {
+void close_pass(const at::Tensor& token, at::TensorList /*after*/) {
   const at::NoGradGuard nothing_to_watch;
-  Ticket::leave(ticket, {});
+  CallToken::leave(token, {});
 }
 
-int64_t count_edits(const std::vector<at::Tensor>& leaves) {
+int64_t count_edits(const std::vector<at::Tensor>& sharded) {
   int64_t edits = 0;
-  for (const at::Tensor& leaf : leaves) edits += tensor::version_of(leaf);
+  for (const at::Tensor& param : sharded) edits += tensor::version_of(param);
   return edits;
 }
 
 /// Forward saves it for backward's gather, which must find the same weights.
 at::Tensor stamp_unit(const at::Tensor& handle, int64_t /*call*/,
                       const std::optional<at::Tensor>& /*after*/) {
-  return at::full({1}, count_edits(Handle::find(handle).unit->leaves()), at::kLong);
+  return at::full({1}, count_edits(Handle::find(handle).unit->sharded_params()), at::kLong);
 }
 
 std::vector<at::Tensor> gather_unit(const at::Tensor& handle, const at::Tensor& stamp,
@@ -127,36 +127,36 @@ std::vector<at::Tensor> gather_unit(const at::Tensor& handle, const at::Tensor& 
                                     const std::vector<std::string>& dtypes,
                                     const c10::List<bool>& trainable, at::Device /*device*/,
                                     bool with_gradients) {
-  const auto [unit, junction] = Handle::find(handle);
-  std::vector<at::Tensor> wholes = unit->engine().gather_copies(*unit, with_gradients);
+  const auto [unit, node] = Handle::find(handle);
+  std::vector<at::Tensor> unsharded = unit->engine().gather_copies(*unit, with_gradients);
   const bool in_forward = !fsdp::autograd_is_running();
-  const std::vector<at::Tensor> leaves = unit->leaves();
-  if (!in_forward && count_edits(leaves) != *stamp.const_data_ptr<int64_t>()) {
+  const std::vector<at::Tensor> sharded = unit->sharded_params();
+  if (!in_forward && count_edits(sharded) != *stamp.const_data_ptr<int64_t>()) {
     fail("backward: a parameter of unit ", quote(unit->name()), " has been modified by an inplace ",
          "operation since forward; run forward again");
   }
   // The compiler's guards looked at the parameters before the engine adopted any that are new.
-  bool same = wholes.size() == dtypes.size();
-  for (size_t i = 0; same && i < wholes.size(); ++i) {
-    same = tensor::type_name(wholes[i].scalar_type()) == dtypes[i] &&
-           (!in_forward || !with_gradients || leaves[i].requires_grad() == trainable[i]);
+  bool same = unsharded.size() == dtypes.size();
+  for (size_t i = 0; same && i < unsharded.size(); ++i) {
+    same = tensor::type_name(unsharded[i].scalar_type()) == dtypes[i] &&
+           (!in_forward || !with_gradients || sharded[i].requires_grad() == trainable[i]);
   }
   if (!same) {
     fail("the parameters of unit ", quote(unit->name()), " were replaced by others of another ",
          "dtype or requires_grad after this graph was chosen; call the model again");
   }
-  if (in_forward && with_gradients) fsdp::connect_junction(junction, leaves);
-  return wholes;
+  if (in_forward && with_gradients) fsdp::connect_graph_input(node, sharded);
+  return unsharded;
 }
 
 at::Tensor reduce_unit(const at::Tensor& handle, int64_t /*call*/,
                        const c10::List<std::optional<at::Tensor>>& gradients) {
   const auto unit = Handle::find(handle).unit;
-  const std::vector<at::Tensor> leaves = unit->leaves();
+  const std::vector<at::Tensor> sharded = unit->sharded_params();
   std::vector<at::Tensor> wanted;
   for (size_t i = 0; i < gradients.size(); ++i) {
     const std::optional<at::Tensor> gradient = gradients[i];
-    wanted.push_back(gradient && fsdp::backward_wants(leaves.at(i)) ? *gradient : at::Tensor());
+    wanted.push_back(gradient && fsdp::backward_wants(sharded.at(i)) ? *gradient : at::Tensor());
   }
   unit->engine().reduce_copies(*unit, wanted);
   return at::zeros_like(handle);
@@ -170,7 +170,7 @@ TORCH_LIBRARY(shardkit, library) {
   // and two reductions of the same gradients are not one.
   for (const char* schema : {
            "open_pass(Tensor handle, int call, bool with_gradients) -> Tensor",
-           "close_pass(Tensor ticket, Tensor[] after) -> ()",
+           "close_pass(Tensor token, Tensor[] after) -> ()",
            "stamp(Tensor handle, int call, Tensor? after) -> Tensor",
            ("gather(Tensor handle, Tensor stamp, str shapes, str[] dtypes, bool[] trainable, "
             "Device device, bool with_gradients) -> Tensor[]"),
@@ -193,21 +193,23 @@ void bind_operators(py::module_& module) {
       .def(py::init<const std::shared_ptr<fsdp::Unit>&>())
       .def_property_readonly("tensor", &Handle::tensor);
 
-  // For a graph that runs under autograd as it stands, and so can use the engine's own wholes.
+  // For a graph that runs under autograd as it stands, and so can use the engine's own tensors.
   module.def(
       "enter_eagerly",
       [](const at::Tensor& handle) {
         const auto unit = Handle::find(handle).unit;
         std::vector<at::Tensor> result = {
-            Ticket::issue(unit, unit->engine().enter(*unit, fsdp::Caller::kCompiledGraph))};
-        for (const auto& group : unit->groups()) group->append_wholes(result);
+            CallToken::issue(unit, unit->engine().enter(*unit, fsdp::Caller::kCompiledGraph))};
+        for (const auto& group : unit->groups()) {
+          for (size_t i = 0; i < group->size(); ++i) result.push_back(group->unsharded[i].tensor());
+        }
         return result;
       },
       ReleaseGil());
   module.def(
       "leave_eagerly",
-      [](const at::Tensor& ticket, std::vector<at::Tensor> outputs, bool may_hide_more) {
-        Ticket::leave(ticket, {std::move(outputs), may_hide_more});
+      [](const at::Tensor& token, std::vector<at::Tensor> outputs, bool may_hide_more) {
+        CallToken::leave(token, {std::move(outputs), may_hide_more});
       },
       ReleaseGil());
 }

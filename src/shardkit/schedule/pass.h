@@ -16,7 +16,7 @@ struct Op {
     kGather,
     kReduce,
     kReduceWithinReplica,
-    kGatherAfresh,  ///< For shards that have changed during the pass. It never starts early.
+    kRegather,  ///< For shards that have changed during the pass. It never starts early.
   };
 
   Kind kind = Kind::kGather;
@@ -26,7 +26,7 @@ struct Op {
 };
 
 /// The ops that earlier passes of one kind ran, in order. It is the same on every rank.
-struct Script {
+struct Schedule {
   struct Line {
     Op op;
     uint8_t idle_passes = 0;  ///< How many passes in a row no rank has wanted it.
@@ -38,9 +38,9 @@ struct Script {
 };
 
 /// Carries out a pass's ops. `line` tells apart the ops of one pass.
-class Performer {
+class Executor {
  public:
-  virtual ~Performer() = default;
+  virtual ~Executor() = default;
 
   /// What a gather of the group yields. The same on every rank.
   virtual int64_t bytes_of(uint32_t group) = 0;
@@ -51,19 +51,23 @@ class Performer {
   /// The pass has reached an op that was started. If it is not `wanted`, this rank only takes part.
   virtual void reach(size_t line, Op op, bool wanted) = 0;
   /// Completes the reductions in flight, so that no peer waits for this rank while it is blocked.
-  virtual void settle() = 0;
+  virtual void wait_for_reductions() = 0;
+  /// Whether a call that threw this has sent nothing, and can be made again.
+  [[nodiscard]] virtual bool can_retry(const std::exception& /*error*/) const { return false; }
 };
 
 enum class Direction : uint8_t { kForward, kBackward };
 
 /// Orders the collectives of one forward or backward, so that they pair up whatever each rank does.
 ///
-///  1. Every rank walks the whole script. It takes part in the ops that it did not want, with zeros
+///  1. Every rank walks the whole schedule. It takes part in the ops that it did not want, with
+///  zeros
 ///     for gradients. Nothing is agreed on the way, and buckets of gathers start ahead of their
 ///     turn.
-///  2. Past the script's end, ranks propose what they want next, all run one of the proposals, and
+///  2. Past the schedule's end, ranks propose what they want next, all run one of the proposals,
+///  and
 ///     they go on until nobody wants anything.
-///  3. What ran becomes the next script.
+///  3. What ran becomes the next schedule.
 ///
 /// So a steady pass costs one agreement, and one in which ranks differ is slower but right.
 class Pass {
@@ -77,18 +81,18 @@ class Pass {
   };
 
   struct Outcome {
-    Script script;
-    std::vector<bool> marks;  ///< The union of all ranks' marks.
+    Schedule schedule;
+    std::vector<bool> flags;  ///< The union of all ranks' flags.
   };
 
   /// Starts the first gathers.
-  Pass(Script script, Options options, Channel& channel, Performer& performer);
+  Pass(Schedule schedule, Options options, Channel& channel, Executor& executor);
 
   /// Returns once `op` has been reached as wanted.
   void need(Op op);
 
   /// Serves the other ranks until all have finished.
-  Outcome finish(const std::vector<bool>& marks);
+  Outcome finish(const std::vector<bool>& flags);
 
  private:
   struct Progress {
@@ -101,20 +105,20 @@ class Pass {
   void form_buckets();
   void send_buckets(size_t count);
   void step(bool wanted);
-  void run_out_script();
+  void run_out_schedule();
   /// One round of step 2. Returns what ran, and leaves the union of `flags` in it.
   std::optional<Op> negotiate(std::optional<Op> proposal, std::string& flags);
-  [[nodiscard]] Script next_script(const std::string& wanted_by_any) const;
+  [[nodiscard]] Schedule next_schedule(const std::string& wanted_by_any) const;
 
-  Script script_;
+  Schedule schedule_;
   std::vector<Progress> progress_;
   std::vector<std::vector<size_t>> buckets_;  ///< The lines of each.
   size_t sent_buckets_ = 0;
   size_t cursor_ = 0;
-  size_t scripted_;  ///< Later lines were negotiated.
+  size_t scheduled_;  ///< Later lines were negotiated.
   Options options_;
   Channel& channel_;
-  Performer& performer_;
+  Executor& executor_;
 };
 
 }  // namespace shardkit::schedule

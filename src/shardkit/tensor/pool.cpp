@@ -80,7 +80,6 @@ at::DataPtr Pool::allocate(size_t bytes, at::Device device) {
   if (block == nullptr) {
     // Mapped directly, so that long-lived blocks do not pin the heap between activations.
     block = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    // Not an Error, which would mean that the ranks can no longer finish their pass together.
     TORCH_CHECK_WITH(OutOfMemoryError, block != MAP_FAILED, "shardkit cannot allocate ", bytes,
                      " bytes of host memory");
     madvise(block, bytes, MADV_HUGEPAGE);
@@ -91,6 +90,20 @@ at::DataPtr Pool::allocate(size_t bytes, at::Device device) {
 at::Tensor Pool::empty(at::IntArrayRef shape, at::ScalarType dtype, at::Device device) {
   return over(allocate(c10::multiply_integers(shape) * c10::elementSize(dtype), device), shape,
               dtype);
+}
+
+bool is_out_of_memory(const std::exception& error) {
+  // torch's CPU allocator throws a plain c10::Error.
+  return dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr ||
+         dynamic_cast<const std::bad_alloc*>(&error) != nullptr ||
+         std::string_view(error.what()).find("DefaultCPUAllocator") != std::string_view::npos;
+}
+
+at::DataPtr part_of(const at::Tensor& tensor, int64_t offset) {
+  c10::StorageImpl* storage = c10::Storage(tensor.storage()).unsafeReleaseStorageImpl();
+  return {static_cast<std::byte*>(storage->mutable_data()) + offset, storage,
+          [](void* held) { c10::raw::intrusive_ptr::decref(static_cast<c10::StorageImpl*>(held)); },
+          tensor.device()};
 }
 
 }  // namespace shardkit::tensor

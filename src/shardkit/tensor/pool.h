@@ -24,4 +24,10 @@ class Pool {
   std::shared_ptr<Shelves> shelves_;
 };
 
+/// Whether an allocation threw this, on any device.
+bool is_out_of_memory(const std::exception& error);
+
+/// The memory at `offset` bytes into a tensor's storage, which it keeps alive.
+at::DataPtr part_of(const at::Tensor& tensor, int64_t offset);
+
 }  // namespace shardkit::tensor

@@ -25,21 +25,25 @@ class Split {
   [[nodiscard]] layout::Box box(int part) const;
   [[nodiscard]] int64_t numel(int part) const;
   [[nodiscard]] int64_t row_size() const { return outer_ * chunk_ * inner_; }
-  /// Whether packed rows begin with the whole tensor, as it lies in memory.
-  [[nodiscard]] bool rows_are_whole() const { return outer_ == 1; }
+  /// Whether packed rows begin with the full tensor, as it lies in memory.
+  [[nodiscard]] bool rows_are_contiguous() const { return outer_ == 1; }
 
-  /// A view of one shard of `whole`.
-  [[nodiscard]] at::Tensor shard_of(const at::Tensor& whole, int part) const;
+  /// A view of one shard of `full`.
+  [[nodiscard]] at::Tensor shard_of(const at::Tensor& full, int part) const;
 
   // Both convert the dtype. `rows` may have any stride between rows.
-  void pack(const at::Tensor& whole, const at::Tensor& rows) const;
-  void unpack(const at::Tensor& rows, const at::Tensor& whole) const;
+  void pack(const at::Tensor& full, const at::Tensor& rows) const;
+  void unpack(const at::Tensor& rows, const at::Tensor& full) const;
+
+  /// Whether `copy_bytes` can pack and unpack it. For a small tensor, that is much the faster way.
+  [[nodiscard]] bool can_copy_bytes(at::Device device, size_t element) const;
+  /// Strides are in elements. On the side of the full tensor it is `row_size()`.
+  void copy_bytes(std::byte* to, int64_t to_stride, const std::byte* from, int64_t from_stride,
+                  size_t element) const;
 
  private:
   template <typename Visit>
-  bool for_each_plain_row(const at::Tensor& whole, const at::Tensor& rows, Visit visit) const;
-  template <typename Visit>
-  void for_each_block(const at::Tensor& whole, const at::Tensor& rows, Visit visit) const;
+  void for_each_block(const at::Tensor& full, const at::Tensor& rows, Visit visit) const;
 
   layout::Shape shape_;
   int64_t dim_;

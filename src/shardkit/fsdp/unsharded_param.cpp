@@ -1,44 +1,53 @@
-#include "shardkit/fsdp/whole.h"
+#include "shardkit/fsdp/unsharded_param.h"
 
 #include <ATen/ATen.h>
+#include <torch/csrc/autograd/variable.h>
 
 #include <utility>
 
+#include "shardkit/base/fail.h"
+#include "shardkit/fsdp/internal_scope.h"
 #include "shardkit/tensor/memory.h"
 
 namespace shardkit::fsdp {
 
-Whole::~Whole() {
+UnshardedParam::~UnshardedParam() {
   // The program may still hold the tensor, and the memory that it was lent ends here.
   if (is_filled() && tensor::is_over(values_, gathered_)) tensor::release(values_, message_);
 }
 
-void Whole::make(const Shard& shard, at::ScalarType dtype, at::Device device) {
+void UnshardedParam::make(at::Device device) {
+  const at::ScalarType dtype = shard_.spec.compute_dtype;
+  required_grad_ = shard_.tensor().requires_grad();
   if (values_.defined()) {
-    if (values_.scalar_type() == dtype && order_ == shard.order()) return;
+    tensor_.set_requires_grad(required_grad_);
+    if (values_.scalar_type() == dtype && order_ == shard_.order()) return;
     tensor::release(values_, message_);
   }
   state_ = State::kReleased;
   gathered_.clear();
-  order_ = shard.order();
-  values_ =
-      tensor::over(at::DataPtr(nullptr, device), order_.to_memory(shard.split()).shape(), dtype);
-  tensor_ = shard.face().make_whole(order_.from_memory(values_));
-  local_ = shard.face().local_of(tensor_);
+  order_ = shard_.order();
+  values_ = tensor::over(at::DataPtr(nullptr, device), shard_.spec.split.shape(), dtype);
+  tensor_ = shard_.binding->make_unsharded(shard_.index, order_.from_memory(values_));
+  local_ = shard_.binding->local_of(tensor_);
   tensor::release(values_, message_);
 }
 
-void Whole::set_message(std::string message) {
-  message_ = std::move(message);
+void UnshardedParam::follow_title() {
+  message_ =
+      concat("shardkit: ", shard_.title, " was used while it is not gathered. Call the unit ",
+             "itself, not a module or method inside it. If the loss uses a tensor that the unit "
+             "stores, return that tensor too, or set reshard_after_forward to false. If an "
+             "optimizer holds it, build that after sharding, from the model's parameters()");
   if (values_.defined() && !is_filled()) tensor::release(values_, message_);
 }
 
-at::Tensor Whole::gathered() const {
+at::Tensor UnshardedParam::gathered() const {
   return tensor::over(at::DataPtr(gathered_.get(), values_.device()), values_.sizes(),
                       values_.scalar_type());
 }
 
-bool Whole::is_written() {
+bool UnshardedParam::is_written() {
   if (state_ != State::kFilled || tensor::is_over(values_, gathered_)) {
     return state_ == State::kWritten;
   }
@@ -53,14 +62,14 @@ bool Whole::is_written() {
   return true;
 }
 
-bool Whole::must_keep() {
+bool UnshardedParam::must_keep() {
   // To compare, the host would wait for the device. A small tensor can wait for the pass's end.
   const bool later = is_filled() && !values_.is_cpu() && !tensor::is_over(values_, gathered_) &&
                      values_.nbytes() <= tensor::kLargestPlainCopy;
   return later || is_written();
 }
 
-void Whole::leave_storage() {
+void UnshardedParam::leave_storage() {
   const at::Tensor old = values_;
   values_ = tensor::over(at::DataPtr(nullptr, old.device()), old.sizes(), old.scalar_type());
   tensor::release(values_, message_);
@@ -70,19 +79,19 @@ void Whole::leave_storage() {
   tensor::lend(values_, gathered_);
 }
 
-void Whole::lend(const at::DataPtr& memory) {
+void UnshardedParam::lend(const at::DataPtr& memory) {
   if (is_filled() && tensor::is_exported(values_)) leave_storage();
   tensor::lend(values_, memory);
 }
 
-void Whole::fill(at::DataPtr memory) {
+void UnshardedParam::fill(at::DataPtr memory) {
   if (must_keep()) return;
   lend(memory);
   gathered_ = std::move(memory);
   state_ = State::kFilled;
 }
 
-void Whole::release() {
+void UnshardedParam::release() {
   if (!is_filled() || must_keep()) return;
   if (tensor::is_exported(values_)) leave_storage();
   tensor::release_again(values_);
@@ -90,10 +99,28 @@ void Whole::release() {
   state_ = State::kReleased;
 }
 
-bool Whole::follow_assignment(const Shard& shard) {
-  if (tensor_.key_set().has(c10::DispatchKey::Python)) local_ = shard.face().local_of(tensor_);
-  const at::IntArrayRef shape = shard.split().shape();
+void UnshardedParam::follow_freezing() {
+  if (!tensor_.defined()) return;
+  const at::Tensor& sharded = shard_.tensor();
+  // `linear.weight.requires_grad_(False)` reaches whichever the module shows.
+  if (sharded.requires_grad() != required_grad_) {
+    tensor_.set_requires_grad(required_grad_ = !required_grad_);
+  } else if (tensor_.requires_grad() != required_grad_) {
+    sharded.set_requires_grad(required_grad_ = !required_grad_);
+  }
+}
+
+void UnshardedParam::follow_version() {
+  const int64_t version = tensor::version_of(shard_.tensor());
+  if (std::exchange(version_, version) != version) torch::autograd::impl::bump_version(tensor_);
+}
+
+bool UnshardedParam::follow_assignment() {
+  if (!tensor_.defined()) return true;
+  if (tensor_.key_set().has(c10::DispatchKey::Python)) local_ = shard_.binding->local_of(tensor_);
+  const at::IntArrayRef shape = shard_.split().shape();
   if (local_.is_alias_of(values_) && local_.sizes() == shape) return true;
+  const InternalScope internal;
   const at::Tensor assigned = local_.variable_data();
   leave_storage();  // The program may have kept the earlier `data`, to put it back.
   if (assigned.sizes() != shape) return false;
@@ -107,15 +134,15 @@ bool Whole::follow_assignment(const Shard& shard) {
   return true;
 }
 
-std::optional<Write> Whole::find_write() {
+std::optional<Write> UnshardedParam::find_write() {
   return is_written() ? std::optional(Write::between(gathered(), values_)) : std::nullopt;
 }
 
-void Whole::settle(const std::optional<Write>& write) {
+void UnshardedParam::reset_to_gathered(const std::optional<Write>& write) {
   if (!is_filled()) return;
   if (write) {
     const at::Tensor updated = gathered().clone();
-    write->apply_to_whole(updated);
+    write->apply_to_unsharded(updated);
     at::DataPtr memory = tensor::take_memory(updated);
     lend(memory);
     gathered_ = std::move(memory);
@@ -125,9 +152,9 @@ void Whole::settle(const std::optional<Write>& write) {
   state_ = State::kFilled;
 }
 
-bool Whole::matches(const Shard& shard, const tensor::Split& split, int part) const {
-  return tensor::same_bits(split.shard_of(gathered(), part),
-                           shard.values().to(values_.scalar_type()));
+bool UnshardedParam::matches_shard(int part) const {
+  return tensor::same_bits(shard_.spec.split.shard_of(gathered(), part),
+                           shard_.values().to(values_.scalar_type()));
 }
 
 }  // namespace shardkit::fsdp

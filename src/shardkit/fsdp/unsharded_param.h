@@ -6,7 +6,8 @@
 #include <optional>
 #include <string>
 
-#include "shardkit/fsdp/shard.h"
+#include "shardkit/fsdp/autograd_nodes.h"
+#include "shardkit/fsdp/sharded_param.h"
 #include "shardkit/fsdp/write.h"
 
 namespace shardkit::fsdp {
@@ -15,18 +16,20 @@ namespace shardkit::fsdp {
 ///
 /// The gathered memory is lent copy-on-write. So a write by any route, `.data` and custom kernels
 /// included, is noticed, stays private to this rank, and can be compared with what was gathered.
-class Whole {
+class UnshardedParam {
  public:
-  Whole() = default;
-  Whole(const Whole&) = delete;
-  Whole& operator=(const Whole&) = delete;
-  ~Whole();
+  /// `shard` outlives it.
+  explicit UnshardedParam(ShardedParam& shard) : shard_(shard) {}
+  UnshardedParam(const UnshardedParam&) = delete;
+  UnshardedParam& operator=(const UnshardedParam&) = delete;
+  ~UnshardedParam();
 
-  /// Makes the tensor, released, unless it is as asked already.
-  void make(const Shard& shard, at::ScalarType dtype, at::Device device);
-  /// What a touch of the released tensor throws.
-  void set_message(std::string message);
+  /// Makes the tensor, released, unless it fits the shard's spec already.
+  void make(at::Device device);
+  /// Names the parameter anew in what a touch of the released tensor throws.
+  void follow_title();
 
+  [[nodiscard]] ShardedParam& shard() const { return shard_; }
   [[nodiscard]] const at::Tensor& tensor() const { return tensor_; }
   /// A plain, contiguous tensor over the same storage, in memory order.
   [[nodiscard]] const at::Tensor& values() const { return values_; }
@@ -36,18 +39,25 @@ class Whole {
   void fill(at::DataPtr memory);
   void release();
 
+  /// Freezing either form of the parameter freezes both.
+  void follow_freezing();
+  /// Has autograd object, as ever, to a graph whose weights have changed since forward.
+  void follow_version();
   /// Takes in the values of `weight.data = other`, which gives the tensor other memory. Returns
   /// false if they have another shape, and are lost.
-  bool follow_assignment(const Shard& shard);
+  bool follow_assignment();
+
   /// A transport must not change the gathered memory between a write and this call.
   bool is_written();
   /// What the program has changed since `fill`.
   [[nodiscard]] std::optional<Write> find_write();
-  /// Makes the gathered values, with `write` if there is one, its values.
-  void settle(const std::optional<Write>& write);
+  /// Returns to the gathered values, with `write` if there is one.
+  void reset_to_gathered(const std::optional<Write>& write);
+  /// Whether the gathered rows of rank `part` are still what its shard holds.
+  [[nodiscard]] bool matches_shard(int part) const;
 
-  /// Whether the gathered rows of this rank are still what its shard holds.
-  [[nodiscard]] bool matches(const Shard& shard, const tensor::Split& split, int part) const;
+  std::shared_ptr<const GradientSink> sink;
+  NodePtr collector;  ///< While it is gathered, the autograd node that feeds `sink`.
 
  private:
   enum class State : uint8_t { kReleased, kFilled, kWritten };
@@ -59,12 +69,16 @@ class Whole {
   void leave_storage();
   void lend(const at::DataPtr& memory);
 
+  ShardedParam& shard_;
   State state_ = State::kReleased;
-  tensor::DimOrder order_;
+  // As both forms were when they last agreed.
+  bool required_grad_ = false;
+  int64_t version_ = 0;
   at::Tensor tensor_;
   at::Tensor local_;  ///< The plain tensor inside it, or the same.
   at::Tensor values_;
   at::DataPtr gathered_;
+  tensor::DimOrder order_;
   std::string message_;
 };
 

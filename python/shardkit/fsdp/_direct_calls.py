@@ -7,19 +7,19 @@ call that it ends stays open until `unwind_interrupted` finds that its frame is 
 import inspect
 import threading
 import weakref
+from collections import OrderedDict
 from collections.abc import Iterator
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from .. import _torch_private
 from .._torch_private import hide_from_compiler, traced_only_inline
-from ._face import face_of
 from ._outputs import find_tensors
-
-if TYPE_CHECKING:
-    from ._state import UnitState
+from ._param import fsdp_param_of
+from ._state import UnitState
 
 
 def _module_calls() -> Iterator[FrameType]:
@@ -32,7 +32,7 @@ def _module_calls() -> Iterator[FrameType]:
 
 
 class _DirectCall:
-    def __init__(self, state: "UnitState", module: nn.Module) -> None:
+    def __init__(self, state: UnitState, module: nn.Module) -> None:
         self.frame = next(_module_calls(), None)
         self._unit = state.unit
         self._call = state.unit.enter()
@@ -75,34 +75,56 @@ def unwind_interrupted() -> None:
         last.unwind()
 
 
-class Guard:
-    """A forward pre-hook, which the modules of a unit have while it rests."""
-
-    def __init__(self, state: "UnitState | None", has_units: bool = False) -> None:
-        self._state = None if state is None else weakref.ref(state)
+class _PreHook:
+    def __init__(self, state: UnitState | None, has_units: bool = False) -> None:
+        self.state = None if state is None else weakref.ref(state)
         self._has_units = has_units
 
-    def leave(self, state: "UnitState", module: nn.Module | None) -> bool:
-        """Takes itself off its module, if it is that unit's."""
-        if self._state is None or self._state() is not state:
-            return False
-        if module is not None:
-            _torch_private.remove_forward_pre_hook(module, self)
-        return True
-
     def __reduce__(self) -> tuple[Any, ...]:
-        return Guard, (None,)  # A copy of the module is no part of this unit.
+        return _PreHook, (None,)  # A copy of the module is no part of this unit.
 
     @traced_only_inline
     def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        state = None if self._state is None else self._state()
+        state = None if self.state is None else self.state()
         return None if state is None or state.traced else self._enter(state, module, args, kwargs)
 
     @hide_from_compiler
-    def _enter(self, state: "UnitState", module: nn.Module, args: Any, kwargs: Any) -> Any:
+    def _enter(self, state: UnitState, module: nn.Module, args: Any, kwargs: Any) -> Any:
         unwind_interrupted()
         # With its weights in view the call is this rank's own affair, as it is under FSDP2.
-        faces = [None] if self._has_units else map(face_of, _torch_private.parameters_in(module))
-        if not all(face is not None and face.is_shown() for face in faces):
+        fsdp_params = (
+            [None] if self._has_units else map(fsdp_param_of, _torch_private.parameters_in(module))
+        )
+        if not all(fsdp_param is not None and fsdp_param.is_shown() for fsdp_param in fsdp_params):
             _DirectCall(state, module)
-        return state.prepare(args, kwargs)
+        return state.cast_inputs(args, kwargs)
+
+
+class _Entry(NamedTuple):
+    """With it the engine takes a hook off its module while the unit runs, and puts it back."""
+
+    key: int
+    hook: _PreHook
+    hooks: Any
+    with_keywords: Any
+
+
+# One for all modules, so that like units can share a compiled graph.
+_KEY = RemovableHandle(OrderedDict()).id
+
+
+def add_hook(state: UnitState, module: nn.Module, has_units: bool) -> None:
+    """For a module that uses the unit's parameters, and may have other units inside."""
+    entry = _Entry(_KEY, _PreHook(state, has_units), *_torch_private.pre_hooks_of(module))
+    entry.hooks[_KEY], entry.with_keywords[_KEY] = entry.hook, True
+    entry.hooks.move_to_end(_KEY, last=False)
+    # A unit whose weights are all tied has no parameters of its own for the hooks to follow.
+    (state if state.params else state.tied_owners[0]).direct_call_hooks.append(entry)
+
+
+def remove_hooks(state: UnitState) -> None:
+    for owner in (state, *state.tied_owners):
+        for entry in [e for e in owner.direct_call_hooks if e.hook.state() is state]:
+            owner.direct_call_hooks.remove(entry)
+            if entry.hooks.get(_KEY) is entry.hook:
+                del entry.hooks[_KEY], entry.with_keywords[_KEY]

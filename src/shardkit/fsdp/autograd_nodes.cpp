@@ -1,5 +1,6 @@
-#include "shardkit/fsdp/collector.h"
+#include "shardkit/fsdp/autograd_nodes.h"
 
+#include <ATen/ATen.h>
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
@@ -21,11 +22,11 @@ namespace autograd = torch::autograd;
       "frees weights as it goes; turn it off, and torch.compile will still compile backward");
 }
 
-/// Whether the running backward needs the leaf whose node this is.
-bool is_wanted(autograd::Node* gate, bool if_absent = false) {
+/// Whether the running backward needs the parameter whose node this is.
+bool is_wanted(autograd::Node* accumulator, bool if_absent = false) {
   const auto* plan = autograd::get_current_graph_task_exec_info();
   if (plan == nullptr || plan->empty()) return true;
-  const auto entry = plan->find(gate);
+  const auto entry = plan->find(accumulator);
   if (entry == plan->end()) return if_absent;
   if (entry->second.captures_ != nullptr) {
     fail("autograd.grad cannot return the gradient of a sharded parameter, which exists only ",
@@ -34,9 +35,10 @@ bool is_wanted(autograd::Node* gate, bool if_absent = false) {
   return entry->second.needed_;
 }
 
-/// Accumulates what the loss gives a leaf directly, as a penalty on the weights does. Hooks must
-/// see that together with what the ranks reduce, so if there are any it waits for backward's end.
-class LeafGate final : public autograd::AccumulateGrad {
+/// Accumulates what the loss gives a sharded parameter directly, as a penalty on the weights does.
+/// Hooks must see that together with what the ranks reduce, so if there are any it waits for
+/// backward's end.
+class Accumulator final : public autograd::AccumulateGrad {
  public:
   using AccumulateGrad::AccumulateGrad;
 
@@ -85,40 +87,42 @@ class LeafGate final : public autograd::AccumulateGrad {
 class Collector final : public autograd::Node {
  public:
   // Like AccumulateGrad, it runs as soon as its gradient is ready.
-  Collector(const at::Tensor& whole, std::shared_ptr<const GradientSink> collect)
-      : Node(/*sequence_nr=*/UINT64_MAX), whole_(whole), collect_(std::move(collect)) {
-    add_input_metadata(whole);
+  Collector(const at::Tensor& unsharded, std::shared_ptr<const GradientSink> collect)
+      : Node(/*sequence_nr=*/UINT64_MAX), unsharded_(unsharded), collect_(std::move(collect)) {
+    add_input_metadata(unsharded);
   }
 
   std::string name() const override { return "shardkit::CollectGradient"; }
-  /// Hooks that were put on the whole see this rank's gradient, as under FSDP2.
+  /// Hooks that were put on the unsharded parameter see this rank's gradient, as under FSDP2.
   std::vector<std::unique_ptr<autograd::FunctionPreHook>>& tensor_pre_hooks() noexcept override {
-    return autograd::impl::hooks(whole_);
+    return autograd::impl::hooks(unsharded_);
   }
   void compiled_args(torch::dynamo::autograd::CompiledNodeArgs& /*args*/) const override {
     refuse_compiled_autograd();
   }
+  /// The sharded parameter's accumulator, or null while the edge is cut.
+  NodePtr& next_node() { return next_edges_[0].function; }
 
  private:
   autograd::variable_list apply(autograd::variable_list&& gradients) override {
-    // If the leaf is no part of this backward, the node runs because the whole is in `inputs`.
+    // If the sharded parameter is no part of this backward, the unsharded one is in `inputs`.
     if (is_wanted(next_edge(0).function.get(), /*if_absent=*/true) && gradients[0].defined()) {
       (*collect_)(std::move(gradients[0]));
     }
     return {at::Tensor()};
   }
 
-  at::Tensor whole_;
+  at::Tensor unsharded_;
   std::shared_ptr<const GradientSink> collect_;
 };
 
-class Junction final : public autograd::Node {
+class GraphInput final : public autograd::Node {
  public:
-  explicit Junction(const at::Tensor& stand_in) : Node(/*sequence_nr=*/UINT64_MAX) {
+  explicit GraphInput(const at::Tensor& stand_in) : Node(/*sequence_nr=*/UINT64_MAX) {
     add_input_metadata(stand_in);
   }
 
-  std::string name() const override { return "shardkit::Junction"; }
+  std::string name() const override { return "shardkit::GraphInput"; }
   void compiled_args(torch::dynamo::autograd::CompiledNodeArgs& /*args*/) const override {
     refuse_compiled_autograd();
   }
@@ -150,6 +154,12 @@ class CallingHook final : public autograd::FunctionPreHook {
   std::function<void()> hook_;
 };
 
+template <typename Node>
+bool is_a(const NodePtr& node) {
+  const autograd::Node* plain = node.get();
+  return plain != nullptr && typeid(*plain) == typeid(Node);
+}
+
 template <typename Node, typename Pointer = NodePtr, typename... Args>
 Pointer make_node(Args&&... args) {
   if constexpr (std::is_same_v<Pointer, std::shared_ptr<autograd::Node>>) {
@@ -171,68 +181,89 @@ c10::weak_intrusive_ptr<Node> weaken(const c10::intrusive_ptr<Node>& node) {
 
 }  // namespace
 
-NodePtr gate_of(const at::Tensor& leaf) {
-  NodePtr gate = autograd::impl::try_get_grad_accumulator(leaf);
-  if (dynamic_cast<LeafGate*>(gate.get()) == nullptr) {
-    gate = make_node<LeafGate>(leaf);
-    autograd::impl::set_grad_accumulator(leaf, weaken(gate));
+NodePtr accumulator_of(const at::Tensor& sharded) {
+  NodePtr accumulator = autograd::impl::try_get_grad_accumulator(sharded);
+  if (!is_a<Accumulator>(accumulator)) {
+    accumulator = make_node<Accumulator>(sharded);
+    autograd::impl::set_grad_accumulator(sharded, weaken(accumulator));
   }
-  return gate;
+  return accumulator;
 }
 
-bool has_hooks(const at::Tensor& leaf) {
-  return !autograd::impl::hooks(leaf).empty() || autograd::impl::post_acc_grad_hooks(leaf);
+bool has_hooks(const at::Tensor& sharded) {
+  return !autograd::impl::hooks(sharded).empty() || autograd::impl::post_acc_grad_hooks(sharded);
 }
 
-at::Tensor take_direct_gradient(const at::Tensor& leaf) {
-  const NodePtr node = autograd::impl::try_get_grad_accumulator(leaf);
-  auto* gate = dynamic_cast<LeafGate*>(node.get());
-  return gate != nullptr ? std::exchange(gate->deferred, {}) : at::Tensor();
+at::Tensor run_hooks(const at::Tensor& sharded, at::Tensor reduced) {
+  const NodePtr node = autograd::impl::try_get_grad_accumulator(sharded);
+  if (is_a<Accumulator>(node) && static_cast<Accumulator&>(*node).deferred.defined()) {
+    const at::Tensor direct = std::exchange(static_cast<Accumulator&>(*node).deferred, {});
+    reduced = (reduced.defined() ? reduced : at::zeros_like(sharded)).add_(direct);
+  }
+  if (!reduced.defined()) return {};
+  autograd::variable_list sum = {std::move(reduced)};
+  for (const auto& hook : autograd::impl::hooks(sharded)) sum = (*hook)(sum);
+  return sum[0];
 }
 
-NodePtr divert_gradient(const at::Tensor& whole, const at::Tensor& leaf,
+NodePtr divert_gradient(const at::Tensor& unsharded, const at::Tensor& sharded,
                         const std::shared_ptr<const GradientSink>& collect) {
-  NodePtr gate = gate_of(leaf);
-  NodePtr node = autograd::impl::try_get_grad_accumulator(whole);
-  if (dynamic_cast<Collector*>(node.get()) != nullptr && node->next_edge(0).function == gate) {
+  NodePtr accumulator = accumulator_of(sharded);
+  NodePtr node = autograd::impl::try_get_grad_accumulator(unsharded);
+  if (is_a<Collector>(node) && node->next_edge(0).function == accumulator) {
     return node;
   }
-  node = make_node<Collector>(whole, collect);
-  node->add_next_edge({std::move(gate), 0});
-  autograd::impl::set_grad_accumulator(whole, weaken(node));
+  node = make_node<Collector>(unsharded, collect);
+  node->add_next_edge({std::move(accumulator), 0});
+  autograd::impl::set_grad_accumulator(unsharded, weaken(node));
   return node;
 }
 
-NodePtr wrap_accumulation(const at::Tensor& leaf, AccumulationWrapper wrapper) {
-  NodePtr gate = gate_of(leaf);
-  static_cast<LeafGate&>(*gate).wrapper = std::move(wrapper);
-  return gate;
+void CutEdges::cut_running_node() {
+  const auto* plan = autograd::get_current_graph_task_exec_info();
+  NodePtr node = autograd::get_current_node();
+  if ((plan != nullptr && !plan->empty()) || !is_a<Collector>(node)) return;
+  // With another reference it may be awaiting a direct gradient too, or have hooks.
+  NodePtr& next = static_cast<Collector&>(*node).next_node();
+  if (next.use_count() == 1) edges_.emplace_back(std::move(node), std::move(next));
+}
+
+void CutEdges::clear() {
+  for (auto& [node, next] : edges_) static_cast<Collector&>(*node).next_node() = std::move(next);
+  edges_.clear();
+}
+
+NodePtr wrap_accumulation(const at::Tensor& sharded, AccumulationWrapper wrapper) {
+  NodePtr accumulator = accumulator_of(sharded);
+  static_cast<Accumulator&>(*accumulator).wrapper = std::move(wrapper);
+  return accumulator;
 }
 
 void unwrap_accumulation(const NodePtr& node) {
-  static_cast<LeafGate&>(*node).wrapper = nullptr;
+  static_cast<Accumulator&>(*node).wrapper = nullptr;
 }
 
-NodePtr make_junction(const at::Tensor& stand_in) {
-  NodePtr node = make_node<Junction>(stand_in);
+NodePtr make_graph_input(const at::Tensor& stand_in) {
+  NodePtr node = make_node<GraphInput>(stand_in);
   autograd::impl::set_grad_accumulator(stand_in, weaken(node));
   return node;
 }
 
-void connect_junction(const NodePtr& junction, const std::vector<at::Tensor>& leaves) {
+void connect_graph_input(const NodePtr& node, const std::vector<at::Tensor>& params) {
   autograd::edge_list edges;
-  for (const at::Tensor& leaf : leaves) {
-    if (leaf.requires_grad()) edges.emplace_back(gate_of(leaf), 0);
+  for (const at::Tensor& sharded : params) {
+    if (sharded.requires_grad()) edges.emplace_back(accumulator_of(sharded), 0);
   }
-  static_cast<Junction&>(*junction).connect(std::move(edges));
+  static_cast<GraphInput&>(*node).connect(std::move(edges));
 }
 
 bool autograd_is_running() {
   return autograd::get_current_graph_task_id() != -1;
 }
 
-bool backward_wants(const at::Tensor& leaf) {
-  return leaf.requires_grad() && is_wanted(autograd::impl::try_get_grad_accumulator(leaf).get());
+bool backward_wants(const at::Tensor& sharded) {
+  return sharded.requires_grad() &&
+         is_wanted(autograd::impl::try_get_grad_accumulator(sharded).get());
 }
 
 void at_end_of_backward(std::function<void()> callback) {

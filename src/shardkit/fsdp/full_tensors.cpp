@@ -1,4 +1,4 @@
-#include "shardkit/fsdp/whole_values.h"
+#include "shardkit/fsdp/full_tensors.h"
 
 #include <ATen/ATen.h>
 #include <torch/csrc/autograd/function_hook.h>
@@ -14,9 +14,9 @@ namespace {
 
 using Hooks = std::vector<std::unique_ptr<torch::autograd::FunctionPreHook>>;
 
-class HooksOnWhole final : public torch::autograd::FunctionPreHook {
+class HooksOnFullGradient final : public torch::autograd::FunctionPreHook {
  public:
-  HooksOnWhole(Hooks hooks, tensor::Split split, const Mesh& mesh)
+  HooksOnFullGradient(Hooks hooks, tensor::Split split, const Mesh& mesh)
       : hooks_(std::move(hooks)), split_(std::move(split)), mesh_(mesh.state()) {}
 
   std::vector<at::Tensor> operator()(const std::vector<at::Tensor>& gradients) override {
@@ -24,13 +24,13 @@ class HooksOnWhole final : public torch::autograd::FunctionPreHook {
     if (!mesh) fail("backward: the mesh of a sharded parameter no longer exists");
     const at::Tensor& mine = gradients[0];
     const auto shards = mesh->channel->all_gather("a gradient hook", tensor::to_bytes(mine));
-    std::vector<at::Tensor> whole = {at::empty(split_.shape(), mine.options())};
+    std::vector<at::Tensor> full = {at::empty(split_.shape(), mine.options())};
     for (int part = 0; part < split_.parts(); ++part) {
-      const at::Tensor rows = split_.shard_of(whole[0], part);
+      const at::Tensor rows = split_.shard_of(full[0], part);
       rows.copy_(tensor::from_bytes(shards[part], mine.scalar_type()).view(rows.sizes()));
     }
-    for (const auto& hook : hooks_) whole = (*hook)(whole);
-    return {at::empty_like(mine).copy_(split_.shard_of(whole[0], mesh->position.shard()))};
+    for (const auto& hook : hooks_) full = (*hook)(full);
+    return {at::empty_like(mine).copy_(split_.shard_of(full[0], mesh->position.shard()))};
   }
 
  private:
@@ -51,7 +51,7 @@ void move_gradient_hooks(const at::Tensor& original, const at::Tensor& shard,
                          const tensor::Split& split, const Mesh& mesh) {
   namespace autograd = torch::autograd::impl;
   if (!original.requires_grad() || autograd::hooks(original).empty()) return;
-  autograd::add_hook(shard, std::make_unique<HooksOnWhole>(
+  autograd::add_hook(shard, std::make_unique<HooksOnFullGradient>(
                                 std::exchange(autograd::hooks(original), {}), split, mesh));
 }
 

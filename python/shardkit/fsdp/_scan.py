@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
 from .. import _torch_private
-from ._face import face_of
+from ._param import fsdp_param_of
 from ._state import UnitState, state_of
 
 
@@ -20,7 +20,7 @@ class Found:
     places: list[tuple[nn.Module, str]] = field(default_factory=list)
 
 
-class Survey:
+class ModuleScan:
     """Making one changes nothing.
 
     A parameter is ignored if it is listed, or lies where an ignored one lay.
@@ -38,13 +38,15 @@ class Survey:
         self.children: dict[int, tuple[str, UnitState]] = {}
         self.modules: list[tuple[str, nn.Module]] = []
         #: Those that use parameters, and whether each has a unit inside it.
-        self.guarded: list[tuple[nn.Module, bool]] = []
+        self.callable_alone: list[tuple[nn.Module, bool]] = []
         self._ignored_ids = {id(param) for param in ignored}
         self._ignored_ids |= {id(_torch_private.parameters_of(m).get(n)) for m, n in ignored_places}
         self._visited: dict[int, tuple[bool, bool]] = {}
         for index, root in enumerate(roots):
             self._visit(root, f"{index}." if len(roots) > 1 else "")
-        self.guarded = [entry for entry in self.guarded if not any(entry[0] is r for r in roots)]
+        self.callable_alone = [
+            entry for entry in self.callable_alone if not any(entry[0] is r for r in roots)
+        ]
 
     def _visit(self, module: nn.Module, prefix: str) -> tuple[bool, bool]:
         """Returns whether the module uses parameters that were found, and whether it has units."""
@@ -57,7 +59,7 @@ class Survey:
                 self.ignored_places.append((module, name))
             elif param is not None:
                 found = self.found.setdefault(
-                    id(face_of(param) or param), Found(prefix + name, param)
+                    id(fsdp_param_of(param) or param), Found(prefix + name, param)
                 )
                 found.places.append((module, name))
                 uses_params = True
@@ -70,22 +72,23 @@ class Survey:
                 uses_params |= inner_params
                 has_units |= inner_units
         if uses_params:
-            self.guarded.append((module, has_units))
+            self.callable_alone.append((module, has_units))
         self._visited[id(module)] = uses_params, has_units
         return uses_params, has_units
 
-    def outlines(self) -> list[tuple[Any, ...]]:
-        """What the modules have registered now, for ``_C.outlines_fit`` to compare with."""
-        outlines = []
+    def snapshots(self) -> list[tuple[Any, ...]]:
+        """What the modules have registered now, for ``_C.snapshots_fit`` to compare with."""
+        snapshots = []
         for _, module in self.modules:
             params = _torch_private.parameters_of(module)
             if not isinstance(params, dict):
                 continue  # TorchScript's, which cannot gain or lose members.
             children = _torch_private.children_of(module)
-            outlines.append((
+            entries = dict.items(params)  # In the order of the dictionary's own memory.
+            snapshots.append((
                 weakref.ref(module),
                 params,
-                tuple((n, p, None if p is None else face_of(p)) for n, p in params.items()),
-                tuple((n, None if c is None else weakref.ref(c)) for n, c in children.items()),
+                tuple((n, p, fsdp_param_of(p) if p is not None else None) for n, p in entries),
+                tuple((n, None if c is None else weakref.ref(c)) for n, c in dict.items(children)),
             ))  # fmt: skip
-        return outlines
+        return snapshots

@@ -6,9 +6,9 @@
 
 namespace shardkit::fsdp {
 
-/// Copies and casts of ours are no part of the user's graph or of a `torch.func` transform, and
-/// their results outlive the call.
-class OwnWork {
+/// Keeps the engine's copies and casts out of the user's graph, inference mode and `torch.func`
+/// transforms, which their results outlive.
+class InternalScope {
   c10::InferenceMode ordinary_{false};
   at::NoGradGuard no_grad_;
   c10::impl::ExcludeDispatchKeyGuard no_transforms_{

@@ -1,0 +1,91 @@
+"""Calls a unit's module with its parameters unsharded."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import _C
+from .._torch_private import hide_from_compiler, traced_only_inline
+from ._direct_calls import unwind_interrupted
+from ._outputs import find_tensors
+from ._state import UnitState
+from ._traced import run_traced
+
+#: Units made of a list of modules, of which only some have been called.
+_unfinished_lists: "weakref.WeakSet[UnitState]" = weakref.WeakSet()
+
+
+def reshard(state: UnitState) -> None:
+    unwind_interrupted()
+    state.unit.reshard()
+
+
+@traced_only_inline
+def run(
+    state: UnitState, module: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any
+) -> Any:
+    """Calls a function of one of the unit's modules."""
+    if torch.compiler.is_dynamo_compiling():
+        return run_traced(state, function, args, kwargs)
+    unwind_interrupted()
+    if not state.nested and _unfinished_lists and state.unit.is_idle:
+        _finish_lists(state, None)  # Their members were called on their own.
+    call = state.unit.enter()
+    state.running.append(id(module))
+    try:
+        args, kwargs = _cast_inputs(state, args, kwargs)
+        output = function(*args, **kwargs)
+    except BaseException:
+        state.unit.unwind(call)
+        raise
+    finally:
+        state.running.pop()
+    return _leave(state, module, call, output)
+
+
+@hide_from_compiler
+def _cast_inputs(state: UnitState, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    return state.cast_inputs(args, kwargs)
+
+
+@hide_from_compiler
+def _leave(state: UnitState, module: nn.Module, call: _C.Call, output: Any) -> Any:
+    try:
+        stay_unsharded = state.members > 1 and _expects_another_member(state, module)
+        if not state.nested and _unfinished_lists:
+            output = _finish_lists(state, output)
+        output = state.cast_output(output)
+        tensors, may_hide_more = (
+            ([output], False) if type(output) is torch.Tensor else find_tensors(output)
+        )
+    except BaseException:
+        state.unit.unwind(call)
+        raise
+    state.unit.leave(call, tensors, may_hide_more, stay_unsharded)
+    return output
+
+
+def _expects_another_member(state: UnitState, module: nn.Module) -> bool:
+    if id(module) in state.called:
+        state.called.clear()
+    state.called.add(id(module))
+    if len(state.called) < state.members:
+        _unfinished_lists.add(state)
+        return True
+    state.called.clear()
+    _unfinished_lists.discard(state)
+    return False
+
+
+@hide_from_compiler
+def _finish_lists(root: UnitState, output: Any) -> Any:
+    """As in FSDP2, a list that has run only in part ends with the model, and casts for it."""
+    for state in reversed(list(root.tree())):
+        if state is not root and state in _unfinished_lists:
+            _unfinished_lists.discard(state)
+            state.called.clear()
+            output = state.cast_output(output)
+    return output

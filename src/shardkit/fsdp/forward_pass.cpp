@@ -1,0 +1,190 @@
+#include "shardkit/fsdp/forward_pass.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "shardkit/fsdp/internal_scope.h"
+#include "shardkit/schedule/budget.h"
+
+namespace shardkit::fsdp {
+
+ForwardPass::ForwardPass(GroupRegistry& registry, Unit& root, comm::GatherFor purpose,
+                         Caller caller)
+    : registry_(registry),
+      root_(root.weak_from_this()),
+      with_gradients_(purpose == comm::GatherFor::kForward) {
+  const InternalScope internal;
+  const bool for_user = purpose == comm::GatherFor::kUser;
+  PassExecutor::Report report;
+  Groups groups;
+  bool any_kept = false;
+  report.noting_problems(*registry.mesh().channel, [&] {
+    if (root.before_pass) root.before_pass(caller);
+    groups = for_user ? root.groups() : root.groups_in_tree();
+    report.flags = registry.blank_flags();
+    for (const auto& group : groups) {
+      const ShardStore::Changes found = group->inspect(report.signature);
+      report.writes += group->unsharded.take_write_record();
+      report.flags[group->flag(ParamGroup::kReplaced)] = found.replaced;
+      report.flags[group->flag(ParamGroup::kOutdated)] = found.edited;
+      any_kept |= group->unsharded.is_kept() && !found.edited;
+      inspected_groups_.insert(group->id());
+    }
+  });
+  executor_ = std::make_unique<PassExecutor>(
+      registry,
+      PassExecutor::Opening{
+          .operation = concat(for_user ? "unshard" : "forward", " of unit ", quote(root.name()),
+                              " #", root.id()),
+          .purpose = purpose,
+          .prefetch = root.prefetch_in_tree(),
+          .schedule = for_user ? nullptr : root.schedule({ScheduleKey::kForward, any_kept ? 1 : 0}),
+          .report = std::move(report),
+          .prepare = [&](const PassFlags& flags) { prepare(groups, flags); }});
+  root.for_each(/*recurse=*/true, [&](Unit& unit) {
+    if (&unit.engine() == &root.engine()) admitted_units_.insert(unit.id());
+  });
+}
+
+/// All ranks have arrived, so none is reading what another has published.
+void ForwardPass::prepare(const Groups& groups, const PassFlags& flags) {
+  Groups first_seen;
+  bool adopted = false;
+  for (const auto& group : groups) {
+    UnshardedParams& unsharded = group->unsharded;
+    if (unsharded.resting_view() == View::kUnshardedAttributes)
+      unsharded_before_.insert(group->id());
+    if (!unsharded.is_kept() || flags[group->flag(ParamGroup::kOutdated)]) unsharded.drop();
+    if (flags[group->flag(ParamGroup::kReplaced)]) {
+      if (group->shards.awaits_first_pass()) first_seen.push_back(group);
+      group->adopt();
+      adopted = true;
+    }
+    if (!unsharded.is_gathered()) {
+      unsharded.end_hold();
+      group->shards.publish();
+    }
+    group->shards.watch_memory(true);
+  }
+  const MeshContext& mesh = registry_.mesh();
+  if (adopted || mesh.transport->gathers_locally()) mesh.channel->barrier("publishing shards");
+  const bool drawn = !first_seen.empty() && registry_.has_drawn_since_sharding();
+  for (const auto& group : first_seen) group->shards.check_shards_differ(drawn);
+}
+
+void ForwardPass::admit(Unit& unit, Caller caller) {
+  if (admitted_units_.insert(unit.id()).second && unit.before_pass) {
+    const InternalScope internal;
+    unit.before_pass(caller);
+  }
+  for (const auto& group : unit.groups()) {
+    if (!inspected_groups_.insert(group->id()).second) continue;
+    const InternalScope internal;
+    executor_->distrust_gathers_of(*group);
+    if (std::string signature; !group->inspect(signature).replaced) continue;
+    // It is called alike on every rank, or the channel says that it is not.
+    registry_.mesh().transport->wait_for_reductions();
+    registry_.mesh().channel->barrier(concat("the first call of unit ", quote(group->name())));
+    group->adopt();
+  }
+}
+
+Call::Use ForwardPass::use(const std::shared_ptr<ParamGroup>& group, const Call& call,
+                           bool with_gradients) {
+  Call::Use use{.group = group, .unsharded_before = unsharded_before_.contains(group->id())};
+  if (with_gradients) {
+    Calls& calls = calls_[group->id()];
+    calls = {calls.count + 1, call.begin};
+    use.first = calls.count == 1;
+  }
+  return use;
+}
+
+/// FSDP2 leaves a unit unsharded if it is not to reshard, or if it is a list whose other modules
+/// have yet to run. Programs then compute with its weights, and tell by their type how to.
+void ForwardPass::end_call(const RunningCall& running, const Outputs& outputs, bool needed,
+                           bool outermost) {
+  const bool reshards = running.unit->reshards_after_forward();
+  for (const auto& group : running.groups) {
+    if (reshards && !outputs.stay_unsharded) {
+      if (group.get() != &running.unit->group()) continue;
+      // A unit that is tied to this one and stays unsharded does so in any order of calls.
+      const auto earlier = staying_.find(group->id());
+      if (earlier != staying_.end() && earlier->second.shown) continue;
+      group->unsharded.set_resting_view(View::kSharded);
+      staying_.erase(group->id());
+      continue;
+    }
+    const bool backward_may_follow =
+        with_gradients_ || at::GradMode::is_enabled() || unsharded_before_.contains(group->id());
+    const bool kept = outputs.stay_unsharded || group->unsharded.kept_by_budget;
+    group->unsharded.set_resting_view(View::kUnsharded);
+    Staying& staying = staying_[group->id()];
+    staying.group = group;
+    staying.shown |= backward_may_follow && (!reshards || outermost);
+    staying.needed |= needed || (backward_may_follow && kept);
+  }
+}
+
+void ForwardPass::end_staying(bool failed) {
+  for (const auto& [id, staying] : std::exchange(staying_, {})) {
+    UnshardedParams& unsharded = staying.group->unsharded;
+    if (unsharded.resting_view() != View::kUnsharded) continue;  // The user has resharded it.
+    unsharded.set_resting_view(staying.shown && !failed ? View::kUnshardedAttributes
+                                                        : View::kSharded);
+    if (failed || (!staying.shown && !staying.needed)) unsharded.release();
+  }
+}
+
+PassFlags ForwardPass::close() {
+  const InternalScope internal;
+  closed_ = registry_.living();
+  PassFlags flags = registry_.blank_flags();
+  end_staying(/*failed=*/false);
+  flag_writes(closed_, flags);
+  return executor_->is_over() ? flags : executor_->close(flags);
+}
+
+void ForwardPass::commit(const PassFlags& flags) {
+  const InternalScope internal;
+  executor_.reset();
+  for (const auto& group : closed_) {
+    if (!group->unsharded.is_kept()) group->shards.watch_memory(false);
+  }
+  merge_writes(closed_, flags);
+  for (const auto& group : closed_) {
+    if (flags[group->flag(ParamGroup::kCalledAfterEdit)] &&
+        flags[group->flag(ParamGroup::kCalledWithoutRegather)]) {
+      fail("forward: some ranks wrote to their shards of unit ", quote(group->name()),
+           " before they called it, and the others computed with the old values. Have every rank "
+           "write, or write before the outermost call");
+    }
+  }
+  if (const auto root = root_.lock(); root && root->memory_budget() > 0) spend_memory_budget(*root);
+}
+
+/// Chooses the groups that the next forward keeps for its backward.
+void ForwardPass::spend_memory_budget(Unit& root) {
+  std::vector<UnshardedParams*> choices;
+  std::vector<schedule::Candidate> candidates;
+  root.for_each(/*recurse=*/true, [&](Unit& unit) {
+    // One that does not reshard is kept as it is.
+    if (&unit.engine() != &root.engine() || !unit.reshards_after_forward()) return;
+    if (const auto calls = calls_.extract(unit.id())) {
+      choices.push_back(&unit.group().unsharded);
+      candidates.push_back({choices.back()->bytes(), calls.mapped().count, calls.mapped().last});
+    }
+  });
+  if (choices.empty()) return;  // No backward follows this forward.
+  for (const auto& group : root.groups_in_tree()) group->unsharded.kept_by_budget = false;
+  const std::vector<bool> kept = schedule::choose_kept(candidates, root.memory_budget());
+  for (size_t i = 0; i < choices.size(); ++i) choices[i]->kept_by_budget = kept[i];
+}
+
+std::unique_ptr<PassExecutor> ForwardPass::abandon() {
+  executor_->abandon();
+  end_staying(/*failed=*/true);
+  return std::move(executor_);
+}
+
+}  // namespace shardkit::fsdp

@@ -1,0 +1,313 @@
+#include "shardkit/fsdp/pass_executor.h"
+
+#include <ATen/record_function.h>
+
+#include <algorithm>
+#include <chrono>
+#include <utility>
+
+#include "shardkit/base/wire.h"
+#include "shardkit/fsdp/internal_scope.h"
+#include "shardkit/schedule/bits.h"
+
+namespace shardkit::fsdp {
+namespace {
+
+using schedule::Op;
+
+/// What the ranks tell each other to open a pass.
+struct PassHeader {
+  uint64_t signature = 0;
+  uint64_t schedule = 0;  ///< 0 if the ranks do not all have the same one.
+  int prefetch = 0;
+  comm::GatherFor purpose = comm::GatherFor::kForward;
+  std::string flags;
+  std::string writes;
+  std::string problem;
+
+  static PassHeader read(std::string_view bytes) {
+    WireReader in(bytes);
+    return {in.get<uint64_t>(),         in.get<uint64_t>(),          in.get<int>(),
+            in.get<comm::GatherFor>(),  std::string(in.get_bytes()), std::string(in.get_bytes()),
+            std::string(in.get_bytes())};
+  }
+
+  [[nodiscard]] std::string write() const {
+    return WireWriter()
+        .put(signature)
+        .put(schedule)
+        .put(prefetch)
+        .put(purpose)
+        .put_bytes(flags)
+        .put_bytes(writes)
+        .put_bytes(problem)
+        .take();
+  }
+
+  static std::string merge(std::string_view lower, std::string_view higher) {
+    PassHeader a = read(lower);
+    const PassHeader b = read(higher);
+    if (a.problem.empty()) a.problem = b.problem;
+    if (a.problem.empty() && a.signature != b.signature) {
+      a.problem =
+          "ranks differ in which parameters require gradients, in their dtypes, or in the units "
+          "that they still hold";
+    }
+    if (a.problem.empty() && a.writes != b.writes) a.problem = unequal_writes(a.writes, b.writes);
+    if (a.schedule != b.schedule) a.schedule = 0;
+    a.prefetch = std::min(a.prefetch, b.prefetch);
+    a.purpose = std::min(a.purpose, b.purpose);
+    a.flags = schedule::union_of(a.flags, b.flags);
+    return a.write();
+  }
+
+  static std::string unequal_writes(std::string_view a, std::string_view b) {
+    if (a.size() < b.size()) std::swap(a, b);
+    const std::string_view before = a.substr(0, std::ranges::mismatch(a, b).in1 - a.begin());
+    const std::string_view line = a.substr(before.rfind('\n') + 1);
+    return concat("ranks made different writes to ",
+                  line.substr(0, line.rfind(' ', line.find('\n'))),
+                  " while it was gathered between passes, and each has kept only its own rows. "
+                  "Write the same on every rank, or call reshard() first and write to the shards");
+  }
+};
+
+/// Adds its lifetime to a counter.
+class Stopwatch {
+ public:
+  explicit Stopwatch(double& seconds) : seconds_(seconds) {}
+  Stopwatch(const Stopwatch&) = delete;
+  Stopwatch& operator=(const Stopwatch&) = delete;
+  ~Stopwatch() { seconds_ += std::chrono::duration<double>(Clock::now() - start_).count(); }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  double& seconds_;
+  Clock::time_point start_ = Clock::now();
+};
+
+}  // namespace
+
+void PassExecutor::Report::noting_problems(const Channel& channel,
+                                           const std::function<void()>& work) {
+  try {
+    work();
+  } catch (const PeerError&) {
+    throw;
+  } catch (const Error& error) {
+    problem = concat("rank ", channel.rank(), ": ", error.what());
+  } catch (const c10::Error& error) {
+    problem = concat("rank ", channel.rank(), ": ", error.what_without_backtrace());
+  }
+}
+
+PassExecutor::PassExecutor(const GroupRegistry& registry, const Opening& opening)
+    : registry_(registry),
+      channel_(*registry.mesh().channel),
+      transport_(*registry.mesh().transport),
+      purpose_(opening.purpose),
+      schedule_(opening.schedule ? opening.schedule : std::make_shared<schedule::Schedule>()) {
+  RECORD_USER_SCOPE("shardkit::open_pass");
+  const Report& report = opening.report;
+  PassHeader mine{.signature = std::hash<std::string>{}(report.signature),
+                  .prefetch = opening.prefetch,
+                  .purpose = opening.purpose,
+                  .writes = report.writes,
+                  .problem = report.problem};
+  const auto is_alive = [&](const auto& line) { return retain(line.op.group) != nullptr; };
+  if (std::ranges::all_of(schedule_->lines, is_alive)) mine.schedule = schedule_->fingerprint();
+  schedule::set_bits(mine.flags, 0, report.flags);
+
+  const PassHeader all =
+      PassHeader::read(channel_.combine(opening.operation, mine.write(), PassHeader::merge));
+  if (!all.problem.empty()) fail(opening.operation, ": ", all.problem);
+  opening.prepare(schedule::get_bits(all.flags, 0, report.flags.size()));
+  purpose_ = all.purpose;
+  const bool backward = purpose_ == comm::GatherFor::kBackward;
+  pass_.emplace(all.schedule == 0 ? schedule::Schedule() : *schedule_,
+                schedule::Pass::Options{
+                    "the schedule of " + opening.operation,
+                    backward ? schedule::Direction::kBackward : schedule::Direction::kForward,
+                    all.prefetch, comm::kBucketBytes},
+                channel_, static_cast<Executor&>(*this));
+}
+
+ParamGroup* PassExecutor::retain(uint32_t id) {
+  std::shared_ptr<ParamGroup>& group = uses_[id].group;
+  if (!group) group = registry_.find(id);
+  return group.get();
+}
+
+bool PassExecutor::can_retry(const std::exception& error) const {
+  return tensor::is_out_of_memory(error);
+}
+
+template <typename Action>
+auto PassExecutor::ending_on_error(const Action& action) {
+  try {
+    return action();
+  } catch (const std::exception& error) {
+    if (!can_retry(error)) state_ = State::kOver;
+    throw;
+  }
+}
+
+void PassExecutor::need(Op op, const ParamGroup& group) {
+  try {
+    ending_on_error([&] { pass_->need(op); });
+  } catch (const PeerError& error) {
+    const bool gather = op.kind == Op::Kind::kGather || op.kind == Op::Kind::kRegather;
+    throw PeerError(concat(
+        error.what(), ". This rank was waiting for the ", gather ? "gather" : "reduction",
+        " of unit ", quote(group.name()),
+        ". A rank that is alive may have skipped that unit, and be waiting in a collective of your "
+        "own: call the unit on every rank, or move that collective out of forward and backward"));
+  }
+}
+
+std::unique_ptr<comm::Gather> PassExecutor::obtain(ParamGroup& group, comm::GatherFor local_purpose,
+                                                   bool regather) {
+  const bool local = transport_.gathers_locally();
+  if (regather || !local)
+    need({regather ? Op::Kind::kRegather : Op::Kind::kGather, group.id()}, group);
+  if (regather) {
+    Use& use = uses_[group.id()];
+    use.asked_for_regather = true;
+    use.gathers = std::max(use.gathers, Gathers::kStale);
+  }
+  return local ? group.start_gather(local_purpose) : std::move(reached_);
+}
+
+bool PassExecutor::must_regather(ParamGroup& group) {
+  Use& use = uses_[group.id()];
+  // In backward the program can hardly mean an edit, and penalties on weights make many aliases.
+  const bool backward = purpose_ == comm::GatherFor::kBackward;
+  const bool edited = group.shards.was_edited();
+  use.called = !backward;
+  use.called_after_edit |= edited && !backward;
+  return edited || (!backward && group.shards.was_aliased()) || use.gathers == Gathers::kStale ||
+         (use.gathers == Gathers::kRegathered && !group.unsharded.is_gathered());
+}
+
+void PassExecutor::fill(ParamGroup& group, bool regather) {
+  const InternalScope internal;
+  const Stopwatch stopwatch(group.costs.gather_seconds);
+  RECORD_USER_SCOPE("shardkit::gather " + group.name());
+  group.unsharded.fill(*obtain(group, purpose_, regather));
+  if (regather) uses_[group.id()].gathers = Gathers::kRegathered;
+}
+
+void PassExecutor::gather_current(ParamGroup& group) {
+  const bool regather = must_regather(group);
+  if (regather || !group.unsharded.is_gathered()) fill(group, regather);
+  if (regather || purpose_ == comm::GatherFor::kBackward) return;
+  const InternalScope internal;
+  if (!group.unsharded.differ_from_shards(/*all=*/false)) return;
+  uses_[group.id()].called_after_edit = true;
+  fill(group, /*regather=*/true);
+}
+
+void PassExecutor::gather(ParamGroup& group) {
+  if (!group.unsharded.is_gathered()) fill(group, must_regather(group));
+}
+
+std::vector<at::Tensor> PassExecutor::gather_copies(ParamGroup& group) {
+  const InternalScope internal;
+  const Stopwatch stopwatch(group.costs.gather_seconds);
+  RECORD_USER_SCOPE("shardkit::gather " + group.name());
+  const bool regather = must_regather(group) ||
+                        (purpose_ != comm::GatherFor::kBackward && group.shards.may_be_edited());
+  if (group.unsharded.is_gathered() && !regather) return group.unsharded.copies(nullptr);
+  return group.unsharded.copies(obtain(group, comm::GatherFor::kUser, regather).get());
+}
+
+void PassExecutor::reduce(ParamGroup& group) {
+  if (!group.gradients.needs_reduce()) return;
+  const Stopwatch stopwatch(group.costs.reduce_seconds);
+  RECORD_USER_SCOPE("shardkit::reduce " + group.name());
+  const bool across = group.gradients.reduces_across_replicas();
+  need({across ? Op::Kind::kReduce : Op::Kind::kReduceWithinReplica, group.id()}, group);
+}
+
+PassFlags PassExecutor::close(PassFlags flags) {
+  const InternalScope internal;
+  const bool abandoned = state_ == State::kAbandoned;
+  for (const auto& [id, use] : uses_) {
+    const ParamGroup* group = abandoned || !use.called ? nullptr : retain(id);
+    if (group == nullptr) continue;
+    flags[group->flag(ParamGroup::kCalledAfterEdit)] = use.called_after_edit;
+    flags[group->flag(ParamGroup::kCalledWithoutRegather)] = !use.asked_for_regather;
+  }
+  // What is left to wait for is the last reduction.
+  double unattributed = 0;
+  const Stopwatch stopwatch(last_reduced_ ? last_reduced_->costs.reduce_seconds : unattributed);
+  RECORD_USER_SCOPE("shardkit::close_pass");
+  schedule::Pass::Outcome outcome = ending_on_error([&] { return pass_->finish(flags); });
+  state_ = State::kOver;
+  if (!abandoned) *schedule_ = std::move(outcome.schedule);
+  return std::move(outcome.flags);
+}
+
+void PassExecutor::abandon() {
+  if (!is_over()) state_ = State::kAbandoned;
+  transport_.forget_targets();
+}
+
+void PassExecutor::start(size_t line, Op op) {
+  ParamGroup* group = retain(op.group);
+  if (group == nullptr) fail("another rank is running a sharded model that this rank has dropped");
+  const InternalScope internal;
+  transport_.send_reductions();  // If `reach` ran out of memory, they must still go first.
+  if (op.kind == Op::Kind::kGather) {
+    in_flight_[line] = group->start_gather(purpose_);
+  } else if (op.kind == Op::Kind::kRegather) {
+    start_regather(line, *group);
+  } else {
+    group->costs.bytes_reduced += group->gradients.start_reduce(
+        op.kind == Op::Kind::kReduce, /*contribute=*/state_ != State::kAbandoned);
+    ++group->costs.reductions;
+    last_reduced_ = group;
+  }
+}
+
+void PassExecutor::start_regather(size_t line, ParamGroup& group) {
+  if (group.shards.may_be_edited()) distrust_gathers_of(group);
+  if (transport_.gathers_locally()) {
+    transport_.wait_for_reductions();
+    group.unsharded.notice_writes();
+    const std::string operation = concat("gathering unit ", quote(group.name()), " afresh");
+    channel_.barrier(operation);
+    channel_.together(operation, [&] { group.shards.follow_edits(); });
+    return;
+  }
+  group.shards.follow_edits();
+  // Slices that were kept for backward are as old as the forward.
+  const auto purpose =
+      purpose_ == comm::GatherFor::kBackward ? comm::GatherFor::kInference : purpose_;
+  // If sending runs out of memory, only that is done again.
+  if (!in_flight_.contains(line)) in_flight_[line] = group.start_gather(purpose);
+  send_gathers();
+}
+
+void PassExecutor::send_gathers() {
+  const InternalScope internal;
+  RECORD_USER_SCOPE("shardkit::send_gathers");
+  transport_.send_gathers();
+}
+
+void PassExecutor::reach(size_t line, Op /*op*/, bool wanted) {
+  const InternalScope internal;
+  transport_.send_reductions();
+  auto gather = in_flight_.extract(line);
+  if (!gather) return;
+  gather.mapped()->wait();
+  if (wanted) reached_ = std::move(gather.mapped());
+}
+
+void PassExecutor::wait_for_reductions() {
+  const InternalScope internal;
+  transport_.wait_for_reductions();
+}
+
+}  // namespace shardkit::fsdp

@@ -1,0 +1,191 @@
+#include "shardkit/fsdp/shard_store.h"
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+#include <set>
+#include <utility>
+
+#include "shardkit/base/wire.h"
+#include "shardkit/fsdp/full_tensors.h"
+#include "shardkit/tensor/memory.h"
+
+namespace shardkit::fsdp {
+namespace {
+
+/// A shard's first values, if they could be random and a repeat of them would be no design. Models
+/// do repeat vectors, the rows of a matrix, and the experts in a stack of matrices.
+std::string random_head_of(const at::Tensor& shard) {
+  constexpr int64_t kCount = 16;
+  if (!shard.is_floating_point() || shard.dim() < 2 || shard.dim() == 3 || shard.size(0) < 2 ||
+      shard.numel() < kCount || shard[0].equal(shard[1])) {
+    return {};
+  }
+  const at::Tensor head = shard.reshape(-1).slice(0, 0, kCount).to(at::kCPU, at::kDouble);
+  const double* values = head.const_data_ptr<double>();
+  if (!head.isfinite().all().item<bool>()) return {};
+  if (std::set(values, values + kCount).size() < kCount - 2) return {};
+  return tensor::to_bytes(head);
+}
+
+}  // namespace
+
+void ShardStore::set_params(const ParamList& list) {
+  list.rearrange(params_,
+                 [&](size_t i) { return std::make_unique<ShardedParam>(list.entries[i].split); });
+  binding_ = list.binding;
+  for (size_t i = 0; i < size(); ++i) {
+    params_[i]->binding = binding_.get();
+    params_[i]->index = i;
+    params_[i]->name = list.entries[i].name;
+  }
+  exchange_.reset();
+  await_first_pass();
+}
+
+void ShardStore::set_name(const std::string& name) {
+  name_ = name;
+  for (const auto& p : params_) p->title = concat(quote(p->name), " of unit ", quote(name_));
+}
+
+bool ShardStore::is_on_meta() const {
+  return std::ranges::any_of(params_, [](const auto& p) { return p->tensor().is_meta(); });
+}
+
+comm::ShardExchange& ShardStore::exchange() const {
+  if (!exchange_) fail("unit ", quote(name_), " is still on the meta device");
+  return *exchange_;
+}
+
+ShardStore::Changes ShardStore::inspect(std::string& signature) {
+  Changes found{.replaced = awaits_first_pass()};
+  for (const auto& param : params_) {
+    signature += static_cast<char>(param->local().scalar_type());
+    const bool replaced = !param->has_same_memory();
+    if (replaced) check_local(*param);
+    const bool edited = replaced || param->may_be_edited();
+    if (awaits_first_pass()) param->set_after_sharding |= edited;
+    found = {found.replaced || replaced, found.replaced || found.edited || edited};
+    param->watch();
+  }
+  return found;
+}
+
+void ShardStore::check_local(const ShardedParam& param) const {
+  const std::string& who = param.title;
+  const at::Tensor& local = param.local();
+  if (local.is_meta()) {
+    fail(who, " is still on the meta device; call to_empty() and then initialise or load it");
+  }
+  if (local.device() != home()) fail(who, " is on ", local.device(), " but must be on ", home());
+  const layout::Shape expected = param.split().box(mesh_.position.shard()).sizes;
+  if (local.sizes() != at::IntArrayRef(expected)) {
+    fail("the shard of ", who, " is ", local.sizes(), " but must be ", layout::to_string(expected));
+  }
+}
+
+void ShardStore::follow_specs() {
+  bool changed = !exchange_;
+  std::string formats = "formats";
+  for (const auto& param : params_) {
+    const tensor::DimOrder before = param->order();
+    param->follow_format();
+    binding_->restore_hooks(param->index);
+    changed |= param->order() != before || param->tensor().scalar_type() != param->spec.dtype;
+    for (const int64_t dim : param->order().dims()) formats += concat(' ', dim);
+    formats += ',';
+  }
+  if (changed && !mesh_.channel->all_say("fully_shard", formats)) {
+    fail("ranks differ in the memory formats of the parameters of unit ", quote(name_));
+  }
+  if (changed) allocate();
+}
+
+void ShardStore::adopt() {
+  for (const auto& param : params_) {
+    take_memory(*param);
+    // Every rank has a copy of a scalar, and ranks may have been seeded differently.
+    if (param->split().is_scalar()) copy_from_first_rank(*mesh_.channel, param->values());
+  }
+  if (mesh_.position.replicas > 1) exchange_->copy_first_replica();
+  for (const auto& param : params_) param->watch();
+  state_ = State::kInUse;
+}
+
+void ShardStore::take_memory(ShardedParam& param) {
+  param.take_memory(options_.pin_memory && home() != mesh_.device);
+  exchange_->set_shard(param.index, param.values());
+}
+
+void ShardStore::allocate() {
+  comm::ExchangeSpec spec{.home = home(), .keep_across = options_.keep_across};
+  for (const auto& param : params_) {
+    const at::ScalarType dtype = param->tensor().scalar_type();
+    const bool cast = c10::isFloatingType(dtype);
+    const at::ScalarType compute = cast ? options_.param_dtype.value_or(dtype) : dtype;
+    param->spec = {param->order().to_memory(param->split()), dtype, compute,
+                   cast ? options_.reduce_dtype.value_or(compute) : dtype};
+    spec.params.push_back(param->spec);
+  }
+  exchange_ = mesh_.transport->allocate(std::move(spec), mesh_.pool);
+}
+
+void ShardStore::check_shards_differ(bool drawn) const {
+  if (mesh_.position.shards == 1) return;
+  WireWriter heads;
+  for (size_t i = 0; drawn && mesh_.position.rank < 2 && i < size(); ++i) {
+    heads.put_bytes(params_[i]->set_after_sharding ? random_head_of(params_[i]->values()) : "");
+  }
+  mesh_.channel->combine("fully_shard", heads.take(), [&](auto lower, auto higher) {
+    WireReader a(lower);
+    WireReader b(higher);
+    for (size_t i = 0; !a.done() && !b.done(); ++i) {
+      if (const auto head = a.get_bytes(); b.get_bytes() != head || head.empty()) continue;
+      fail("ranks 0 and 1 drew the same random numbers into their shards of ", params_[i]->title,
+           ". Give each rank a seed of its own while it initialises shards, or initialise before "
+           "sharding. If the rows are meant to repeat, call the model again");
+    }
+    return std::string();
+  });
+}
+
+void ShardStore::publish() {
+  if (!mesh_.transport->gathers_locally()) return;
+  for (size_t i = 0; i < size(); ++i) exchange().publish(i);
+}
+
+void ShardStore::watch_memory(bool watch) {
+  for (const auto& param : params_) {
+    watch ? param->edit_watch().watch_memory() : param->edit_watch().stop_watching_memory();
+  }
+}
+
+bool ShardStore::may_be_edited() const {
+  return std::ranges::any_of(params_, &ShardedParam::may_be_edited);
+}
+
+bool ShardStore::was_edited() const {
+  return std::ranges::any_of(params_,
+                             [](auto& p) { return p->was_edited() || p->is_unpublished(); });
+}
+
+bool ShardStore::was_aliased() const {
+  return std::ranges::any_of(params_, [](const auto& p) { return p->edit_watch().saw_alias(); });
+}
+
+void ShardStore::follow_edits() {
+  for (const auto& param : params_) {
+    if (!param->has_same_memory()) {
+      check_local(*param);
+      if (param->local().scalar_type() != param->spec.dtype) {
+        fail(param->title, " was given another dtype inside a forward; do that between steps");
+      }
+      take_memory(*param);
+    }
+    param->watch();
+  }
+  publish();
+  watch_memory(true);
+}
+
+}  // namespace shardkit::fsdp
