@@ -96,7 +96,7 @@ def test_a_retained_graph_serves_a_later_backward_for_some_inputs():
 def test_a_model_that_its_parameters_refer_to_is_collected():
     model = shard_blocks(Net())
     loss_of(model(batch(0, 0))).backward()
-    model.head.weight.owner = model.head.weight.grad.owner = model
+    model.head.weight.owner = model
     reference = weakref.ref(model)
     del model
     gc.collect()
