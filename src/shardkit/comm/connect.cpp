@@ -14,13 +14,13 @@ namespace {
 
 /// Returns the ranks with keys of their own, once all are here. Throws on every rank unless all
 /// want the same mesh. It uses the store, since what they want decides the kind of channel.
-Peers meet_with_same_wish(const Peers& lobby, const std::string& wish) {
+Peers meet_with_same_request(const Peers& lobby, const std::string& request) {
   if (lobby.size() == 1) return lobby;
   Meeting meeting(lobby);
   Peers peers = meeting.peers();
-  const std::string mine = concat(peers.name({peers.rank}), " asks for ", wish);
-  const std::string first = peers.store->compareSet("wish", std::string(), mine);
-  if (!first.ends_with(" asks for " + wish)) {
+  const std::string mine = concat(peers.name({peers.rank}), " asks for ", request);
+  const std::string first = peers.store->compareSet("request", std::string(), mine);
+  if (!first.ends_with(" asks for " + request)) {
     peers.store->set("conflict", concat(first, " but ", mine));
   }
   // If it is WORLD_SIZE that differs, the ranks that one of them waits for do not exist.
@@ -42,7 +42,7 @@ Peers meet_with_same_wish(const Peers& lobby, const std::string& wish) {
   return peers;
 }
 
-std::string describe_wish(const Connection& connection, TransportKind kind) {
+std::string describe_request(const Connection& connection, TransportKind kind) {
   const char* transport = kind == TransportKind::kAuto ? "auto" : "c10d";
   return concat(connection.position.replicas, " replicas of ", connection.position.shards,
                 " shards (transport ", kind == TransportKind::kSharedMemory ? "shm" : transport,
@@ -62,9 +62,9 @@ class SimulatedChannel final : public Channel {
 
 std::shared_ptr<MeshState> connect(Connection connection) {
   const Peers& peers = connection.peers;
-  const TransportKind wish =
+  const TransportKind request =
       connection.kind == TransportKind::kAuto ? default_transport() : connection.kind;
-  if (wish == TransportKind::kSharedMemory && !connection.device.is_cpu()) {
+  if (request == TransportKind::kSharedMemory && !connection.device.is_cpu()) {
     fail("mesh: the shm transport serves CPU ranks, not ", connection.device);
   }
 
@@ -77,12 +77,12 @@ std::shared_ptr<MeshState> connect(Connection connection) {
     state->transport = make_c10d_transport(connection, nullptr);
     return state;
   }
-  connection.peers = meet_with_same_wish(peers, describe_wish(connection, wish));
+  connection.peers = meet_with_same_request(peers, describe_request(connection, request));
   const auto next_peers = [peers, count = std::make_shared<int>(0)] {
     return peers.under(concat("channel", (*count)++));
   };
 
-  if (wish != TransportKind::kC10d && connection.device.is_cpu()) {
+  if (request != TransportKind::kC10d && connection.device.is_cpu()) {
     std::string obstacle;
     if (auto channel = ShmChannel::join(next_peers(), obstacle)) {
       state->transport_name = "shm";
@@ -91,7 +91,7 @@ std::shared_ptr<MeshState> connect(Connection connection) {
       state->open_channel = [channel] { return channel->sibling(); };
       return state;
     }
-    if (wish == TransportKind::kSharedMemory) {
+    if (request == TransportKind::kSharedMemory) {
       peers.linger();
       fail("mesh: the shm transport was asked for, but ", obstacle);
     }
@@ -100,7 +100,7 @@ std::shared_ptr<MeshState> connect(Connection connection) {
   state->channel = state->open_channel();
   if (!connection.trains) return state;
   std::unique_ptr<ShardCollectives> within_replica;
-  if (wish == TransportKind::kAuto && connection.device.is_cpu()) {
+  if (request == TransportKind::kAuto && connection.device.is_cpu()) {
     within_replica = connect_host_collectives(connection, *state->channel);
     if (within_replica) state->transport_name = "shm+c10d";
   }

@@ -23,7 +23,7 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 /// Longer messages take several rounds.
-constexpr size_t kLetterBytes = size_t{64} << 10;
+constexpr size_t kSlotBytes = size_t{64} << 10;
 /// About what falling asleep and being woken would cost.
 constexpr std::chrono::microseconds kSpinTime{100};
 
@@ -53,7 +53,7 @@ std::string host_identity() {
   return identity + name.data();
 }
 
-struct alignas(64) ShmChannel::Board {
+struct alignas(64) ShmChannel::Shared {
   enum Verdict : uint32_t { kNone, kBeingWritten, kWritten };
 
   std::atomic<uint32_t> events;  ///< The futex.
@@ -62,20 +62,20 @@ struct alignas(64) ShmChannel::Board {
   std::array<char, 500> reason;
 };
 
-struct alignas(64) ShmChannel::Desk {
-  struct Letter {
+struct alignas(64) ShmChannel::Outbox {
+  struct Slot {
     uint64_t message_bytes;
-    std::array<char, kLetterBytes> text;
+    std::array<char, kSlotBytes> text;
   };
 
   std::atomic<uint64_t> round;
   std::atomic<Clock::rep> last_seen_waiting;
   /// A rank can be one round ahead of a reader, but not two.
-  std::array<Letter, 2> letters;
+  std::array<Slot, 2> slots;
 };
 
 size_t ShmChannel::segment_bytes(int ranks) {
-  return sizeof(Board) + ranks * sizeof(Desk);
+  return sizeof(Shared) + ranks * sizeof(Outbox);
 }
 
 std::shared_ptr<ShmChannel> ShmChannel::join(const Peers& peers, std::string& obstacle) {
@@ -130,33 +130,33 @@ std::shared_ptr<ShmChannel> ShmChannel::sibling() {
   return channel;
 }
 
-ShmChannel::Board& ShmChannel::board() const {
-  return *reinterpret_cast<Board*>(memory_.get());
+ShmChannel::Shared& ShmChannel::shared() const {
+  return *reinterpret_cast<Shared*>(memory_.get());
 }
 
-ShmChannel::Desk& ShmChannel::desk(int rank) const {
-  return reinterpret_cast<Desk*>(memory_.get() + sizeof(Board))[rank];
+ShmChannel::Outbox& ShmChannel::outbox(int rank) const {
+  return reinterpret_cast<Outbox*>(memory_.get() + sizeof(Shared))[rank];
 }
 
 std::string ShmChannel::fold(std::string mine, const Merge& merge) {
   if (!broken_.empty()) throw PeerError(broken_);
   std::vector<std::string> messages(size());
-  for (size_t sent = 0, longest = 1; sent < longest; sent += kLetterBytes) {
+  for (size_t sent = 0, longest = 1; sent < longest; sent += kSlotBytes) {
     ++round_;
-    Desk::Letter& letter = desk(rank()).letters[round_ % 2];
-    letter.message_bytes = mine.size();
-    if (sent < mine.size()) mine.copy(letter.text.data(), kLetterBytes, sent);
-    desk(rank()).round = round_;
+    Outbox::Slot& slot = outbox(rank()).slots[round_ % 2];
+    slot.message_bytes = mine.size();
+    if (sent < mine.size()) mine.copy(slot.text.data(), kSlotBytes, sent);
+    outbox(rank()).round = round_;
     notify();
 
-    const auto behind = [&](int other) { return desk(other).round < round_; };
+    const auto behind = [&](int other) { return outbox(other).round < round_; };
     for (int other = 0; other < size(); ++other) {
       if (behind(other)) wait([&] { return !behind(other); }, behind);
-      const Desk::Letter& theirs = desk(other).letters[round_ % 2];
+      const Outbox::Slot& theirs = outbox(other).slots[round_ % 2];
       longest = std::max<size_t>(longest, theirs.message_bytes);
       if (sent >= theirs.message_bytes) continue;
       messages[other].append(theirs.text.data(),
-                             std::min<size_t>(kLetterBytes, theirs.message_bytes - sent));
+                             std::min<size_t>(kSlotBytes, theirs.message_bytes - sent));
     }
   }
   // In the same tree as between hosts, so that sums of floats come out the same.
@@ -169,8 +169,8 @@ std::string ShmChannel::fold(std::string mine, const Merge& merge) {
 }
 
 void ShmChannel::notify() {
-  ++board().events;
-  if (board().sleepers > 0) syscall(SYS_futex, &board().events, FUTEX_WAKE, INT_MAX, nullptr);
+  ++shared().events;
+  if (shared().sleepers > 0) syscall(SYS_futex, &shared().events, FUTEX_WAKE, INT_MAX, nullptr);
 }
 
 void ShmChannel::wait(const std::function<bool()>& ready, const std::function<bool(int)>& awaited) {
@@ -181,16 +181,16 @@ void ShmChannel::wait(const std::function<bool()>& ready, const std::function<bo
   }
   const timespec nap{0, std::chrono::nanoseconds(kPollInterval).count()};
   for (Clock::time_point next_check = start + kPollInterval;;) {
-    const uint32_t events = board().events;
+    const uint32_t events = shared().events;
     if (ready()) return;
-    ++board().sleepers;
-    syscall(SYS_futex, &board().events, FUTEX_WAIT, events, &nap);
-    --board().sleepers;
+    ++shared().sleepers;
+    syscall(SYS_futex, &shared().events, FUTEX_WAIT, events, &nap);
+    --shared().sleepers;
 
     const Clock::time_point now = Clock::now();
     if (now < next_check) continue;
     next_check = now + kPollInterval;
-    desk(rank()).last_seen_waiting = now.time_since_epoch().count();
+    outbox(rank()).last_seen_waiting = now.time_since_epoch().count();
     try {
       check_interrupt();
     } catch (...) {
@@ -215,7 +215,7 @@ bool ShmChannel::is_alive(int rank) const {
 }
 
 std::string ShmChannel::trouble(const std::function<bool(int)>& awaited, bool timed_out) const {
-  if (board().verdict == Board::kWritten) return board().reason.data();
+  if (shared().verdict == Shared::kWritten) return shared().reason.data();
   std::vector<int> late;
   std::vector<int> gone;
   std::vector<int> silent;
@@ -226,7 +226,7 @@ std::string ShmChannel::trouble(const std::function<bool(int)>& awaited, bool ti
     // In this order: a rank that is found dead and is still awaited cannot have done its part.
     if (!is_alive(other) && awaited(other)) gone.push_back(other);
     if (awaited(other)) late.push_back(other);
-    if (desk(other).last_seen_waiting < recently.time_since_epoch().count())
+    if (outbox(other).last_seen_waiting < recently.time_since_epoch().count())
       silent.push_back(other);
   }
   if (!gone.empty()) return peers_.name(gone) + " died or left the mesh";
@@ -238,13 +238,13 @@ std::string ShmChannel::trouble(const std::function<bool(int)>& awaited, bool ti
 }
 
 std::string ShmChannel::break_off(const std::string& reason) {
-  uint32_t expected = Board::kNone;
-  if (board().verdict.compare_exchange_strong(expected, Board::kBeingWritten)) {
-    reason.copy(board().reason.data(), board().reason.size() - 1);
-    board().verdict = Board::kWritten;
+  uint32_t expected = Shared::kNone;
+  if (shared().verdict.compare_exchange_strong(expected, Shared::kBeingWritten)) {
+    reason.copy(shared().reason.data(), shared().reason.size() - 1);
+    shared().verdict = Shared::kWritten;
     notify();
   }
-  broken_ = board().verdict == Board::kWritten ? board().reason.data() : reason;
+  broken_ = shared().verdict == Shared::kWritten ? shared().reason.data() : reason;
   return broken_;
 }
 

@@ -36,14 +36,14 @@ class ShmChannel final : public Channel {
   void notify();
 
  private:
-  struct Board;
-  struct Desk;
+  struct Shared;
+  struct Outbox;
 
   static size_t segment_bytes(int ranks);
 
   std::string fold(std::string mine, const Merge& merge) override;
-  [[nodiscard]] Board& board() const;
-  [[nodiscard]] Desk& desk(int rank) const;
+  [[nodiscard]] Shared& shared() const;
+  [[nodiscard]] Outbox& outbox(int rank) const;
   [[nodiscard]] bool is_alive(int rank) const;
   /// Why waiting longer is pointless, if it is.
   [[nodiscard]] std::string trouble(const std::function<bool(int)>& awaited, bool timed_out) const;

@@ -11,6 +11,7 @@ shardkit_layer(fsdp
     group_registry.cpp
     param_group.cpp
     pass_executor.cpp
+    pass_header.cpp
     shard_store.cpp
     sharded_module.cpp
     sharded_param.cpp

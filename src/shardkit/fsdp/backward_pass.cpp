@@ -26,9 +26,11 @@ BackwardPass::BackwardPass(GroupRegistry& registry, const std::shared_ptr<Unit>&
     : registry_(registry), root_(root) {
   const InternalScope internal;
   const Groups groups = registry.living();
-  PassExecutor::Report report{.flags = registry.blank_flags()};
-  report.noting_problems(*registry.mesh().channel, [&] {
-    for (const auto& group : groups) group->gradients.flag_cleared(report.flags);
+  PassHeader header{.purpose = comm::GatherFor::kBackward,
+                    .prefetch = root ? root->prefetch_in_tree() : 1,
+                    .flags = registry.blank_flags()};
+  header.noting_problems(*registry.mesh().channel, [&] {
+    for (const auto& group : groups) group->gradients.flag_cleared(header.flags);
   });
   ScheduleKey key{kind};
   for (const auto& group : root ? root->groups_in_tree() : Groups()) {
@@ -36,16 +38,12 @@ BackwardPass::BackwardPass(GroupRegistry& registry, const std::shared_ptr<Unit>&
     key.without_sync += group->gradients.settings.sync ? 0 : 1;
     key.within_replica += group->gradients.reduces_across_replicas() ? 0 : 1;
   }
-  const auto prepare = [&](const PassFlags& cleared) {
-    for (const auto& group : groups) group->gradients.begin_backward(cleared);
-  };
-  executor_ = std::make_unique<PassExecutor>(
-      registry, PassExecutor::Opening{.operation = "backward",
-                                      .purpose = comm::GatherFor::kBackward,
-                                      .prefetch = root ? root->prefetch_in_tree() : 1,
-                                      .schedule = root ? root->schedule(key) : nullptr,
-                                      .report = std::move(report),
-                                      .prepare = prepare});
+  executor_ = std::make_unique<PassExecutor>(registry, "backward", std::move(header),
+                                             root ? root->schedule(key) : nullptr,
+                                             [&](const PassFlags& cleared) {
+                                               for (const auto& group : groups)
+                                                 group->gradients.begin_backward(cleared);
+                                             });
 }
 
 bool BackwardPass::add_task(int task) {

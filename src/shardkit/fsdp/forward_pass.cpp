@@ -15,32 +15,31 @@ ForwardPass::ForwardPass(GroupRegistry& registry, Unit& root, comm::GatherFor pu
       with_gradients_(purpose == comm::GatherFor::kForward) {
   const InternalScope internal;
   const bool for_user = purpose == comm::GatherFor::kUser;
-  PassExecutor::Report report;
+  PassHeader header{.purpose = purpose};
+  std::string signature;
   Groups groups;
   bool any_kept = false;
-  report.noting_problems(*registry.mesh().channel, [&] {
+  header.noting_problems(*registry.mesh().channel, [&] {
     if (root.before_pass) root.before_pass(caller);
     groups = for_user ? root.groups() : root.groups_in_tree();
-    report.flags = registry.blank_flags();
+    header.flags = registry.blank_flags();
     for (const auto& group : groups) {
-      const ShardStore::Changes found = group->inspect(report.signature);
-      report.writes += group->unsharded.take_write_record();
-      report.flags[group->flag(ParamGroup::kReplaced)] = found.replaced;
-      report.flags[group->flag(ParamGroup::kOutdated)] = found.edited;
+      const ShardStore::Changes found = group->inspect(signature);
+      header.writes += group->unsharded.take_write_record();
+      header.flags[group->flag(ParamGroup::kReplaced)] = found.replaced;
+      header.flags[group->flag(ParamGroup::kOutdated)] = found.edited;
       any_kept |= group->unsharded.is_kept() && !found.edited;
       inspected_groups_.insert(group->id());
     }
   });
+  header.signature = std::hash<std::string>{}(signature);
+  header.prefetch = root.prefetch_in_tree();
   executor_ = std::make_unique<PassExecutor>(
       registry,
-      PassExecutor::Opening{
-          .operation = concat(for_user ? "unshard" : "forward", " of unit ", quote(root.name()),
-                              " #", root.id()),
-          .purpose = purpose,
-          .prefetch = root.prefetch_in_tree(),
-          .schedule = for_user ? nullptr : root.schedule({ScheduleKey::kForward, any_kept ? 1 : 0}),
-          .report = std::move(report),
-          .prepare = [&](const PassFlags& flags) { prepare(groups, flags); }});
+      concat(for_user ? "unshard" : "forward", " of unit ", quote(root.name()), " #", root.id()),
+      std::move(header),
+      for_user ? nullptr : root.schedule({ScheduleKey::kForward, any_kept ? 1 : 0}),
+      [&](const PassFlags& flags) { prepare(groups, flags); });
   root.for_each(/*recurse=*/true, [&](Unit& unit) {
     if (&unit.engine() == &root.engine()) admitted_units_.insert(unit.id());
   });

@@ -6,71 +6,12 @@
 #include <chrono>
 #include <utility>
 
-#include "shardkit/base/wire.h"
 #include "shardkit/fsdp/internal_scope.h"
-#include "shardkit/schedule/bits.h"
 
 namespace shardkit::fsdp {
 namespace {
 
 using schedule::Op;
-
-/// What the ranks tell each other to open a pass.
-struct PassHeader {
-  uint64_t signature = 0;
-  uint64_t schedule = 0;  ///< 0 if the ranks do not all have the same one.
-  int prefetch = 0;
-  comm::GatherFor purpose = comm::GatherFor::kForward;
-  std::string flags;
-  std::string writes;
-  std::string problem;
-
-  static PassHeader read(std::string_view bytes) {
-    WireReader in(bytes);
-    return {in.get<uint64_t>(),         in.get<uint64_t>(),          in.get<int>(),
-            in.get<comm::GatherFor>(),  std::string(in.get_bytes()), std::string(in.get_bytes()),
-            std::string(in.get_bytes())};
-  }
-
-  [[nodiscard]] std::string write() const {
-    return WireWriter()
-        .put(signature)
-        .put(schedule)
-        .put(prefetch)
-        .put(purpose)
-        .put_bytes(flags)
-        .put_bytes(writes)
-        .put_bytes(problem)
-        .take();
-  }
-
-  static std::string merge(std::string_view lower, std::string_view higher) {
-    PassHeader a = read(lower);
-    const PassHeader b = read(higher);
-    if (a.problem.empty()) a.problem = b.problem;
-    if (a.problem.empty() && a.signature != b.signature) {
-      a.problem =
-          "ranks differ in which parameters require gradients, in their dtypes, or in the units "
-          "that they still hold";
-    }
-    if (a.problem.empty() && a.writes != b.writes) a.problem = unequal_writes(a.writes, b.writes);
-    if (a.schedule != b.schedule) a.schedule = 0;
-    a.prefetch = std::min(a.prefetch, b.prefetch);
-    a.purpose = std::min(a.purpose, b.purpose);
-    a.flags = schedule::union_of(a.flags, b.flags);
-    return a.write();
-  }
-
-  static std::string unequal_writes(std::string_view a, std::string_view b) {
-    if (a.size() < b.size()) std::swap(a, b);
-    const std::string_view before = a.substr(0, std::ranges::mismatch(a, b).in1 - a.begin());
-    const std::string_view line = a.substr(before.rfind('\n') + 1);
-    return concat("ranks made different writes to ",
-                  line.substr(0, line.rfind(' ', line.find('\n'))),
-                  " while it was gathered between passes, and each has kept only its own rows. "
-                  "Write the same on every rank, or call reshard() first and write to the shards");
-  }
-};
 
 /// Adds its lifetime to a counter.
 class Stopwatch {
@@ -89,45 +30,23 @@ class Stopwatch {
 
 }  // namespace
 
-void PassExecutor::Report::noting_problems(const Channel& channel,
-                                           const std::function<void()>& work) {
-  try {
-    work();
-  } catch (const PeerError&) {
-    throw;
-  } catch (const Error& error) {
-    problem = concat("rank ", channel.rank(), ": ", error.what());
-  } catch (const c10::Error& error) {
-    problem = concat("rank ", channel.rank(), ": ", error.what_without_backtrace());
-  }
-}
-
-PassExecutor::PassExecutor(const GroupRegistry& registry, const Opening& opening)
+PassExecutor::PassExecutor(const GroupRegistry& registry, const std::string& operation,
+                           PassHeader header, std::shared_ptr<schedule::Schedule> schedule,
+                           const std::function<void(const PassFlags&)>& prepare)
     : registry_(registry),
       channel_(*registry.mesh().channel),
       transport_(*registry.mesh().transport),
-      purpose_(opening.purpose),
-      schedule_(opening.schedule ? opening.schedule : std::make_shared<schedule::Schedule>()) {
+      schedule_(schedule ? std::move(schedule) : std::make_shared<schedule::Schedule>()) {
   RECORD_USER_SCOPE("shardkit::open_pass");
-  const Report& report = opening.report;
-  PassHeader mine{.signature = std::hash<std::string>{}(report.signature),
-                  .prefetch = opening.prefetch,
-                  .purpose = opening.purpose,
-                  .writes = report.writes,
-                  .problem = report.problem};
   const auto is_alive = [&](const auto& line) { return retain(line.op.group) != nullptr; };
-  if (std::ranges::all_of(schedule_->lines, is_alive)) mine.schedule = schedule_->fingerprint();
-  schedule::set_bits(mine.flags, 0, report.flags);
-
-  const PassHeader all =
-      PassHeader::read(channel_.combine(opening.operation, mine.write(), PassHeader::merge));
-  if (!all.problem.empty()) fail(opening.operation, ": ", all.problem);
-  opening.prepare(schedule::get_bits(all.flags, 0, report.flags.size()));
+  if (std::ranges::all_of(schedule_->lines, is_alive)) header.schedule = schedule_->fingerprint();
+  const PassHeader all = header.agree(channel_, operation);
+  prepare(all.flags);
   purpose_ = all.purpose;
   const bool backward = purpose_ == comm::GatherFor::kBackward;
   pass_.emplace(all.schedule == 0 ? schedule::Schedule() : *schedule_,
                 schedule::Pass::Options{
-                    "the schedule of " + opening.operation,
+                    "the schedule of " + operation,
                     backward ? schedule::Direction::kBackward : schedule::Direction::kForward,
                     all.prefetch, comm::kBucketBytes},
                 channel_, static_cast<Executor&>(*this));

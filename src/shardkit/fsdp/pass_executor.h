@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "shardkit/fsdp/group_registry.h"
+#include "shardkit/fsdp/pass_header.h"
 #include "shardkit/schedule/pass.h"
 
 namespace shardkit::fsdp {
@@ -18,32 +19,12 @@ namespace shardkit::fsdp {
 /// A call that runs out of memory can be made again. Any other error ends the pass.
 class PassExecutor final : private schedule::Executor {
  public:
-  /// What this rank tells the others to open the pass.
-  struct Report {
-    // The same on every rank.
-    std::string signature;
-    std::string writes;  ///< See UnshardedParams::take_write_record.
-
-    PassFlags flags;
-    std::string problem;  ///< If any rank has one, all throw.
-
-    /// Runs `work`, and keeps what it throws as the problem.
-    void noting_problems(const Channel& channel, const std::function<void()>& work);
-  };
-
-  struct Opening {
-    std::string operation;
-    comm::GatherFor purpose = comm::GatherFor::kForward;
-    int prefetch = 1;
-    /// Followed, and at the close brought up to date. It may be null.
-    std::shared_ptr<schedule::Schedule> schedule;
-    Report report;
-    /// Gets the union of the reports' flags, before any gather starts.
-    std::function<void(const PassFlags&)> prepare;
-  };
-
-  /// Every rank must call it.
-  PassExecutor(const GroupRegistry& registry, const Opening& opening);
+  /// Agrees on the header, and calls `prepare` with the union of its flags before any gather
+  /// starts. `schedule` is followed, and at the close brought up to date; it may be null. Every
+  /// rank must call it.
+  PassExecutor(const GroupRegistry& registry, const std::string& operation, PassHeader header,
+               std::shared_ptr<schedule::Schedule> schedule,
+               const std::function<void(const PassFlags&)>& prepare);
 
   /// For a call: the result has what the program has done to the shards within the pass.
   void gather_current(ParamGroup& group);
@@ -102,7 +83,7 @@ class PassExecutor final : private schedule::Executor {
   const GroupRegistry& registry_;
   Channel& channel_;
   comm::Transport& transport_;
-  comm::GatherFor purpose_;
+  comm::GatherFor purpose_ = comm::GatherFor::kForward;
   State state_ = State::kRunning;
   std::shared_ptr<schedule::Schedule> schedule_;
   std::unordered_map<uint32_t, Use> uses_;
