@@ -34,7 +34,8 @@ foreach(header
     fsdp/fully_shard.h fsdp/options.h fsdp/sharded_module.h fsdp/summary.h fsdp/tensor_walk.h
     layout/box.h
     optim/clip.h optim/optimizers.h
-    state/dicts.h state/plain.h state/state.h state/state_dict.h
+    state/dicts.h state/local_tensor.h state/plain.h state/request.h state/state.h
+    state/state_dict.h
     store/convert_result.h)
   get_filename_component(folder shardkit/${header} DIRECTORY)
   install(FILES src/shardkit/${header} DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/${folder})

@@ -325,6 +325,15 @@ def is_ordinary_tensor(tensor: torch.Tensor) -> bool:
     )
 
 
+def set_note(tensor: torch.Tensor, name: str, value: object) -> None:
+    """Sets an attribute of the local tensor that ``torch.save`` leaves out.
+
+    A plain tensor pickles what its ``__getstate__`` returns, and looks that up on the instance.
+    """
+    if type(local := local_of(tensor)) is torch.Tensor:
+        vars(local).update({name: value, "__getstate__": dict})
+
+
 def children_of(module: nn.Module) -> dict[str, nn.Module | None]:
     """Unlike `named_children`, it lists a child under each of its names."""
     return module._modules
@@ -373,11 +382,12 @@ def set_versions(state: object, versions: dict[str, dict[str, Any]]) -> None:
     state._metadata = versions  # type: ignore[attr-defined]
 
 
-def begin_state_dict(module: nn.Module, out: Any, prefix: str, keep_vars: bool) -> None:
+def begin_state_dict(module: nn.Module, out: Any, prefix: str) -> None:
+    """With ``keep_vars``."""
     out._metadata[prefix[:-1]] = {"version": module._version}
     for hook in module._state_dict_pre_hooks.values():
-        hook(module, prefix, keep_vars)
-    module._save_to_state_dict(out, prefix, keep_vars)
+        hook(module, prefix, True)
+    module._save_to_state_dict(out, prefix, True)
 
 
 def end_state_dict(module: nn.Module, out: Any, prefix: str) -> None:

@@ -145,9 +145,9 @@ TEST_F(Docs, StateDicts) {
   shardkit::checkpoint::load({{"model", dicts.model}, {"optimizer", dicts.optimizer}}, "latest");
   state::set_state_dict(*model, optimizer, dicts);
 
-  const state::StateDict whole = state::get_model_state_dict(*model, {.full_state_dict = true});
-  const torch::Tensor weight = whole.tensor("head.weight");
-  state::set_model_state_dict(*plain_model, whole);
+  const state::StateDict full = state::get_model_state_dict(*model, {.full_state_dict = true});
+  const torch::Tensor weight = full.tensor("head.weight");
+  state::set_model_state_dict(*plain_model, full);
   EXPECT_TRUE(head->weight.equal(weight));
 }
 

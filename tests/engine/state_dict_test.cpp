@@ -114,6 +114,47 @@ TEST_F(StateDicts, AnOptimizersStateMayBeKeyedByPosition) {
   expect_same_weights(model, resumed);
 }
 
+TEST_F(StateDicts, ASetterThatAModuleRefusesChangesNothing) {
+  struct Picky : Rows {
+    using Rows::Rows;
+    void after_load() override {
+      if (refuses && !history.empty()) fail("no history, please");
+    }
+    bool refuses = false;
+  };
+  Rows given(nullptr, 0.3);
+  torch::optim::Adam optimizer(given.parameters(), 0.1);
+  given.train_with(optimizer, 2);
+  given.history = {4.0};
+  const state::StateDicts dicts = state::get_state_dict(given, optimizer, {.mesh = mesh});
+  for (const bool broadcast : {false, true}) {
+    Picky model(&mesh, 0.9);
+    Rows untouched(&mesh, 0.9);
+    torch::optim::Adam stepped(model.parameters(), 0.2), reference(untouched.parameters(), 0.2);
+    model.train_with(stepped, 1);
+    untouched.train_with(reference, 1);
+    model.refuses = !broadcast || mesh.rank() == mesh.size() - 1;
+    EXPECT_THAT([&] { set_state_dict(model, stepped, dicts, {.broadcast_from_rank0 = broadcast}); },
+                throws_with("no history"));
+    EXPECT_THAT(model.history, ElementsAre());
+    model.train_with(stepped, 2);
+    untouched.train_with(reference, 2);
+    expect_same_weights(model, untouched);
+  }
+}
+
+TEST_F(StateDicts, EachRankTakesItsOwnKeysFromABroadcast) {
+  const auto values = [](int rank) { return at::arange(1'100'000.0) + rank; };  // Over one slab.
+  torch::nn::Module all, stage;
+  for (int rank = 0; rank < mesh.size(); ++rank)
+    all.register_parameter(concat("stage", rank), values(rank));
+  const at::Tensor own =
+      stage.register_parameter(concat("stage", mesh.rank()), at::zeros_like(values(0)));
+  state::set_model_state_dict(stage, state::get_model_state_dict(all),
+                              {.strict = false, .broadcast_from_rank0 = true, .mesh = mesh});
+  EXPECT_TRUE(own.equal(values(mesh.rank())));
+}
+
 TEST_F(StateDicts, WhatWouldBeLostIsRefused) {
   struct Extended : torch::optim::AdamParamState {};
   Rows model(&mesh, 0.3);

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from ranks import on_default, on_ranks
-from saved_states import Net, adamw, assert_go_on_alike, assert_same, train, whole, wrap
+from saved_states import Holder, Net, adamw, assert_go_on_alike, assert_same, train, whole, wrap
 from torch import nn
 
 import shardkit
@@ -140,6 +140,37 @@ def test_a_state_dict_that_does_not_fit_changes_no_weight(broadcast):
             assert_same(get_model_state_dict(model), before)
 
 
+@on_default(2)
+def test_a_broadcast_that_one_ranks_module_refuses_changes_no_rank():
+    def refuse(module, keys):
+        if dist.get_rank() == 1:
+            raise ValueError("not these weights")
+
+    model = wrap(Net(1), "shardkit")
+    model.unused.register_load_state_dict_post_hook(refuse)
+    given = {**Net(0).state_dict(), "_extra_state": {"seen": [1]}}
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    with pytest.raises(shardkit.Error, match="rank 1: ValueError: not these weights"):
+        set_model_state_dict(model, given, options=options)
+    assert_same(get_model_state_dict(model), Net(1).state_dict())
+
+
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, LookupError])
+def test_a_setters_exception_is_kept(kind, tmp_path):
+    class Refusing(Holder):
+        def load_state_dict(self, state):
+            super().load_state_dict(state)
+            if state["position"] == 9:
+                raise kind("too far")
+
+    checkpoint.save({"x": torch.ones(2), "data": Holder({"position": 9})}, checkpoint_id=tmp_path)
+    state = {"x": torch.zeros(2), "data": Refusing({"position": 2})}
+    with pytest.raises((KeyboardInterrupt, shardkit.Error), match="too far") as caught:
+        checkpoint.load(state, checkpoint_id=tmp_path)
+    assert type(caught.value if kind is KeyboardInterrupt else caught.value.__cause__) is kind
+    assert (state["x"].tolist(), state["data"].state) == ([0, 0], {"position": 2})
+
+
 def test_a_model_stays_on_the_meta_device_if_the_state_does_not_fit():
     with torch.device("meta"):
         model = MODELS["plain"]()
@@ -170,3 +201,17 @@ def test_dcp_cannot_drop_the_moments_through_a_copied_mapping(flat, tmp_path):
     dcp.load(state, checkpoint_id=tmp_path)
     with pytest.raises(shardkit.Error, match=r"no state was loaded.*shardkit\.checkpoint\.load"):
         set_optimizer_state_dict(*run, state)
+
+
+@pytest.mark.parametrize("flat", [False, True])
+def test_our_own_readers_are_not_taken_for_dcp(flat, tmp_path):
+    options = StateDictOptions(flatten_optimizer_state_dict=flat)
+    stateless = get_optimizer_state_dict(*adamw("plain", 0, lr=0.25), options=options)
+    checkpoint.save(stateless, checkpoint_id=tmp_path)
+    for how in ("load", "read"):
+        run = adamw("plain", 1)
+        state = dict(get_optimizer_state_dict(*run, options=options))
+        if how == "load":
+            checkpoint.load(state, checkpoint_id=tmp_path)
+        set_optimizer_state_dict(*run, state if how == "load" else checkpoint.read(tmp_path))
+        assert run[1].param_groups[0]["lr"] == 0.25

@@ -3,6 +3,7 @@ import dataclasses
 import functools
 import gc
 import itertools
+import pickle
 import random
 import sys
 import warnings
@@ -336,6 +337,26 @@ def test_nothing_keeps_a_model_alive_and_files_hold_no_class_of_ours(tmp_path):
     del model, optimizer, states
     gc.collect()
     assert [reference() for reference in gone] == [None, None]
+
+
+def test_tensors_are_pickled_as_plain_ones(tmp_path):
+    checkpoint.save({"x": torch.ones(2)}, checkpoint_id=tmp_path)
+    for state in (get_model_state_dict(nn.BatchNorm1d(2)), checkpoint.read(tmp_path)):
+        for tensor in copy.deepcopy(state).values():
+            assert not vars(pickle.loads(pickle.dumps(tensor)))
+
+
+@on_default(2)
+def test_each_rank_takes_its_own_keys_from_a_broadcast():
+    def stages(names):
+        return nn.ModuleDict({name: nn.Linear(1100, 1000) for name in names})  # Over one slab.
+
+    torch.manual_seed(0)
+    own = "ab"[dist.get_rank()]
+    everything, stage = stages("ab"), stages(own)
+    options = StateDictOptions(**FROM_RANK_0, strict=False)
+    set_model_state_dict(stage, everything.state_dict(), options=options)
+    assert_same(stage[own].state_dict(), everything[own].state_dict())
 
 
 @on_ranks(2)

@@ -1,44 +1,20 @@
 """`save`, `async_save` and `load`, with the arguments of torch.distributed.checkpoint's."""
 
+import atexit
 import os
+import sys
 import threading
 from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import Any
 
 import torch.distributed as dist
-from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
-from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
-from torch.distributed.checkpoint.hf_storage import HuggingFaceStorageReader
 
 from shardkit import _C
-from shardkit.checkpoint import _steps
+from shardkit.checkpoint._dcp import PathLike, path_to_load, path_to_save
+from shardkit.checkpoint._objects import engine_state
+from shardkit.checkpoint._ranks import mesh_for, together, warn
 from shardkit.checkpoint._reader import StorageReader
-
-PathLike = str | os.PathLike[str]
-
-
-def _path_of(checkpoint_id: PathLike | None, storage: Any, known: tuple[type, ...]) -> bytes:
-    if storage is not None and type(storage) not in known:
-        raise _C.Error(f"a {type(storage).__name__} is not supported; pass checkpoint_id")
-    path = checkpoint_id if checkpoint_id is not None else getattr(storage, "path", None)
-    if path is None:
-        raise _C.Error("there is no path; pass checkpoint_id")
-    if not getattr(storage, "overwrite", True) and os.path.isdir(path) and os.listdir(path):
-        raise _C.Error(f'"{path}" is not empty, and the writer has overwrite=False')
-    return os.fsencode(path)
-
-
-def _refuse(**options: object) -> None:
-    for name, given in options.items():
-        if given:
-            raise _C.Error(f"this {name} is not supported: shardkit plans and stages by itself")
-
-
-def _is_custom(planner: Any, default: type) -> bool:
-    if planner is None:
-        return False
-    return type(planner) is not default or bool(getattr(planner, "allow_partial_load", False))
 
 
 def save(
@@ -63,15 +39,13 @@ def save(
         storage_writer: PyTorch's `FileSystemWriter`, as another way to give the path.
         allow_pickle: Pickle any other object, where it would be refused. `load` must allow it too.
     """
-    mesh = _steps.mesh_for(process_group, no_dist)
-    with _steps.turn(mesh):
-        with _steps.together(mesh, "save"):
-            _refuse(
-                planner=_is_custom(planner, DefaultSavePlanner), use_collectives=not use_collectives
+    mesh = mesh_for(process_group, no_dist)
+    with engine_state(state_dict, mesh, allow_pickle) as state:
+        with together(mesh, "save"):
+            path = path_to_save(
+                checkpoint_id, storage_writer, planner, use_collectives=not use_collectives
             )
-            path = _path_of(checkpoint_id, storage_writer, (FileSystemWriter,))
-        state = _steps.describe(state_dict, mesh, "save", allow_pickle)
-        _steps.warn_of("save", _C.save(state, path, mesh), stacklevel=3)
+        _C.save(state, path, _C.Options(mesh, warn))
 
 
 class _PendingSave(Future[None]):
@@ -118,19 +92,28 @@ def async_save(
     failure is raised by the next load, or by the next save once that has done its own work, or at
     exit makes the process's status 1.
     """
-    mesh = _steps.mesh_for(process_group, no_dist)
-    in_a_thread = getattr(async_checkpointer_type, "name", "THREAD") == "THREAD"
-    with _steps.turn(mesh):
-        with _steps.together(mesh, "async_save"):
-            _refuse(
-                planner=_is_custom(planner, DefaultSavePlanner),
+    mesh = mesh_for(process_group, no_dist)
+    with engine_state(state_dict, mesh, allow_pickle) as state:
+        with together(mesh, "async_save"):
+            path = path_to_save(
+                checkpoint_id,
+                storage_writer,
+                planner,
                 use_collectives=not use_collectives,
-                async_checkpointer_type=not in_a_thread,
+                async_checkpointer_type=getattr(async_checkpointer_type, "name", "THREAD")
+                != "THREAD",
                 async_stager=async_stager is not None,
             )
-            path = _path_of(checkpoint_id, storage_writer, (FileSystemWriter,))
-        state = _steps.describe(state_dict, mesh, "async_save", allow_pickle)
         return _PendingSave(_C.start_save(state, path, mesh))
+
+
+@atexit.register
+def _finish_saves() -> None:
+    if not _C.finish_saves():
+        # An exception here would not change the exit status, and a lost checkpoint must.
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(1)
 
 
 def load(
@@ -153,19 +136,17 @@ def load(
     Args:
         allow_pickle: Unpickle what `save` was allowed to pickle. That can run any code.
     """
-    mesh = _steps.mesh_for(process_group, no_dist)
-    with _steps.turn(mesh):
-        with _steps.together(mesh, "load"):
-            _refuse(planner=_is_custom(planner, DefaultLoadPlanner))
-            readers = (FileSystemReader, HuggingFaceStorageReader, StorageReader)
-            path = _path_of(checkpoint_id, storage_reader, readers)
-        _steps.fill(state_dict, _C.open_source(path, mesh), mesh, allow_pickle)
+    mesh = mesh_for(process_group, no_dist)
+    with engine_state(state_dict, mesh, allow_pickle) as state:
+        with together(mesh, "load"):
+            path = path_to_load(checkpoint_id, storage_reader, planner, StorageReader)
+        _C.load(state, path, _C.Options(mesh, warn))
 
 
 def read(
     checkpoint_id: PathLike, keys: Iterable[str] | None = None, *, allow_pickle: bool = False
 ) -> dict[str, Any]:
-    """A checkpoint's contents, with whole tensors on the CPU. One process may call it alone.
+    """A checkpoint's contents, with full tensors on the CPU. One process may call it alone.
 
     Args:
         keys: Dotted paths, such as "step" or "model.head.weight", which are the result's keys.

@@ -1,27 +1,28 @@
-"""Python objects as a tree for the engine: the state to save, or the request that a load fills."""
+"""Python objects as a tree for the engine, and for a load the request: how to fill that tree."""
 
+import itertools
 import pickle
 from collections import Counter, deque
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor, Replicate
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from shardkit import _C
 from shardkit import _torch_private as private
-from shardkit.checkpoint import _hints, _model, _optimizer, _owners, _shards, _values
-from shardkit.checkpoint._values import SCALARS, Mark, PerRank
+from shardkit._C import LoadMode, Role, Tagged
+from shardkit.checkpoint import _full, _model, _model_load, _optimizer, _shards, _values
+from shardkit.checkpoint._optimizer import OptimizerStateDict, Origin
+from shardkit.checkpoint._optimizer_load import Assignment, has_own_loader
+from shardkit.checkpoint._values import SCALARS, Path, PerRank, quoted
 
-# The marks of src/shardkit/state/request.h.
-AS_SAVED = "shardkit.as_saved"
-EXACT = "shardkit.exact"
-OPTIMIZER = "shardkit.optimizer"
-OF_PARAMETER = "shardkit.of_parameter"
-BY_PREFIX = "shardkit.by_prefix"
-NOTHING = "shardkit.nothing"
+Change = Callable[[], object]
 
 _BY_POSITION = (
     "{} of an optimizer's parameters, the first of {}, belong to no module in the state, so its "
@@ -29,8 +30,14 @@ _BY_POSITION = (
 )
 
 
-def child_path(path: str, key: object) -> str:
-    return f"{path}.{key}" if path else str(key)
+class Owner(NamedTuple):
+    """An object with state of its own, such as a module."""
+
+    state: Any
+    # Checks a loaded state, whose tensors may be unread, and returns what will restore it.
+    prepare: Callable[[Any], Change]
+    # Whether restoring runs the user's code, which may raise once tensors have been written.
+    runs_user_code: bool
 
 
 def in_visiting_order(keys: Iterable[Any]) -> list[Any]:
@@ -38,222 +45,240 @@ def in_visiting_order(keys: Iterable[Any]) -> list[Any]:
     return sorted(keys, key=str)
 
 
-def _modules_in(value: object, path: str, depth: int = 0) -> dict[str, nn.Module]:
+def _is_owner(value: object) -> bool:
+    methods = (getattr(value, name, None) for name in ("state_dict", "load_state_dict"))
+    stateful = all(map(callable, methods)) and not isinstance(value, type)
+    return stateful or isinstance(value, torch.Generator)
+
+
+def _modules_in(value: object, path: Path = ()) -> Iterator[tuple[str, nn.Module]]:
     if isinstance(value, nn.Module):
-        return {path: value}
-    found = {}
-    if isinstance(value, (dict, list, tuple)) and depth < 8:
+        yield ".".join(map(str, path)), value
+    elif isinstance(value, (dict, list, tuple)) and len(path) < 8:
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            found.update(_modules_in(item, child_path(path, key), depth + 1))
-    return found
+            yield from _modules_in(item, (*path, key))
+
+
+def _optimizers_in(value: Any, depth: int = 4) -> Iterator[Optimizer]:
+    """Among an object's attributes. Only the start of a container is searched: it may be data."""
+    if isinstance(value, Optimizer):
+        yield value
+    if depth > 0 and not isinstance(value, (type, ModuleType)):
+        members = (
+            value if isinstance(value, (dict, list, tuple)) else getattr(value, "__dict__", ())
+        )
+        for member in itertools.islice(
+            members.values() if isinstance(members, dict) else members, 256
+        ):
+            yield from _optimizers_in(member, depth - 1)
 
 
 class Description:
-    def __init__(self, state: object, rank: int, *, loading: bool, allow_pickle: bool) -> None:
-        self.rank, self.loading, self.allow_pickle = rank, loading, allow_pickle
-        self.tensors: list[torch.Tensor] = []
+    def __init__(
+        self, state: object, out: _C.StateDict, rank: int, loading: bool, allow_pickle: bool
+    ) -> None:
+        self.out, self.rank, self.loading, self.allow_pickle = out, rank, loading, allow_pickle
+        self.tensors: list[torch.Tensor] = []  # By their positions in `out`.
+        self.partial: list[DTensor] = []
+        self.owners: dict[int, Owner] = {}  # By the object's id.
         self.warnings: list[str] = []
-        self.owners: dict[int, _owners.Owner] = {}
         # Whether a load cannot tell how some optimizer's state should be sharded.
         self.lacks_placements = False
-        self._merged: list[_hints.OptimizerStateDict] = []
-        self._leaves: list[tuple[torch.Tensor, _C.Layout | None, bool]] = []
+        self._root = state
+        self._enclosing: list[object] = []  # The owners whose state is being described.
         self._layouts = _shards.Layouts()
-        self._scopes = [state]  # Where an optimizer's model may be.
         self._refused: list[str] = []
         self._open: set[int] = set()
-        tree = self._node(state, "")
+        tree = self._node(state, ())
         if self._refused:
             raise _C.Error("\n  ".join(self._refused))
-        self.native = _C.StateDict(tree, self._leaves)
+        self.out.set_tree(tree)
 
-    def _tensor(self, tensor: torch.Tensor, path: str) -> Mark | None:
+    def _request(self, path: Path, mode: LoadMode) -> None:
+        if self.loading:
+            self.out.request_mode(path, mode)
+
+    def _tensor(self, tensor: torch.Tensor, path: Path, role: Role = Role.VALUE) -> object:
         local, layout = tensor, None
         if isinstance(tensor, DTensor):
-            if not self.loading and any(p.is_partial() for p in tensor.placements):
-                whole = [Replicate() if p.is_partial() else p for p in tensor.placements]
-                tensor = tensor.redistribute(placements=whole)
+            if any(p.is_partial() for p in tensor.placements):
+                self.partial.append(tensor)
+                reduced = [Replicate() if p.is_partial() else p for p in tensor.placements]
+                tensor = tensor if self.loading else tensor.redistribute(placements=reduced)
             try:
                 layout = self._layouts.of(tensor)
             except _C.Error as error:
-                self._refused.append(f'"{path}": {error}')
+                self._refused.append(f"{quoted(path)}: {error}")
                 return None
             local = private.local_of(tensor)
         if not private.is_ordinary_tensor(local):
             local = private.awaited(local)
             if not private.is_ordinary_tensor(local):
                 self._refused.append(
-                    f'"{path}" is a {type(local).__name__}; a checkpoint holds ordinary tensors '
-                    "and DTensors, so save the tensors that it is made of"
+                    f"{quoted(path)} is a {type(local).__name__}; a checkpoint holds ordinary "
+                    "tensors and DTensors, so save the tensors that it is made of"
                 )
                 return None
         self.tensors.append(tensor)
-        # To a load, a buffer is any tensor that must be there and have its shape.
-        buffer = tensor in _hints.buffers or (self.loading and tensor in _hints.parameters)
-        self._leaves.append((local, layout, buffer))
-        return Mark(_values.TENSOR, len(self._leaves) - 1)
+        return self.out.add(local, layout, getattr(local, _model.ROLE, role))
 
-    def _node(self, value: Any, path: str) -> Any:
+    def _node(self, value: Any, path: Path) -> Any:
         if type(value) in SCALARS:
             return value
         if isinstance(value, torch.Tensor):
             return self._tensor(value, path)
         if id(value) in self._open or len(self._open) > 100:
-            raise _C.Error(f'"{path}" contains itself, or is nested deeper than the limit of 100')
+            raise _C.Error(
+                f"{quoted(path)} contains itself, or is nested deeper than the limit of 100"
+            )
         self._open.add(id(value))
         node = self._container(value, path)
         self._open.remove(id(value))
         return node
 
-    def _container(self, value: Any, path: str) -> Any:
+    def _container(self, value: Any, path: Path) -> Any:
         kind = type(value)
         if kind in (list, tuple, set, frozenset):
             return kind(self._items(value, path))
-        if kind is not dict and _owners.is_stateful(value):
+        if kind is not dict and _is_owner(value):
             return self._owner(value, path)
         if isinstance(value, Mapping):
             return self._mapping(value, path)
         if kind is PerRank:
-            node = self._node(value.value, path)
-            if (
-                self.loading
-                and isinstance(value.value, torch.Tensor)
-                and not self._inside_an_owner()
-            ):
-                node = Mark(EXACT, node)  # The caller may keep only the tensor, so it is filled.
-            return Mark(_values.PER_RANK, {self.rank: node})
+            # The caller may keep only the tensor, so that is filled where it is.
+            in_place = isinstance(value.value, torch.Tensor) and not self._enclosing
+            self._request(path, LoadMode.OWN_KEYS if in_place else LoadMode.AS_SAVED)
+            return _C.ByRank({self.rank: self._node(value.value, path)})
         if kind is deque:
-            return Mark(_values.DEQUE, (self._items(value, path), value.maxlen))
-        if (leaf := _values.encode_leaf(value)) is not None:
-            return leaf
+            return Tagged(_values.DEQUE, (self._items(value, (*path, 0)), value.maxlen))
+        if (encoded := _values.encode(value)) is not None:
+            return encoded
         if isinstance(value, tuple) and hasattr(value, "_fields"):
             return tuple(self._items(value, path))
         if self.loading:
             return None
         if self.allow_pickle:
-            return Mark(_values.PICKLE, pickle.dumps(value))
+            return Tagged(_values.PICKLE, pickle.dumps(value))
         self._refused.append(
-            f'"{path}" is a {kind.__module__}.{kind.__qualname__}, which is not plain data; give '
-            "it state_dict and load_state_dict, or pass allow_pickle=True to both save and load"
+            f"{quoted(path)} is a {kind.__module__}.{kind.__qualname__}, which is not plain data; "
+            "give it state_dict and load_state_dict, or pass allow_pickle=True to save and load"
         )
         return None
 
-    def _items(self, items: Any, path: str) -> list[Any]:
+    def _items(self, items: Any, path: Path) -> list[Any]:
         return [
-            item if type(item) in SCALARS else self._node(item, child_path(path, position))
+            item if type(item) in SCALARS else self._node(item, (*path, position))
             for position, item in enumerate(items)
         ]
 
-    def _entries(self, mapping: Mapping[Any, Any], path: str) -> dict[Any, Any]:
+    def _mapping(self, mapping: Mapping[Any, Any], path: Path) -> Any:
         nodes = dict(mapping.items())
+        keys = {key: self._node(key, path) for key in nodes if type(key) is not str}
+        # `Module.state_dict` does not say which entries are buffers. So any that may be one is
+        # saved for each rank if it differs; only those known to be parameters are refused.
+        may_have_buffers = not self.loading and private.versions_of(mapping) is not None
         for key in in_visiting_order(k for k, value in nodes.items() if type(value) not in SCALARS):
-            nodes[key] = self._node(nodes[key], child_path(path, key))
-        entries = {}
-        for key, node in nodes.items():
-            if type(key) is not str:
-                entries[self._node(key, path)] = node
-            elif self.loading and key.endswith(_model.EXTRA_STATE):
-                entries[key] = Mark(AS_SAVED, node)
+            value, below = nodes[key], (*path, keys.get(key, key))
+            if (
+                may_have_buffers
+                and type(value) is torch.Tensor
+                and not key.endswith(_model.EXTRA_STATE)
+            ):
+                nodes[key] = self._tensor(value, below, Role.BUFFER)
             else:
-                entries[key] = node
-        return entries
+                nodes[key] = self._node(value, below)
+        if keys:
+            nodes = {keys.get(key, key): node for key, node in nodes.items()}
+        if self.loading:
+            self._request_mapping(mapping, path)
+        return Tagged(_values.COUNTER, nodes) if isinstance(mapping, Counter) else nodes
 
-    def _mapping(self, mapping: Mapping[Any, Any], path: str) -> Any:
-        if self.loading and isinstance(mapping, _hints.OnRankZero):
-            return Mark(NOTHING, None)
-        first_leaf = len(self._leaves)
-        entries = self._entries(mapping, path)
-        if self.loading and isinstance(mapping, _hints.OptimizerStateDict):
-            return self._optimizer_request(entries, mapping.parameters, mapping.flat, path)
-        if private.versions_of(mapping) is not None:
-            if self.loading:
-                return Mark(EXACT, entries) if entries else entries
-            self._mark_buffers(mapping, entries)
-        if isinstance(mapping, Counter):
-            node = Mark(_values.COUNTER, entries)
-            return Mark(AS_SAVED, node) if self.loading else node
-        if not self.loading:
-            return entries
-        # An optimizer's state with no hints: it was copied, or is PyTorch's.
-        if (members := _optimizer.members_of(mapping)) is not None:
-            by_position = any(type(key) is int for group in members for key in group)
-            self.lacks_placements |= by_position
-            if not self._inside_an_owner():
-                asked = self._leaves[first_leaf:]
-                self._leaves[first_leaf:] = [(local, layout, True) for local, layout, _ in asked]
-            return Mark(AS_SAVED, entries)
-        if not any(type(key) is str and key.startswith("param_groups.") for key in entries):
-            return entries
-        if patterns := self._patterns_merged_into(mapping):
-            return self._optimizer_request(entries, patterns, True, path)
-        return Mark(AS_SAVED, entries)
+    def _request_mapping(self, mapping: Mapping[Any, Any], path: Path) -> None:
+        if isinstance(mapping, _full.OnRankZero):
+            self._request(path, LoadMode.NOTHING)
+        elif isinstance(mapping, OptimizerStateDict):
+            self._request_optimizer(mapping.origin, path)
+        elif private.versions_of(mapping) is not None:
+            self._request(path, LoadMode.OWN_KEYS if mapping else LoadMode.AS_SAVED)
+        elif isinstance(mapping, Counter):
+            self._request(path, LoadMode.AS_SAVED)
+        elif (members := _optimizer.members_of(mapping)) is not None:
+            # It is a copy of a getter's state dict, or PyTorch's.
+            self.lacks_placements |= any(type(key) is int for group in members for key in group)
+            self._request(path, LoadMode.AS_SAVED if self._enclosing else LoadMode.SAVED_KEYS)
+        elif options := [k for k in mapping if type(k) is str and k.startswith("param_groups.")]:
+            names = {key.partition(".")[2].rpartition(".")[0] for key in options}
+            if (origin := self._merged_origin(names)) is not None:
+                self._request_optimizer(origin, path)
+            else:
+                self._request(path, LoadMode.AS_SAVED)
 
-    def _inside_an_owner(self) -> bool:
-        return len(self._scopes) > 1
-
-    def _patterns_merged_into(self, mapping: Mapping[Any, Any]) -> _hints.Patterns | None:
-        """None unless they account for every parameter in `mapping`, each in one way."""
-        patterns: _hints.Patterns = {}
-        unexplained = {k for k in mapping if type(k) is str and k.startswith("param_groups.")}
-        for state in self._merged:
-            if not state.keys() <= mapping.keys():
+    def _merged_origin(self, names: set[str]) -> Origin | None:
+        """For the flattened state dicts that an object merged. None unless its optimizers account
+        for every parameter's name, each in one way."""
+        merged = Origin({}, flat=True)
+        for optimizer in _optimizers_in(self._enclosing[-1:], depth=5):
+            origin = vars(optimizer).get(_optimizer.LAST_ORIGIN)
+            if origin is None or not origin.flat or not origin.parameters.keys() <= names:
                 continue
-            unexplained -= state.keys()
-            for name, pattern in state.parameters.items():
-                if patterns.setdefault(name, pattern)[0] is not pattern[0]:
+            for name, parameter in origin.parameters.items():
+                if merged.parameters.setdefault(name, parameter)[0] is not parameter[0]:
                     return None
-        return None if unexplained else patterns
+        return merged if merged.parameters.keys() == names else None
 
-    def _mark_buffers(self, state: Mapping[str, Any], entries: dict[Any, Any]) -> None:
-        """`Module.state_dict` does not say which entries are buffers. So any that may be one is
-        saved for each rank if it differs; only those known to be parameters are refused."""
-        for key, node in entries.items():
-            if not (isinstance(node, Mark) and node.tag == _values.TENSOR):
-                continue
-            local, layout, _ = self._leaves[node.inner]
-            is_parameter = isinstance(state[key], nn.Parameter) or state[key] in _hints.parameters
-            if layout is None and not is_parameter and not key.endswith(_model.EXTRA_STATE):
-                self._leaves[node.inner] = (local, None, True)
-
-    def _optimizer_request(
-        self, entries: dict[Any, Any], patterns: _hints.Patterns, flat: bool, path: str
-    ) -> Mark:
-        present = {} if flat else entries.get("state", {})
-        marks = {}
-        for name, (parameter, elementwise) in patterns.items():
+    def _request_optimizer(self, origin: Origin, path: Path) -> None:
+        parameters = [
             # A meta parameter cannot be given memory while the engine refers to it.
-            pattern = self._tensor(parameter.detach() if parameter.is_meta else parameter, path)
-            marks[name] = Mark(OF_PARAMETER, (pattern, elementwise, present.get(name, {})))
-        if not flat:
-            return Mark(OPTIMIZER, {**entries, "state": marks})
-        prefixes: dict[str, Mark | None] = {f"state.{name}": mark for name, mark in marks.items()}
-        prefixes.update({f"param_groups.{name}": None for name in marks})
-        return Mark(BY_PREFIX, (prefixes, entries))
+            (name, self._tensor(p.detach() if p.is_meta else p, path), elementwise)
+            for name, (p, elementwise) in origin.parameters.items()
+        ]
+        if not self._refused:
+            self.out.request_optimizer(path, origin.flat, parameters)
 
-    def _owner(self, value: Any, path: str) -> Any:
+    def _owner(self, value: Any, path: Path) -> Any:
         if id(value) not in self.owners:
-            self.owners[id(value)] = self._state_of(value, path)
-        owner, outer = self.owners[id(value)], self._merged
-        self._scopes.append(owner.state)
-        self._merged = owner.merged
-        node = self._node(owner.state, path)
-        self._merged = outer
-        self._scopes.pop()
-        return Mark(AS_SAVED, node) if self.loading and not isinstance(value, nn.Module) else node
+            self.owners[id(value)] = self._owner_of(value, path)
+        if not isinstance(value, nn.Module):
+            self._request(path, LoadMode.AS_SAVED)
+        self._enclosing.append(value)
+        node = self._node(self.owners[id(value)].state, path)
+        self._enclosing.pop()
+        return node
 
-    def _state_of(self, value: Any, path: str) -> _owners.Owner:
+    def _owner_of(self, value: Any, path: Path) -> Owner:
         if isinstance(value, nn.Module):
-            return _owners.of_module(value)
+            return Owner(
+                _model.note_roles(value, _model.detached_state(value)),
+                lambda loaded: partial(_model_load.load_state, value, loaded, True, set()),
+                self.loading and _model_load.may_refuse_state(value),
+            )
         if isinstance(value, torch.Generator):
-            return _owners.of_generator(value, path)
-        with _hints.recording() as merged:
-            own = value.state_dict()
-        if not (isinstance(value, Optimizer) and _optimizer.has_stock_layout(value, own)):
-            return _owners.of_stateful(value, own, merged)
-        models = {k: m for scope in self._scopes for k, m in _modules_in(scope, "").items()}
-        names = _optimizer.Names(models, [value])
-        if unnamed := names.unnamed([value]):
-            if not self.loading and self.rank == 0:
+            return Owner(value.get_state(), partial(_prepare_generator, value, path), False)
+        own = value.state_dict()
+        if isinstance(value, Optimizer) and _optimizer.has_stock_layout(value, own):
+            return self._owner_of_optimizer(value, own)
+        only_assigns = getattr(type(value), "load_state_dict", None) is LRScheduler.load_state_dict
+        return Owner(own, lambda loaded: partial(value.load_state_dict, loaded), not only_assigns)
+
+    def _owner_of_optimizer(self, optimizer: Optimizer, own: dict[str, Any]) -> Owner:
+        scopes = [self._root, *(self.owners[id(owner)].state for owner in self._enclosing)]
+        names = _optimizer.Names(dict(itertools.chain(*map(_modules_in, scopes))), [optimizer])
+        if unnamed := names.unnamed:
+            if self.rank == 0:
                 self.warnings.append(_BY_POSITION.format(len(unnamed), list(unnamed[0].shape)))
-            names = _optimizer.Names({}, [value])
-        return _owners.of_optimizer(value, own, names)
+            names = _optimizer.Names({}, [optimizer])
+        state = OptimizerStateDict(_optimizer.keyed_by_name(names, own))
+        state.origin = names.origin()
+        return Owner(
+            state, lambda loaded: Assignment(names, loaded, True).apply, has_own_loader(optimizer)
+        )
+
+
+def _prepare_generator(generator: torch.Generator, path: Path, loaded: Any) -> Change:
+    own = generator.get_state()
+    if not isinstance(loaded, torch.Tensor) or (loaded.shape, loaded.dtype) != (
+        own.shape,
+        own.dtype,
+    ):
+        raise _C.Error(f"{quoted(path)} was not saved from a generator on {generator.device.type}")
+    return partial(generator.set_state, loaded)

@@ -1,122 +1,112 @@
-"""Full state dicts: gathered, or sent from rank 0, one tensor at a time."""
+"""Full state dicts: gathered, or sent from rank 0."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+import copy
+from collections import OrderedDict
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from shardkit import _C
-from shardkit._mesh import full_tensor
-from shardkit.checkpoint import _hints, _shards
-
-Path = tuple[Any, ...]
-
-
-def map_tensors(value: Any, change: Callable[[torch.Tensor, Path], Any], path: Path = ()) -> Any:
-    if isinstance(value, torch.Tensor):
-        return change(value, path)
-    if isinstance(value, dict):
-        changed = value.copy()
-        if hasattr(value, "__dict__"):
-            vars(changed).update(vars(value))
-        for key, item in value.items():
-            changed[key] = map_tensors(item, change, (*path, key))
-        return changed
-    if type(value) in (list, tuple):
-        return type(value)(map_tensors(item, change, (*path, i)) for i, item in enumerate(value))
-    return value
+from shardkit import _torch_private as private
+from shardkit._mesh import full_tensor, mesh_of_ranks
+from shardkit.checkpoint import _shards
+from shardkit.checkpoint._values import copy_tree
 
 
-def is_rank_zero() -> bool:
+class GettersDict(dict[Any, Any]):
+    """A state dict whose class and attributes tell `load` how to fill it."""
+
+    def __reduce__(self) -> Any:
+        # A file must hold no class of ours, and OrderedDict is the mapping that torch.load allows.
+        return OrderedDict, (), None, None, iter(self.items())
+
+    def __copy__(self) -> Any:
+        twin = type(self)(self)
+        vars(twin).update(vars(self))
+        return twin
+
+    copy = __copy__
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        twin = self.copy()
+        twin.update(copy.deepcopy(dict(self), memo))
+        return twin
+
+
+class OnRankZero(GettersDict):
+    """What other ranks get of a full state dict that rank 0 alone holds. A load leaves it empty."""
+
+
+class Form(NamedTuple):
+    full: bool
+    on_cpu: bool
+    rank0_only: bool
+
+
+def _is_rank_zero() -> bool:
     return not dist.is_initialized() or dist.get_rank() == 0
 
 
 def held_here(state: Mapping[str, Any]) -> Mapping[str, Any]:
-    if isinstance(state, _hints.OnRankZero) and not state:
+    if isinstance(state, OnRankZero) and not state:
         raise _C.Error("only rank 0 holds this state dict; set broadcast_from_rank0")
     return state
 
 
-def rank_zero_says(answer: bool) -> bool:
-    message = [answer]
-    dist.broadcast_object_list(message, src=0)
-    return message[0]
-
-
-def gather(state: dict[str, Any], *, full: bool, to_cpu: bool, rank0_only: bool) -> dict[str, Any]:
-    """With `rank0_only`, other ranks take their part in the gathers and get an `OnRankZero`."""
-    keep = not rank0_only or is_rank_zero()
-
-    @torch.no_grad()
-    def change(tensor: torch.Tensor, _: Path) -> torch.Tensor | None:
-        if full:
-            tensor = full_tensor(tensor)
-        return (tensor.cpu() if to_cpu else tensor) if keep else None
-
-    gathered: dict[str, Any] = map_tensors(state, change) if full or to_cpu else state
-    return gathered if keep else _hints.OnRankZero()
-
-
-def wire_device() -> torch.device:
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    if accelerator is None or dist.get_backend() == "gloo":
-        return torch.device("cpu")
-    return torch.device(accelerator.type, torch.accelerator.current_device_index())
-
-
-def _check_on_all_ranks(check: Callable[[Any], None], outline: Any) -> None:
-    reason = None
-    try:
-        check(outline)
-    except _C.Error as error:
-        reason = str(error)
-    reasons: list[str | None] = [None] * dist.get_world_size()
-    dist.all_gather_object(reasons, reason)
-    if any(reasons):
-        raise _C.Error(next(filter(None, reasons)))
-
-
 @torch.no_grad()
-def broadcast(
-    state: Any,
-    target_for: Callable[[torch.Tensor, Path], torch.Tensor | None],
-    check: Callable[[Any], None] | None = None,
-) -> Any:
-    """Rank 0's state, on every rank.
+def gather(state: dict[str, Any], form: Form) -> dict[str, Any]:
+    """DTensor does the gathering, since it serves any placement, on the mesh's own devices."""
+    keep = not form.rank0_only or _is_rank_zero()
 
-    `target_for` is shown each tensor, on the meta device, and gives the tensor to fill with this
-    rank's part of it, or None for a whole copy on the CPU. Before that, `check` is shown the whole
-    state on the meta device; if it raises on any rank, all do.
-    """
-    wholes: list[torch.Tensor] = []
+    def change(tensor: torch.Tensor) -> torch.Tensor | None:
+        tensor = full_tensor(tensor) if form.full else tensor
+        return (tensor.cpu() if form.on_cpu else tensor) if keep else None
 
-    def outline(tensor: torch.Tensor, _: Path) -> torch.Tensor:
-        wholes.append(tensor)
+    gathered: dict[str, Any] = copy_tree(state, change) if form.full or form.on_cpu else state
+    return gathered if keep else OnRankZero()
+
+
+class Broadcast:
+    """Sends rank 0's state to every rank: its `outline` at once, with the tensors on the meta
+    device, and their values in `receive`."""
+
+    def __init__(self, state: Any) -> None:
+        self.mesh = mesh_of_ranks(range(dist.get_world_size()))
+        accelerator = torch.accelerator.current_accelerator(check_available=True)
+        self.device = torch.device("cpu")
+        if accelerator is not None and dist.get_backend() != "gloo":
+            self.device = torch.device(accelerator.type, torch.accelerator.current_device_index())
+        self._full: list[torch.Tensor] = []
+        message = [copy_tree(state, self._outline_of) if _is_rank_zero() else None]
+        if any(isinstance(tensor, DTensor) or tensor.is_meta for tensor in self._full):
+            message = [None]
+        dist.broadcast_object_list(message, src=0)
+        if message[0] is None:
+            raise _C.Error("broadcast_from_rank0: rank 0 must pass a full state dict, with values")
+        self.outline: Any = message[0]
+
+    def _outline_of(self, tensor: torch.Tensor) -> torch.Tensor:
+        self._full.append(tensor)
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
-    message = [map_tensors(state, outline) if is_rank_zero() else None]
-    if any(isinstance(tensor, DTensor) or tensor.is_meta for tensor in wholes):
-        message = [None]
-    dist.broadcast_object_list(message, src=0)
-    if message[0] is None:
-        raise _C.Error("broadcast_from_rank0: rank 0 must pass a full state dict, with its values")
-    if check is not None:
-        _check_on_all_ranks(check, message[0])
-    device, sources = wire_device(), iter(wholes)
+    def receive(self, targets: Mapping[int, torch.Tensor]) -> Any:
+        """The state. For a tensor of the outline, `targets` may have under its `id` the tensor to
+        fill with this rank's part. Any other arrives in full, on the CPU."""
+        sources, layouts, send = iter(self._full), _shards.Layouts(), partial(dist.broadcast, src=0)
+        buffer = torch.empty(0, dtype=torch.uint8, device=self.device)
 
-    def receive(meta: torch.Tensor, path: Path) -> torch.Tensor:
-        whole = torch.empty_like(meta, device=device)
-        if is_rank_zero():
-            whole.copy_(next(sources))
-        if whole.numel() > 0:
-            # As bytes, since backends do not know every dtype.
-            dist.broadcast(whole.view(-1).view(torch.uint8), src=0)
-        target = target_for(meta, path)
-        if target is None:
-            return whole.cpu()
-        _shards.copy_into(target, whole)
-        return target
+        def fill(meta: torch.Tensor) -> torch.Tensor:
+            target = (
+                targets[id(meta)] if id(meta) in targets else torch.empty_like(meta, device="cpu")
+            )
+            layout = layouts.of(target) if isinstance(target, DTensor) else None
+            _C.broadcast_full(next(sources, meta), private.local_of(target), layout, send, buffer)
+            if isinstance(target, DTensor):
+                _shards.keep_one_term(target)
+            return target
 
-    return map_tensors(message[0], receive)
+        return copy_tree(self.outline, fill)

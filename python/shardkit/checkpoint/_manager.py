@@ -10,7 +10,8 @@ from typing import Any, SupportsFloat
 import torch.distributed as dist
 
 from shardkit import _C
-from shardkit.checkpoint import _steps
+from shardkit.checkpoint._objects import engine_state
+from shardkit.checkpoint._ranks import lock_of, mesh_for, together, warn
 
 
 class Manager:
@@ -42,10 +43,9 @@ class Manager:
         no_dist: bool = False,
         allow_pickle: bool = False,
     ) -> None:
-        self._mesh = _steps.mesh_for(process_group, no_dist)
+        self._mesh = mesh_for(process_group, no_dist)
         self._allow_pickle = allow_pickle
-        self._turn = _steps.turn(self._mesh)
-        with self._turn:
+        with lock_of(self._mesh):
             self._native = _C.Manager(
                 os.fsencode(root),
                 self._mesh,
@@ -55,11 +55,8 @@ class Manager:
                 higher_is_better,
                 background,
                 catch_sigterm,
+                warn,
             )
-        self._pass_on_warnings()
-
-    def _pass_on_warnings(self) -> None:
-        _steps.warn_of("Manager", self._native.take_warnings())
 
     def resume(self, state: Any) -> int | None:
         """Loads the newest step whose every byte verifies, and warns of each newer one.
@@ -67,14 +64,8 @@ class Manager:
         Returns the step, or None if none was ever committed. It raises if all are damaged, or if
         one cannot be read for another reason.
         """
-        with self._turn:
-            newest = self._native.open_newest()
-            self._pass_on_warnings()
-            if newest is None:
-                return None
-            step, source = newest
-            _steps.fill(state, source, self._mesh, self._allow_pickle)
-            return step
+        with engine_state(state, self._mesh, self._allow_pickle) as objects:
+            return self._native.resume(objects)
 
     def save(
         self, state: Any, step: int, metrics: Mapping[str, SupportsFloat] | None = None
@@ -83,21 +74,17 @@ class Manager:
 
         Later steps in the folder are abandoned: they stay there, but are no longer part of the run.
         """
-        with self._turn:
-            with _steps.together(self._mesh, "save"):
+        with engine_state(state, self._mesh, self._allow_pickle) as objects:
+            with together(self._mesh, "save"):
                 step = operator.index(step)
                 numbers = {name: float(value) for name, value in (metrics or {}).items()}
-            described = _steps.describe(state, self._mesh, "save", self._allow_pickle)
-            self._native.save(described, step, numbers)
-            self._pass_on_warnings()
+            self._native.save(objects, step, numbers)
 
     def save_if_terminated(self, state: Any, step: int) -> bool:
         """Call it after every step. If SIGTERM has reached any rank, all save this step, wait
         until it is durable and return True; the caller should then exit."""
-        with self._turn:
-            saved = self._native.save_if_terminated(step, lambda: self.save(state, step))
-            self._pass_on_warnings()
-            return saved
+        with engine_state(state, self._mesh, self._allow_pickle) as objects:
+            return self._native.save_if_terminated(objects, step)
 
     @staticmethod
     def worker_init_fn(worker_id: int) -> None:
@@ -110,7 +97,7 @@ class Manager:
 
     def wait(self) -> None:
         """Waits for a background save, and raises if it failed."""
-        with self._turn:
+        with lock_of(self._mesh):
             self._native.wait()
 
     def steps(self) -> list[int]:

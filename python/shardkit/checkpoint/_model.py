@@ -15,9 +15,10 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from shardkit import _C
 from shardkit import _torch_private as private
-from shardkit.checkpoint import _hints
 
 EXTRA_STATE = "_extra_state"
+# A note on a state dict's tensor, so that it stays known in any mapping that the tensor is put in.
+ROLE = "_shardkit_role"
 
 
 def unwrap(module: nn.Module) -> nn.Module:
@@ -97,17 +98,16 @@ def _takes_keep_vars(module: nn.Module) -> bool:
     return any(p.name == "keep_vars" or p.kind is p.VAR_KEYWORD for p in parameters)
 
 
-def _collect(module: nn.Module, out: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+def _collect(module: nn.Module, out: dict[str, Any], prefix: str) -> None:
     module = unwrap(module)
     if overrides(module, "state_dict"):
-        lends = _takes_keep_vars(module)
-        own = module.state_dict(keep_vars=keep_vars) if lends else module.state_dict()
+        own = module.state_dict(keep_vars=True) if _takes_keep_vars(module) else module.state_dict()
         out.update({prefix + plain: own[key] for key, plain in plain_keys(module, own).items()})
         return
-    private.begin_state_dict(module, out, prefix, keep_vars)
+    private.begin_state_dict(module, out, prefix)
     for name, child in private.children_of(module).items():
         if child is not None:
-            _collect(child, out, f"{prefix}{name}.", keep_vars)
+            _collect(child, out, f"{prefix}{name}.")
     private.end_state_dict(module, out, prefix)
 
 
@@ -115,7 +115,7 @@ def live_state(model: nn.Module) -> dict[str, Any]:
     """The model's own tensors, not detached."""
     out: dict[str, Any] = OrderedDict()
     private.set_versions(out, OrderedDict())
-    _collect(model, out, "", keep_vars=True)
+    _collect(model, out, "")
     return out
 
 
@@ -130,12 +130,13 @@ def detached_state(model: nn.Module) -> dict[str, Any]:
     return state
 
 
-def mark_members(model: nn.Module, state: dict[str, Any]) -> None:
+def note_roles(model: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
+    """A buffer may differ by rank, and a load must find it and each parameter in their shapes."""
     for prefix, module in plain_modules(model):
         for name in private.saved_buffers_of(module):
             if isinstance(tensor := state.get(prefix + name), torch.Tensor):
-                _hints.buffers.add(tensor)
+                private.set_note(tensor, ROLE, _C.Role.BUFFER)
         for name, parameter in private.parameters_of(module).items():
-            tensor = state.get(prefix + name)
-            if parameter is not None and type(tensor) is torch.Tensor:
-                _hints.parameters.add(tensor)
+            if parameter is not None and type(tensor := state.get(prefix + name)) is torch.Tensor:
+                private.set_note(tensor, ROLE, _C.Role.PARAMETER)
+    return state

@@ -1,6 +1,7 @@
 """Giving a model its state, so that one that does not fit changes nothing."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -20,9 +21,11 @@ from shardkit.checkpoint._model import (
     plain_modules,
     unwrap,
 )
+from shardkit.checkpoint._ranks import together
+from shardkit.checkpoint._values import copy_tree
 
 
-def materialise(target: torch.Tensor, device: torch.device) -> None:
+def _materialise(target: torch.Tensor, device: torch.device) -> None:
     """Gives a meta tensor memory. It stays the same object, so ties and optimizers hold."""
     real = _shards.empty_like(target, target.dtype, _shards.home_of(target, device))
     if isinstance(target, nn.Parameter):
@@ -80,12 +83,8 @@ class _Loader:
     def _stop_waiting(self) -> None:
         if self._waiting is None:
             return
-        targets = [
-            private.local_of(target)
-            for key, target in self.live.items()
-            if isinstance(target, torch.Tensor) and not _is_in_place(self.given.get(key), target)
-        ]
-        self._undo.append(_C.Backup([t for t in targets if _can_back_up(t)]).put_back)
+        targets = (t for key, t in self.live.items() if not _is_in_place(self.given.get(key), t))
+        self._undo.append(_back_up(targets).put_back)
         self.flush()
 
     def _copy(self, key: str, target: torch.Tensor, value: torch.Tensor) -> None:
@@ -99,36 +98,33 @@ class _Loader:
     def _set_extra_state(self, module: nn.Module, value: Any) -> None:
         self._stop_waiting()
         if overrides(module, "get_extra_state"):
-            before = _full.map_tensors(module.get_extra_state(), lambda tensor, _: tensor.clone())
+            before = copy_tree(module.get_extra_state(), torch.clone)
             self._undo.append(partial(module.set_extra_state, before))
         module.set_extra_state(value)
 
-    def problems(self, strict: bool, may_lack: set[str]) -> list[str]:
+    def raise_problems(self, strict: bool, may_lack: set[str]) -> None:
         self.keys.missing_keys[:] = [key for key in self.keys.missing_keys if key not in may_lack]
         found = [
             f"{kind} key(s) in state_dict: " + ", ".join(f'"{key}"' for key in keys)
             for kind, keys in zip(("Missing", "Unexpected"), self.keys, strict=True)
             if strict and keys
         ]
-        return found + self.errors
+        if found or self.errors:
+            raise _C.Error("set_model_state_dict: " + "\n  ".join(found + self.errors))
 
     def load(self, module: nn.Module, state: dict[str, Any], prefix: str) -> None:
         module = unwrap(module)
         if _judges_its_keys(module, prefix):
-            self._load_by_its_code(module, state, prefix)
-        else:
-            self._load_members(module, state, prefix)
-            self._load_children(module, state, prefix)
-
-    def _load_by_its_code(self, module: nn.Module, state: dict[str, Any], prefix: str) -> None:
-        self._stop_waiting()
-        if _has_own_form(module, prefix):
-            self._load_own_form(module, state, prefix)
-            return
+            self._stop_waiting()
+            if _has_own_form(module, prefix):
+                self._load_own_form(module, state, prefix)
+                return
         versions = dict(self.versions.get(prefix[:-1], {}))
         arguments = (state, prefix, versions, True, *self.keys, self.errors)
         if overrides(module, private.LOADER):
-            self._shard_for_own_loader(module, state, prefix)
+            for name, target in _members(module).items():
+                if prefix + name in state:
+                    state[prefix + name] = _placed_like(target, state[prefix + name])
             private.run_own_loader(module, *arguments)
         else:
             private.run_load_pre_hooks(module, *arguments)
@@ -167,12 +163,6 @@ class _Loader:
         for found, keys in zip(self.keys, (missing, unexpected), strict=True):
             found.extend(prefix + plain for plain in plain_keys(module, keys).values())
 
-    @staticmethod
-    def _shard_for_own_loader(module: nn.Module, state: dict[str, Any], prefix: str) -> None:
-        for name, target in _members(module).items():
-            if prefix + name in state:
-                state[prefix + name] = _placed_like(target, state[prefix + name])
-
     def _load_members(self, module: nn.Module, state: dict[str, Any], prefix: str) -> None:
         members = _members(module)
         for name, target in members.items():
@@ -201,32 +191,26 @@ class _Loader:
                 self.keys.unexpected_keys.append(key)
 
 
-class _Checker(_Loader):
-    """Looks at the keys and shapes of a state that has no values yet, and runs no module's code."""
-
-    sure_of_keys = True
-
-    def _copy(self, key: str, target: torch.Tensor, value: torch.Tensor) -> None:
-        """There is nothing to copy."""
-
-    def _set_extra_state(self, module: nn.Module, value: Any) -> None:
-        """Only the module can judge it."""
-
-    def _load_by_its_code(self, module: nn.Module, state: dict[str, Any], prefix: str) -> None:
-        # A hook sees, and may forgive, the missing and unexpected keys of the whole model.
-        self.sure_of_keys &= not any(map(private.has_module_load_hooks, module.modules()))
+def _memory_of(value: object) -> torch.Tensor | None:
+    """The local tensor, if its values lie densely in its own storage."""
+    if not isinstance(value, torch.Tensor) or nn.parameter.is_lazy(value):
+        return None
+    local = private.local_of(value)
+    dense = local.layout is torch.strided and not (local.is_nested or local.is_quantized)
+    return local if dense and private.is_ordinary_tensor(local) else None
 
 
-def _is_in_place(value: object, target: torch.Tensor) -> bool:
-    if not isinstance(value, torch.Tensor):
-        return False
-    given, own = private.local_of(value), private.local_of(target)
-    return _can_back_up(given) and _can_back_up(own) and given.data_ptr() == own.data_ptr()
+def _is_in_place(value: object, target: object) -> bool:
+    given, own = _memory_of(value), _memory_of(target)
+    return given is not None and own is not None and given.data_ptr() == own.data_ptr()
 
 
-def _can_back_up(tensor: torch.Tensor) -> bool:
-    dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
-    return dense and private.is_ordinary_tensor(tensor) and not nn.parameter.is_lazy(tensor)
+def _back_up(values: Iterable[object]) -> _C.Backup:
+    backup = _C.Backup()
+    for local in map(_memory_of, values):
+        if local is not None:
+            backup.add(local)
+    return backup
 
 
 def _members(module: nn.Module) -> dict[str, torch.Tensor]:
@@ -261,34 +245,55 @@ def _plan_memory(live: Mapping[str, Any], given: dict[str, Any]) -> list[Callabl
         # Published weights hold a tied weight under one name, and a load leaves the others meta.
         given[key] = real = values.get(id(target), value) if value.is_meta else value
         if not real.is_meta and real.shape == target.shape:
-            changes[id(target)] = partial(materialise, target, home or real.device)
+            changes[id(target)] = partial(_materialise, target, home or real.device)
     return list(changes.values())
-
-
-def _raise_any(problems: list[str]) -> None:
-    if problems:
-        raise _C.Error("set_model_state_dict: " + "\n  ".join(problems))
-
-
-def check_outline(
-    model: nn.Module, outline: Mapping[str, Any], *, strict: bool, may_lack: set[str]
-) -> None:
-    """Raises if a state with these keys and shapes is sure not to fit."""
-    checker = _Checker(model, outline)
-    checker.load(model, checker.given, "")
-    _raise_any(checker.problems(strict and checker.sure_of_keys, may_lack))
 
 
 @torch.no_grad()
 def load_state(
-    model: nn.Module, state: Mapping[str, Any], *, strict: bool, may_lack: set[str]
+    model: nn.Module,
+    state: Mapping[str, Any],
+    strict: bool,
+    may_lack: set[str],
+    mesh: _C.Mesh | None = None,
 ) -> private.IncompatibleKeys:
+    """With a mesh, a failure on one of its ranks is a failure on all."""
     loader = _Loader(model, state)
     try:
-        loader.load(model, loader.given, "")
-        _raise_any(loader.problems(strict, may_lack))
+        with together(mesh, "set_state_dict") if mesh else contextlib.nullcontext():
+            loader.load(model, loader.given, "")
+            loader.raise_problems(strict, may_lack)
     except Exception:
         loader.undo()
         raise
     loader.flush()
     return loader.keys
+
+
+def load_from_rank_0(
+    model: nn.Module, state: Mapping[str, Any], strict: bool, may_lack: set[str]
+) -> private.IncompatibleKeys:
+    """The tensors arrive in the model's own, so that no rank holds a second copy of its shards."""
+    broadcast = _full.Broadcast(state)
+    outline, mesh = broadcast.outline, broadcast.mesh
+    targets = {
+        key: target
+        for key, target in live_state(model).items()
+        if (isinstance(target, DTensor) or _memory_of(target) is not None)
+        and getattr(outline.get(key), "shape", None) == target.shape
+        and not key.endswith(EXTRA_STATE)
+    }
+    may_refuse = mesh.any("set_state_dict", may_refuse_state(model))
+    if not may_refuse:
+        # Given its own tensors, the model only checks the keys and shapes.
+        load_state(model, {**outline, **targets}, strict, may_lack, mesh)
+    backup = _back_up(targets.values() if may_refuse else ())
+    for target in targets.values():
+        if target.is_meta:
+            _materialise(target, broadcast.device)
+    try:
+        received = broadcast.receive({id(outline[key]): t for key, t in targets.items()})
+        return load_state(model, received, strict, may_lack, mesh)
+    except Exception:
+        backup.put_back()
+        raise

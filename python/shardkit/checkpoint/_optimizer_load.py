@@ -3,35 +3,41 @@
 import copy
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor, Replicate
 from torch.optim import Optimizer
 
 from shardkit import _C
 from shardkit import _torch_private as private
-from shardkit.checkpoint import _full, _hints, _shards
-from shardkit.checkpoint._optimizer import (
-    Names,
-    is_elementwise,
-    parameters_of,
-    unflatten,
-)
-from shardkit.checkpoint._placer import Placer, follows_parameter
+from shardkit.checkpoint import _full, _shards
+from shardkit.checkpoint._optimizer import LAST_ORIGIN, Names, is_elementwise, parameters_of
+from shardkit.checkpoint._ranks import together
+from shardkit.checkpoint._values import copy_tree
 
 # Options that C++ and older releases of torch may not have saved.
 _OPTIONAL = _C.KEPT_GROUP_KEYS | {"differentiable", "maximize", "decoupled_weight_decay"}
+# These have a scalar parameter's shape, but are not placed as it is.
+_COUNTERS = frozenset({"step", "mu_product", "eta", "mu"})
+_UNOWNED = "_shardkit_unowned"
 
 
-def _same_options(a: Mapping[str, Any], b: Mapping[str, Any]) -> bool:
-    return all(
-        key in _C.KEPT_GROUP_KEYS
-        or isinstance(value, torch.Tensor)  # A load may not have read it yet.
-        or value is b.get(key)
-        or value == b.get(key)
-        for key, value in a.items()
-    )
+def unowned(tensor: torch.Tensor) -> torch.Tensor:
+    """Notes that a load made the tensor, so the first optimizer to be given it need not copy it."""
+    private.set_note(tensor, _UNOWNED, id(private.local_of(tensor)))  # A deep copy has another id.
+    return tensor
+
+
+def _claim(tensor: torch.Tensor) -> bool:
+    local = private.local_of(tensor)
+    return bool(vars(local).pop(_UNOWNED, None) == id(local))
+
+
+def _follows_parameter(key: object, tensor: torch.Tensor, parameter: torch.Tensor) -> bool:
+    return tensor.shape == parameter.shape and not (tensor.dim() == 0 and key in _COUNTERS)
 
 
 def has_own_loader(optimizer: Optimizer) -> bool:
@@ -39,56 +45,77 @@ def has_own_loader(optimizer: Optimizer) -> bool:
     return overrides or private.has_load_hooks(optimizer)
 
 
+class _Placer:
+    """Makes saved state the optimizer's own: placed as the parameter is, and shared with nobody."""
+
+    def __init__(self, elementwise: bool, steps_on_device: bool) -> None:
+        self.elementwise, self.steps_on_device = elementwise, steps_on_device
+
+    def place(self, value: Any, present: Any, parameter: torch.Tensor, key: object) -> Any:
+        if isinstance(value, torch.Tensor):
+            return value if value is present else self._place_tensor(value, present, parameter, key)
+        if isinstance(value, dict):
+            now = present if isinstance(present, dict) else {}
+            placed = copy.copy(value)
+            for name, item in value.items():
+                if item is not now.get(name):
+                    placed[name] = self.place(item, now.get(name), parameter, name)
+            return placed
+        if type(value) in (list, tuple):
+            return type(value)(self.place(item, None, parameter, key) for item in value)
+        return copy.deepcopy(value)
+
+    def _place_tensor(
+        self, value: torch.Tensor, present: Any, parameter: torch.Tensor, key: object
+    ) -> torch.Tensor:
+        follows = _follows_parameter(key, value, parameter)
+        dtype = parameter.dtype if follows and self.elementwise else value.dtype
+        device = _shards.home_of(parameter, value.device)
+        if key == "step" and not follows:
+            dtype, device = (
+                (torch.float32, device) if self.steps_on_device else (dtype, value.device)
+            )
+        if follows:
+            pattern = parameter
+        elif isinstance(present, torch.Tensor) and present.shape == value.shape:
+            pattern = present
+        elif isinstance(parameter, DTensor) and 0 < value.dim() == parameter.dim():
+            # Such as Adafactor's statistics of rows, which meet the gradient in DTensor operations.
+            mesh = parameter.device_mesh
+            full = torch.empty(value.shape, dtype=dtype, device=device)
+            pattern = DTensor.from_local(full, mesh, [Replicate()] * mesh.ndim)
+        else:
+            pattern = value
+        if isinstance(value, DTensor) and isinstance(pattern, DTensor):
+            alike = _shards.same_placement(value, pattern)
+        else:
+            alike = not isinstance(value, DTensor) and not isinstance(pattern, DTensor)
+        if alike and value.dtype == dtype and value.device == device and _claim(value):
+            return value
+        placed = _shards.empty_like(pattern, dtype, device)
+        _shards.copy_into(placed, value)
+        return placed
+
+
 class Assignment:
     """Which saved options and state go where. Making one checks all and changes nothing."""
 
-    def __init__(
-        self, optimizers: Sequence[Optimizer], names: Names, saved: Mapping[str, Any], strict: bool
-    ) -> None:
-        self.optimizers, self.names = optimizers, names
-        nested = saved if "param_groups" in saved else unflatten(saved, names)
-        groups, states = nested["param_groups"], nested.get("state", {})
-        live = [group for optimizer in optimizers for group in optimizer.param_groups]
-        members = [[names.by_id[id(p)] for p in group["params"]] for group in live]
-        matched, problems = _C.match_groups(
-            members,
-            [list(group["params"]) for group in groups],
-            names.aliases,
-            lambda a, b: _same_options(groups[a], groups[b]),
-            strict,
-        )
-        self.extras = {k: v for k, v in nested.items() if k not in ("state", "param_groups")}
-        # DCP turns positions into strings, as keys of the state.
-        keys = {form for group in groups for key in group["params"] for form in (key, str(key))}
-        # Some optimizers keep counters of their own beside the parameters' state.
-        self.counters = {key: state for key, state in states.items() if key not in keys}
-        # By name. None for a parameter that was saved with no state.
-        self.states: dict[Any, Any] = {
-            name: states.get(key, states.get(str(key)))
-            for own, (_, found) in zip(members, matched, strict=False)
-            for name, key in zip(own, found, strict=True)
-            if key is not None
-        }
-        options: Iterator[Mapping[str, Any]] = (
-            {} if at is None else groups[at] for at, _ in matched
-        )
-        self.options: list[list[Mapping[str, Any]]] = [
-            [next(options, {}) for _ in optimizer.param_groups] for optimizer in optimizers
+    def __init__(self, names: Names, saved: Mapping[str, Any], strict: bool) -> None:
+        self.names, saved = names, dict(saved)
+        if "param_groups" in saved:
+            saved["state"] = dict(saved.get("state", {}))
+            saved["param_groups"] = [{**g, "params": [*g["params"]]} for g in saved["param_groups"]]
+        # The fields of `Assignment` in src/shardkit/state/optimizer_dict.h.
+        options, self.states, self.rest, problems = names.native.assign(saved, strict)
+        live = [(o, group) for o in names.optimizers for group in o.param_groups]
+        self.groups = [
+            (o, group, own or {}) for (o, group), own in zip(live, options, strict=False)
         ]
-        problems += self._misfits()
-        if problems:
+        if problems := [*problems, *self._misfits()]:
             raise _C.Error("the optimizer's state does not fit:\n  " + "\n  ".join(problems))
-        if strict or not states:
-            self._check_nothing_was_skipped(saved, has_any=bool(states))
-
-    def _groups(self) -> Iterator[tuple[Optimizer, dict[str, Any], Mapping[str, Any]]]:
-        """Each live group, with its saved options."""
-        for optimizer, saved in zip(self.optimizers, self.options, strict=True):
-            for group, options in zip(optimizer.param_groups, saved, strict=True):
-                yield optimizer, group, options
 
     def _misfits(self) -> Iterator[str]:
-        for optimizer, group, options in self._groups():
+        for optimizer, group, options in self.groups:
             if not is_elementwise(optimizer):
                 continue
             for parameter in group["params"]:
@@ -99,26 +126,17 @@ class Assignment:
             if options and (lacking := optimizer.defaults.keys() - options.keys() - _OPTIONAL):
                 yield f"{sorted(lacking)} were not saved: it was another kind of optimizer"
 
-    def _passed_another_loader(self, saved: Mapping[str, Any], has_any: bool) -> bool:
-        if isinstance(saved, _hints.OptimizerStateDict):
-            return saved.passed_another_loader()
-        if has_any or not self.optimizers or self.optimizers[0] not in _hints.stateless:
-            return False
-        group, option, original = _hints.stateless[self.optimizers[0]]
-        return any(o.get(option) is not original for o in self.options[0][group : group + 1])
-
-    def _check_nothing_was_skipped(self, saved: Mapping[str, Any], has_any: bool) -> None:
-        """Other loaders fill only the entries that are there, and a fresh optimizer has none."""
-        if not self._passed_another_loader(saved, has_any):
-            return
+    def refuse_gaps(self, strict: bool) -> None:
+        """For a state dict that `dcp.load` has filled, which adds no entries."""
+        has_any = any(state is not None for state in self.states.values())
         lacking = [
             self.names.by_id[id(p)]
-            for optimizer, group, options in self._groups()
+            for optimizer, group, options in self.groups
             if not (isinstance(optimizer, torch.optim.SGD) and options.get("momentum") == 0)
             for p in group["params"]
             if p.requires_grad and self.states.get(self.names.by_id[id(p)]) is None
         ]
-        if lacking:
+        if lacking and (strict or not has_any):
             raise _C.Error(
                 f"no state was loaded for {len(lacking)} of the optimizer's parameters, such as "
                 f'"{lacking[0]}": torch.distributed.checkpoint.load fills only the entries that a '
@@ -128,32 +146,28 @@ class Assignment:
             )
 
     @torch.no_grad()
-    def placed(self, position: int) -> tuple[list[dict[str, Any]], dict[Any, Any]]:
-        """The new `param_groups` and `state` of one of the optimizers."""
-        optimizer = self.optimizers[position]
+    def _placed(self, optimizer: Optimizer) -> dict[str, Any]:
+        """Its new `param_groups` and `state`."""
         groups, states = [], defaultdict[Any, Any](dict)
-        elementwise = is_elementwise(optimizer)
-        for live, saved in zip(optimizer.param_groups, self.options[position], strict=True):
-            options = {k: v for k, v in saved.items() if k not in _C.KEPT_GROUP_KEYS}
-            group = {**live, **copy.deepcopy(options)}
-            groups.append(group)
-            placer = Placer(elementwise, bool(group.get("fused") or group.get("capturable")))
+        for live, options in ((g, own) for o, g, own in self.groups if o is optimizer):
+            groups.append(group := {**live, **copy.deepcopy(options)})
+            steps_on_device = bool(group.get("fused") or group.get("capturable"))
+            placer = _Placer(is_elementwise(optimizer), steps_on_device)
             for p in group["params"]:
                 name, present = self.names.by_id[id(p)], optimizer.state.get(p)
                 if self.states.get(name) is not None:
                     states[p] = placer.place(self.states[name], present, p, None)
                 elif name not in self.states and present is not None:
                     states[p] = present
-        states.update(copy.deepcopy(self.counters))
-        return groups, states
+        states.update(copy.deepcopy(self.rest["state"]))
+        return {"state": states, "param_groups": groups}
 
-    def by_position(
-        self, optimizer: Optimizer, groups: list[dict[str, Any]], states: dict[Any, Any]
-    ) -> dict[str, Any]:
+    def by_position(self, optimizer: Optimizer) -> dict[str, Any]:
         """What `optimizer.load_state_dict` takes."""
+        states, groups = self._placed(optimizer).values()
         positions = {id(p): i for i, p in enumerate(parameters_of([optimizer]))}
         return {
-            **self.extras,
+            **self.rest,
             "state": {positions.get(id(key), key): state for key, state in states.items()},
             "param_groups": [
                 {**group, "params": [positions[id(p)] for p in group["params"]]} for group in groups
@@ -161,47 +175,47 @@ class Assignment:
         }
 
     def apply(self) -> None:
-        for position, optimizer in enumerate(self.optimizers):
-            groups, states = self.placed(position)
+        for optimizer in self.names.optimizers:
             if has_own_loader(optimizer):
-                optimizer.load_state_dict(self.by_position(optimizer, groups, states))
+                optimizer.load_state_dict(self.by_position(optimizer))
             else:
                 # The base class's loader takes quadratic time, casts integer and master-weight
                 # tensors to the parameter's dtype, and garbles strings.
-                optimizer.__setstate__({"state": states, "param_groups": groups})
+                optimizer.__setstate__(self._placed(optimizer))
 
 
-def _receive(state: Mapping[str, Any], optimizers: Sequence[Optimizer], names: Names) -> Any:
-    """This rank's part of rank 0's full state."""
-    by_name = {names.by_id[id(p)]: p for p in parameters_of(optimizers)}
-    parameters = {alias: by_name.get(name) for alias, name in names.aliases.items()}
-    parameters.update(enumerate(parameters_of(optimizers)))
+def _shards_to_receive(outline: Assignment, device: torch.device) -> dict[int, torch.Tensor]:
+    targets = {}
 
-    def target_for(meta: torch.Tensor, path: _full.Path) -> torch.Tensor | None:
-        parameter = parameters.get(path[1]) if len(path) > 2 and path[0] == "state" else None
-        if parameter is None or not follows_parameter(path[-1], meta, parameter):
-            return None
-        device = _shards.home_of(parameter, _full.wire_device())
-        target = _shards.empty_like(parameter, meta.dtype, device)
-        _hints.unowned.add(target)
-        return target
+    def allocate(parameter: torch.Tensor, key: object, meta: torch.Tensor) -> None:
+        if _follows_parameter(key, meta, parameter):
+            home = _shards.home_of(parameter, device)
+            targets[id(meta)] = unowned(_shards.empty_like(parameter, meta.dtype, home))
 
-    # Only rank 0 can tell an empty state from one that a loader skipped.
-    complete = isinstance(state, _hints.OptimizerStateDict) and not state.passed_another_loader()
-    if _full.is_rank_zero() and "param_groups" not in state:
-        state = unflatten(state, names)
-    received = _full.broadcast(dict(state or {}), target_for)
-    return _hints.OptimizerStateDict(received) if _full.rank_zero_says(complete) else received
+    for parameter in parameters_of(outline.names.optimizers):
+        state = outline.states.get(outline.names.by_id[id(parameter)])
+        for key, value in state.items() if isinstance(state, dict) else ():
+            copy_tree(value, partial(allocate, parameter, key))
+    return targets
 
 
 def assign(
     model: nn.Module,
     optimizers: Sequence[Optimizer],
     state: Mapping[str, Any],
-    *,
     strict: bool,
-    broadcast: bool,
+    from_rank_0: bool,
 ) -> Assignment:
-    names = Names({"": model}, optimizers).require_all(optimizers, "set_state_dict")
-    received = _receive(state, optimizers, names) if broadcast else _full.held_here(state)
-    return Assignment(optimizers, names, received, strict)
+    names = Names.in_model(model, optimizers, "set_state_dict")
+    origins = [getattr(state, "origin", None), *(vars(o).get(LAST_ORIGIN) for o in optimizers[:1])]
+    filled_by_dcp = any(o and o.watched and o.watched.was_replaced(state or {}) for o in origins)
+    if from_rank_0:
+        broadcast = _full.Broadcast((dict(state or {}), filled_by_dcp))
+        with together(broadcast.mesh, "set_state_dict"):
+            outline = Assignment(names, broadcast.outline[0], strict)
+            targets = _shards_to_receive(outline, broadcast.device)
+        state, filled_by_dcp = broadcast.receive(targets)
+    assignment = Assignment(names, _full.held_here(state), strict)
+    if filled_by_dcp:
+        assignment.refuse_gaps(strict)
+    return assignment

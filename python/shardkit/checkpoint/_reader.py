@@ -2,6 +2,7 @@
 
 import io
 import os
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,22 +13,23 @@ from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPla
 from torch.futures import Future
 
 from shardkit import _C
-from shardkit.checkpoint import _steps
-from shardkit.checkpoint._restore import Restoration
-from shardkit.checkpoint._values import COUNTER, PER_RANK, TENSOR, Mark
+from shardkit.checkpoint._objects import Restoration
+from shardkit.checkpoint._ranks import lock_of, mesh_for
+from shardkit.checkpoint._values import COUNTER
 
-_FLATTENED = (PER_RANK, COUNTER)
+
+@dataclass
+class _Stored:
+    position: int
+    dtype: torch.dtype
+    shape: list[int]
 
 
 def _is_entry(node: Any) -> bool:
     """Whether DCP keeps a value under one key, and does not flatten it further."""
     if isinstance(node, list):
-        return all(_is_entry(item) and not _is_tensor(item) for item in node)
-    return not isinstance(node, dict) and not (isinstance(node, Mark) and node.tag in _FLATTENED)
-
-
-def _is_tensor(node: Any) -> bool:
-    return isinstance(node, Mark) and node.tag == TENSOR
+        return all(_is_entry(item) and not isinstance(item, _Stored) for item in node)
+    return not isinstance(node, (dict, _C.ByRank)) and getattr(node, "tag", None) != COUNTER
 
 
 def _rank_and_size() -> tuple[int, int]:
@@ -63,31 +65,30 @@ class StorageReader(storage.StorageReader):
         elif isinstance(node, dict):
             for key, item in node.items():
                 self._list(item, (*keys, str(key)))
-        elif node.tag != PER_RANK:
+        elif isinstance(node, _C.Tagged):
             self._list(node.inner, keys)
         else:
             rank, size = _rank_and_size()
-            if self._source.world_size() == size and rank in node.inner:
-                self._list(node.inner[rank], keys)
+            if self._source.world_size() == size and rank in node.values:
+                self._list(node.values[rank], keys)
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> dcp_metadata.Metadata:
-        mesh = _steps.mesh_for(None, no_dist=True)
-        with _steps.turn(mesh):
+        with lock_of(mesh := mesh_for(None, no_dist=True)):
             self._source = _C.open_source(os.fsencode(self.path), mesh)
         self._source.show_buffers_of(*_rank_and_size())
         self._entries = {}
-        self._list(self._source.tree(Mark), ())
+        stored = [_Stored(i, *info) for i, info in enumerate(self._source.tensors())]
+        self._list(self._source.tree(stored), ())
         described: dict[str, Any] = {}
         for key, (_, node) in self._entries.items():
-            if not _is_tensor(node):
+            if not isinstance(node, _Stored):
                 described[key] = dcp_metadata.BytesStorageMetadata()
                 continue
-            dtype, shape = self._source.describe(node.inner)
-            size = torch.Size(shape)
+            size = torch.Size(node.shape)
             # As one chunk, since the engine reads any box.
-            whole = dcp_metadata.ChunkStorageMetadata(torch.Size([0] * len(size)), size)
-            properties = dcp_metadata.TensorProperties(dtype=dtype)
-            described[key] = dcp_metadata.TensorStorageMetadata(properties, size, [whole])
+            chunk = dcp_metadata.ChunkStorageMetadata(torch.Size([0] * len(size)), size)
+            properties = dcp_metadata.TensorProperties(dtype=node.dtype)
+            described[key] = dcp_metadata.TensorStorageMetadata(properties, size, [chunk])
         paths = {key: keys for key, (keys, _) in self._entries.items()}
         return dcp_metadata.Metadata(described, planner_data=paths)
 
@@ -102,25 +103,21 @@ class StorageReader(storage.StorageReader):
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
         return plans
 
-    def _whole(self, position: int) -> torch.Tensor:
-        _, shape = self._source.describe(position)
-        return self._source.read(position, [0] * len(shape), shape)
+    def _read_full(self, tensor: _Stored) -> torch.Tensor:
+        return self._source.read(tensor.position, [0] * len(tensor.shape), tensor.shape)
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         for item in plan.items:
-            key = item.storage_index.fqn
-            _, node = self._entries[key]
+            keys, node = self._entries[item.storage_index.fqn]
             if item.type == LoadItemType.BYTE_IO:
                 buffer = io.BytesIO()
-                torch.save(
-                    Restoration(self._whole, {}, False).build(node, None, key, False), buffer
-                )
+                torch.save(Restoration({}, False, self._read_full).build(node, None, keys), buffer)
                 buffer.seek(0)
                 planner.load_bytes(item, buffer)
             else:
                 target = planner.resolve_tensor(item).detach()
                 box = list(item.storage_offsets), list(item.lengths)
-                target.copy_(self._source.read(node.inner, *box))
+                target.copy_(self._source.read(node.position, *box))
                 planner.commit_tensor(item, target)
         done: Future[None] = Future()
         done.set_result(None)

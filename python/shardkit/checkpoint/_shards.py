@@ -1,4 +1,4 @@
-"""Which boxes of a DTensor this rank holds, and moving between whole tensors and shards."""
+"""Which boxes of a DTensor this rank holds, and moving between full tensors and shards."""
 
 import itertools
 from typing import Any
@@ -76,7 +76,7 @@ def parts_of(tensor: DTensor) -> list[Part]:
 
 
 class Layouts:
-    """`parts_of` for many tensors, most of which are cut alike."""
+    """`parts_of` for many tensors, most of which are sharded alike."""
 
     def __init__(self) -> None:
         self._known: dict[Any, _C.Layout] = {}
@@ -107,7 +107,7 @@ def keep_one_term(tensor: DTensor) -> None:
 
 
 def copy_into(target: torch.Tensor, source: torch.Tensor) -> None:
-    """Copies a tensor of equal whole shape, under `no_grad`. Only unlike DTensors communicate."""
+    """Copies a tensor of equal full shape, under `no_grad`. Only unlike DTensors communicate."""
     if isinstance(source, DTensor) and not (
         isinstance(target, DTensor) and same_placement(source, target)
     ):

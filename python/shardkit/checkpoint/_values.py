@@ -1,22 +1,22 @@
 """Plain Python values as the engine's tree holds them, and back."""
 
+import copy
 import io
 import pickle
 import sys
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 import torch
 
-from shardkit import _C
+from shardkit._C import Error, Tagged
 
 T = TypeVar("T")
 
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 
-TENSOR = "tensor"
-PER_RANK = "per_rank"
 COUNTER = "collections.Counter"
 DEQUE = "collections.deque"
 PICKLE = "python.pickle"
@@ -24,7 +24,7 @@ PICKLE = "python.pickle"
 
 @dataclass
 class PerRank(Generic[T]):
-    """Marks state that differs by rank, such as a generator's: each rank gets back its own.
+    """Taggeds state that differs by rank, such as a generator's: each rank gets back its own.
 
     On another number of ranks a load warns; ranks that saved get their values, and new ones keep
     theirs.
@@ -33,35 +33,51 @@ class PerRank(Generic[T]):
     value: T
 
 
-@dataclass(frozen=True, slots=True)
-class Mark:
-    """A node that is no builtin: a tensor's position, a value for each rank, or a tagged value."""
-
-    tag: str
-    inner: Any
+# The keys and positions from the root of a state down to an entry.
+Path = tuple[Any, ...]
 
 
-def encode_leaf(value: object) -> Mark | None:
+def quoted(path: Path) -> str:
+    return '"' + ".".join(map(str, path)) + '"'
+
+
+def copy_tree(value: Any, change: Callable[[torch.Tensor], Any] = lambda tensor: tensor) -> Any:
+    """New containers, with what `change` makes of each tensor. Other objects are shared."""
+    if type(value) in SCALARS:
+        return value
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    if isinstance(value, dict):
+        copied = {} if type(value) is dict else copy.copy(value)
+        for key, item in value.items():
+            copied[key] = copy_tree(item, change)
+        return copied
+    if type(value) in (list, tuple):
+        return type(value)(copy_tree(item, change) for item in value)
+    return copy.copy(value) if isinstance(value, (set, deque, bytearray)) else value
+
+
+def encode(value: object) -> Tagged | None:
     """The node for a value of a known type that holds no other values."""
     if type(value) is torch.Size:
-        return Mark("torch.Size", tuple(value))
+        return Tagged("torch.Size", tuple(value))
     if isinstance(value, torch.dtype):
-        return Mark("torch.dtype", str(value).removeprefix("torch."))
+        return Tagged("torch.dtype", str(value).removeprefix("torch."))
     if isinstance(value, torch.device):
-        return Mark("torch.device", str(value))
+        return Tagged("torch.device", str(value))
     if type(value) is bytearray:
-        return Mark("bytearray", bytes(value))
+        return Tagged("bytearray", bytes(value))
     if type(value) is io.BytesIO:
-        return Mark("io.BytesIO", value.getvalue())
+        return Tagged("io.BytesIO", value.getvalue())
     numpy = sys.modules.get("numpy")
     dtype: Any = getattr(value, "dtype", None)
     if numpy is None or not isinstance(dtype, numpy.dtype) or dtype.kind not in "biufcSUMm":
         return None
     array: Any = value
     if type(value) is numpy.ndarray:
-        return Mark("numpy.ndarray", (dtype.str, array.shape, array.tobytes()))
+        return Tagged("numpy.ndarray", (dtype.str, array.shape, array.tobytes()))
     if isinstance(value, numpy.generic):
-        return Mark("numpy.generic", (dtype.str, array.tobytes()))
+        return Tagged("numpy.generic", (dtype.str, array.tobytes()))
     return None
 
 
@@ -93,16 +109,18 @@ _DECODERS: dict[str, Callable[[Any], object]] = {
 }
 
 
-def decode_leaf(node: Mark, path: str, allow_pickle: bool) -> object:
+def decode(node: Tagged, path: Path, allow_pickle: bool) -> object:
     if node.tag == PICKLE:
         if not allow_pickle:
-            raise _C.Error(
-                f'"{path}" is a pickled object, and unpickling can run any code; '
+            raise Error(
+                f"{quoted(path)} is a pickled object, and unpickling can run any code; "
                 "pass allow_pickle=True if you trust the checkpoint"
             )
         return pickle.loads(node.inner)
     if node.tag in ("unknown class", "unsupported"):
-        raise _C.Error(f'"{path}" cannot be read without running a pickle: {node.inner}')
+        raise Error(f"{quoted(path)} cannot be read without running a pickle: {node.inner}")
     if node.tag not in _DECODERS:
-        raise _C.Error(f'"{path}" is a {node.tag!r}, which this release of shardkit does not know')
+        raise Error(
+            f"{quoted(path)} is a {node.tag!r}, which this release of shardkit does not know"
+        )
     return _DECODERS[node.tag](node.inner)

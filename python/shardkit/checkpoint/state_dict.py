@@ -6,18 +6,16 @@ It stands in for `torch.distributed.checkpoint.state_dict`, and never takes an o
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
 from shardkit import _torch_private as private
-from shardkit.checkpoint import _full, _hints, _model, _model_load, _optimizer
-from shardkit.checkpoint._collector import collector_paused
-from shardkit.checkpoint._optimizer_load import Assignment, assign
+from shardkit.checkpoint import _full, _model, _model_load, _optimizer
+from shardkit.checkpoint._optimizer_load import assign
+from shardkit.checkpoint._ranks import collector_paused
 
 __all__ = [
     "StateDictOptions",
@@ -34,7 +32,7 @@ __all__ = [
 class StateDictOptions:
     """
     Attributes:
-        full_state_dict: Getters gather whole tensors. Setters take them with or without it.
+        full_state_dict: Getters gather full tensors. Setters take them with or without it.
         cpu_offload: Getters return tensors on the CPU; with `full_state_dict`, on rank 0 alone.
         ignore_frozen_params: The model's state dict leaves out, and may lack, frozen parameters.
         keep_submodule_prefixes: With `submodules`, whether keys keep those modules' prefixes.
@@ -65,9 +63,9 @@ def _broadcasts(options: StateDictOptions) -> bool:
     return options.broadcast_from_rank0 and dist.is_initialized()
 
 
-def _gather(state: dict[str, Any], options: StateDictOptions) -> dict[str, Any]:
-    full, to_cpu = options.full_state_dict, options.cpu_offload
-    return _full.gather(state, full=full, to_cpu=to_cpu, rank0_only=full and to_cpu)
+def _form(options: StateDictOptions) -> _full.Form:
+    full, on_cpu = options.full_state_dict, options.cpu_offload
+    return _full.Form(full, on_cpu, rank0_only=full and on_cpu)
 
 
 def _ignored_keys(model: nn.Module, options: StateDictOptions) -> set[str]:
@@ -94,11 +92,8 @@ def get_model_state_dict(
         prefixes = tuple(prefix for prefix, m in _model.plain_modules(model) if m in chosen)
         for key in [key for key in state if not key.startswith(prefixes)]:
             del state[key]
-    state = _gather(state, options)
-    if isinstance(state, _hints.OnRankZero):
-        return state
-    _model.mark_members(model, state)
-    if options.keep_submodule_prefixes or not prefixes:
+    state = _model.note_roles(model, _full.gather(state, _form(options)))
+    if options.keep_submodule_prefixes or not prefixes or not state:
         return state
     short = {key[max(len(p) for p in prefixes if key.startswith(p)) :]: key for key in state}
     if len(short) < len(state):
@@ -119,14 +114,9 @@ def get_optimizer_state_dict(
     A fresh optimizer gives an empty "state", which `shardkit.checkpoint.load` can fill. As in
     PyTorch, `submodules` does not narrow it.
     """
-    options, optimizers = options or StateDictOptions(), _listed(optimizers)
-    names = _optimizer.Names({"": model}, optimizers)
-    state = _optimizer.get_state(optimizers, names.require_all(optimizers, "get_state_dict"))
-    state = _gather(state, options)
-    if isinstance(state, _hints.OnRankZero):
-        return state
+    options = options or StateDictOptions()
     flat = options.flatten_optimizer_state_dict
-    return _optimizer.with_hints(state, optimizers, names, flat=flat, full=options.full_state_dict)
+    return _optimizer.get_state_dict(model, _listed(optimizers), _form(options), flat=flat)
 
 
 @collector_paused()
@@ -151,7 +141,7 @@ def set_model_state_dict(
     *,
     options: StateDictOptions | None = None,
 ) -> private.IncompatibleKeys:
-    """Copies sharded or whole tensors into the model's own; those on the meta device get memory.
+    """Copies sharded or full tensors into the model's own; those on the meta device get memory.
 
     Returns the missing and unexpected keys, as `load_state_dict` does. If it raises, nothing has
     changed.
@@ -159,31 +149,10 @@ def set_model_state_dict(
     options = options or StateDictOptions()
     may_lack = _ignored_keys(model, options)
     if _broadcasts(options):
-        live = _model.live_state(model)
-
-        def target_for(meta: torch.Tensor, path: _full.Path) -> torch.Tensor | None:
-            target = live.get(path[0]) if len(path) == 1 else None
-            if not isinstance(target, torch.Tensor) or path[0].endswith(_model.EXTRA_STATE):
-                return None
-            if target.shape != meta.shape:
-                return None
-            if target.is_meta:
-                _model_load.materialise(target, _full.wire_device())
-            return target
-
-        check = partial(_model_load.check_outline, model, strict=options.strict, may_lack=may_lack)
-        model_state_dict = _full.broadcast(model_state_dict, target_for, check)
-    _full.held_here(model_state_dict)
-    return _model_load.load_state(model, model_state_dict, strict=options.strict, may_lack=may_lack)
-
-
-def _assign(
-    model: nn.Module,
-    optimizers: list[Optimizer],
-    state: Mapping[str, Any],
-    options: StateDictOptions,
-) -> Assignment:
-    return assign(model, optimizers, state, strict=options.strict, broadcast=_broadcasts(options))
+        return _model_load.load_from_rank_0(model, model_state_dict, options.strict, may_lack)
+    return _model_load.load_state(
+        model, _full.held_here(model_state_dict), options.strict, may_lack
+    )
 
 
 @collector_paused()
@@ -194,11 +163,14 @@ def set_optimizer_state_dict(
     *,
     options: StateDictOptions | None = None,
 ) -> None:
-    """Gives the optimizers exactly this state, sharded or whole, nested or flattened.
+    """Gives the optimizers exactly this state, sharded or full, nested or flattened.
 
     A parameter with no saved state is left with none. If it raises, nothing has changed.
     """
-    _assign(model, _listed(optimizers), optim_state_dict, options or StateDictOptions()).apply()
+    options = options or StateDictOptions()
+    assign(
+        model, _listed(optimizers), optim_state_dict, options.strict, _broadcasts(options)
+    ).apply()
 
 
 @collector_paused()
@@ -214,14 +186,11 @@ def set_state_dict(
     options, optimizers = options or StateDictOptions(), _listed(optimizers)
     keys = private.IncompatibleKeys([], [])
     broadcast = _broadcasts(options)
-    # Checked before the model changes. A broadcast allocates the state, though, and parameters on
-    # the meta device, which have nothing to lose, get their memory first.
-    checked = None
-    if optimizers and not (broadcast and any(p.is_meta for p in model.parameters())):
-        checked = _assign(model, optimizers, optim_state_dict, options)
+    # The optimizers' state is checked before the model changes.
+    checked = optimizers and assign(model, optimizers, optim_state_dict, options.strict, broadcast)
     has_model = bool(model_state_dict if broadcast else _full.held_here(model_state_dict))
-    if _full.rank_zero_says(has_model) if broadcast else has_model:
+    if _full.Broadcast(has_model).outline if broadcast else has_model:
         keys = set_model_state_dict(model, model_state_dict, options=options)
-    if optimizers:
-        (checked or _assign(model, optimizers, optim_state_dict, options)).apply()
+    if checked:
+        checked.apply()
     return keys

@@ -1,12 +1,9 @@
 shardkit_layer(checkpoint
   SOURCES
     arena.cpp
-    backup.cpp
-    checkpoint.cpp
     convert.cpp
     load.cpp
     manager.cpp
-    run.cpp
     saver.cpp
     sigterm.cpp
     staging.cpp

@@ -37,7 +37,7 @@ void save(const State& state, const std::string& path, const Options& options = 
 /// listed. A load that fails changes nothing, also if the files are damaged or `after_load` throws.
 void load(const State& state, const std::string& path, const Options& options = {});
 
-/// The checkpoint's entries under these keys of its root, or all, with whole tensors on the CPU.
+/// The checkpoint's entries under these keys of its root, or all, with full tensors on the CPU.
 StateDict read(const std::string& path, const std::vector<std::string>& keys = {},
                const Options& options = {});
 

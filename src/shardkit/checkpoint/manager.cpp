@@ -1,41 +1,158 @@
 #include "shardkit/checkpoint/manager.h"
 
+#include <algorithm>
+
 #include "shardkit/checkpoint/load.h"
-#include "shardkit/checkpoint/run.h"
+#include "shardkit/checkpoint/saver.h"
+#include "shardkit/checkpoint/sigterm.h"
+#include "shardkit/comm/mesh_state.h"
+#include "shardkit/store/step_keeper.h"
 
 namespace shardkit::checkpoint {
+namespace {
+
+store::Retention retention_of(const ManagerOptions& options) {
+  return {options.keep_last, options.keep_best, options.metric, options.higher_is_better};
+}
+
+/// The save stands whatever happens here, so it returns warnings.
+std::vector<std::string> prune_steps(store::StepKeeper& keeper, int64_t step, Channel& channel) {
+  std::vector<std::string> warnings;
+  try {
+    for (const auto& [damaged, reason] : keeper.prune(step, channel).damaged) {
+      warnings.push_back(concat("step ", damaged, " no longer counts among those kept: ", reason));
+    }
+  } catch (const PeerError&) {
+    throw;
+  } catch (const Error& error) {
+    warnings.emplace_back(error.what());
+  }
+  return channel.rank() == 0 ? warnings : std::vector<std::string>();
+}
+
+}  // namespace
+
+struct Manager::Run {
+  std::string root;
+  Mesh mesh;
+  ManagerOptions options;
+  std::shared_ptr<store::StepKeeper> keeper;  ///< Shared with the thread of a running save.
+  std::optional<int64_t> last_saved;
+  std::shared_ptr<SaveJob> last_job;
+  std::shared_ptr<void> sigterm_handler;
+
+  [[nodiscard]] Channel& channel() const { return *mesh.state()->channel; }
+  void tell(const std::string& warning) const { warn({.warn = options.warn}, mesh, warning); }
+};
 
 Manager::Manager(const std::string& root, Mesh mesh, ManagerOptions options)
-    : run_(std::make_shared<Run>(root, std::move(mesh), std::move(options))) {}
+    : run_(std::make_shared<Run>(Run{root, std::move(mesh), std::move(options)})) {
+  Run& run = *run_;
+  Saver::of(run.mesh).settle("Manager");
+  std::string trouble;
+  run.channel().together("Manager", [&] {
+    if (root.empty()) fail("the path of the run's folder is empty");
+    run.keeper = std::make_shared<store::StepKeeper>(
+        io::absolute_path(root), retention_of(run.options), run.mesh.state()->timeout);
+    if (run.mesh.rank() != 0) return;
+    try {
+      run.keeper->folders().clear_interrupted();
+      run.keeper->read_ahead();
+    } catch (const Error& error) {
+      trouble = error.what();  // A folder that is read-only can still be resumed from.
+    }
+  });
+  if (!trouble.empty()) run.tell("Manager: " + trouble);
+  if (run.options.catch_sigterm) run.sigterm_handler = catch_sigterm();
+}
 
 std::optional<int64_t> Manager::resume(const State& state) {
-  const store::NewestStep newest = run_->open_newest();
-  if (newest.step) load_from(state, *newest.source, run_->mesh(), {.warn = run_->options().warn});
+  const Run& run = *run_;
+  Saver::of(run.mesh).settle("resume");
+  const store::NewestStep newest = run.keeper->resume(run.channel());
+  std::string reasons;
+  for (const auto& [step, reason] : newest.passed_over) {
+    reasons += concat("\n  step ", step, ": ", reason);
+    if (newest.step)
+      run.tell(concat("resume: passed over step ", step, " for step ", *newest.step, ": ", reason));
+  }
+  if (newest.step) {
+    newest.source->show_buffers_of(run.mesh.rank(), run.mesh.size());
+    load_from(state, *newest.source, run.mesh, {.warn = run.options.warn});
+  } else if (!reasons.empty()) {
+    fail("resume: no step in ", quote(run.root),
+         " is intact; to start afresh, move the folder away", reasons);
+  }
   return newest.step;
 }
 
 void Manager::save(const State& state, int64_t step, const Metrics& metrics) {
-  run_->save(task_for(state, run_->mesh(), ""), step, metrics);
+  Run& run = *run_;
+  SaveTask task{.metrics = metrics};
+  // The channel compares the operations, and so the steps.
+  run.channel().together(concat("the save of step ", step), [&] { task.path = path(step); });
+  const std::string root = io::parent_path(task.path);
+  task.before_writing = [root, step](io::FileSystem& files) {
+    static_cast<void>(store::StepFolders(root, files).path_to_save(step));
+  };
+  task.after_commit = [keeper = run.keeper, step, metrics,
+                       loaded = has_loaded_from(root)](Channel& channel) {
+    keeper->adopt(step, metrics, channel, loaded);
+    return prune_steps(*keeper, step, channel);
+  };
+  if (run.options.keep_best > 0 && !metrics.empty() && !metrics.contains(run.options.metric)) {
+    run.tell(concat("save: step ", step, " has no metric ", quote(run.options.metric),
+                    " and cannot be kept as the best"));
+  }
+  run.last_saved.reset();
+  Saver& saver = Saver::of(run.mesh);
+  if (run.options.background) {
+    run.last_job = saver.start(state, task);
+  } else {
+    for (const std::string& warning : saver.save(state, task)) run.tell("save: " + warning);
+  }
+  run.last_saved = step;
 }
 
 bool Manager::save_if_terminated(const State& state, int64_t step) {
-  return run_->save_if_terminated(step, [&] { save(state, step); });
+  const Run& run = *run_;
+  if (!run.sigterm_handler) fail("save_if_terminated: the manager was made without catch_sigterm");
+  if (!run.channel().any(concat("save_if_terminated at step ", step), sigterm_has_arrived()))
+    return false;
+  // A second save of the step would lose its metrics.
+  const bool saved =
+      run.last_saved == step && !(run.last_job && run.last_job->outcome(/*interruptible=*/true));
+  std::string earlier_failure;  // The last save must not be lost because an earlier one was.
+  try {
+    wait();
+  } catch (const PeerError&) {
+    throw;
+  } catch (const Error& error) {
+    earlier_failure = error.what();
+  }
+  if (!saved) save(state, step);
+  wait();
+  if (!earlier_failure.empty()) run.tell(earlier_failure);
+  return true;
 }
 
 void Manager::wait() {
-  run_->wait();
+  Saver::of(run_->mesh).settle("wait");
 }
 
 std::vector<int64_t> Manager::steps() const {
-  return run_->steps();
-}
-
-std::optional<int64_t> Manager::best_step() const {
-  return run_->best_step();
+  std::vector<int64_t> steps = run_->keeper->steps();
+  std::ranges::reverse(steps);
+  return steps;
 }
 
 std::string Manager::path(int64_t step) const {
-  return run_->path(step);
+  return run_->keeper->folders().path(step);
+}
+
+std::optional<int64_t> Manager::best_step() const {
+  if (run_->options.metric.empty()) fail("best_step: the manager was made without a metric");
+  return run_->keeper->best();
 }
 
 }  // namespace shardkit::checkpoint

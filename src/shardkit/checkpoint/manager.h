@@ -13,8 +13,6 @@
 
 namespace shardkit::checkpoint {
 
-class Run;
-
 struct ManagerOptions {
   int keep_last = 3;
   /// Kept as well: the best steps by `metric`, a name among the metrics given to `save`.
@@ -58,6 +56,7 @@ class Manager {
   [[nodiscard]] std::string path(int64_t step) const;
 
  private:
+  struct Run;
   std::shared_ptr<Run> run_;
 };
 

@@ -5,6 +5,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <iostream>
+#include <mutex>
 #include <thread>
 
 #include "shardkit/base/interrupt.h"
@@ -56,6 +57,13 @@ std::vector<std::shared_ptr<SaveJob>> jobs_started_here() {
   return jobs;
 }
 
+StateDict describe_to_save(const State& state, const Channel& channel) {
+  state::Walk walk{.rank = channel.rank()};
+  describe_root(state, walk);
+  return std::move(walk.out);
+}
+
+/// Plans, writes and commits.
 std::vector<std::string> write_snapshot(const SaveTask& task, const store::Snapshot& snapshot,
                                         Channel& channel, std::chrono::milliseconds timeout,
                                         store::PlanCache& plans) {
@@ -90,31 +98,14 @@ auto save_despite(const std::string& earlier, std::string_view operation, std::s
 
 }  // namespace
 
-void SaveJob::finish(std::optional<std::string> failure) {
-  const std::scoped_lock lock(mutex_);
-  if (failure) failure_ = concat("the background save to ", quote(path_), " failed: ", *failure);
-  done_ = true;
-  finished_.notify_all();
-}
-
 bool SaveJob::done() const {
-  const std::scoped_lock lock(mutex_);
-  return done_;
+  return failure_.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
 }
 
-std::optional<std::string> SaveJob::outcome(bool interruptible) const {
-  std::unique_lock lock(mutex_);
-  while (!finished_.wait_for(lock, kPollInterval, [&] { return done_; })) {
-    lock.unlock();
-    if (interruptible) check_interrupt();
-    lock.lock();
-  }
-  return failure_;
-}
-
-bool SaveJob::mark_told() {
-  const std::scoped_lock lock(mutex_);
-  return !std::exchange(told_, true);
+SaveJob::Failure SaveJob::outcome(bool interruptible) const {
+  while (interruptible && failure_.wait_for(kPollInterval) != std::future_status::ready)
+    check_interrupt();
+  return failure_.get();
 }
 
 struct Saver::Reused {
@@ -153,55 +144,54 @@ void Saver::settle(std::string_view operation) {
   if (!reason.empty()) fail(operation, ": ", reason);
 }
 
-std::vector<std::string> Saver::save(const SaveTask& task) {
+std::vector<std::string> Saver::save(const State& state, const SaveTask& task) {
   return save_despite(untold_failure("save"), "save", "is complete", [&] {
     Staging staging;
     store::Snapshot snapshot;
     mesh_.channel->together("save", [&] {
-      snapshot = staging.take(task.collect(), /*copy_all=*/false);
+      snapshot = staging.take(describe_to_save(state, *mesh_.channel), /*copy_all=*/false);
       staging.wait_for_devices();
     });
     return write_snapshot(task, snapshot, *mesh_.channel, mesh_.timeout, reused_->plans);
   });
 }
 
-std::shared_ptr<SaveJob> Saver::start(const SaveTask& task) {
+std::shared_ptr<SaveJob> Saver::start(const State& state, const SaveTask& task) {
   return save_despite(untold_failure("async_save"), "async_save", "has started all the same",
-                      [&] { return start_thread(task); });
+                      [&] { return start_thread(state, task); });
 }
 
-std::shared_ptr<SaveJob> Saver::start_thread(const SaveTask& task) {
+std::shared_ptr<SaveJob> Saver::start_thread(const State& state, SaveTask task) {
   if (mesh_.channel->any("async_save", !reused_->channel)) reused_->channel = mesh_.open_channel();
   store::Snapshot snapshot;
-  // The thread holds nothing of the caller's, and is not misled by a later change of directory.
-  SaveTask rest = task;
-  rest.collect = nullptr;
+  const std::string subject = concat("the background save to ", quote(task.path), " failed: ");
   mesh_.channel->together("async_save", [&] {
-    rest.path = io::absolute_path(task.path);
-    snapshot = reused_->staging.take(task.collect(), /*copy_all=*/true);
+    task.path = io::absolute_path(task.path);  // The working directory may change meanwhile.
+    snapshot = reused_->staging.take(describe_to_save(state, *mesh_.channel), /*copy_all=*/true);
   });
 
-  auto job = std::make_shared<SaveJob>(task.path);
-  std::thread([job, reused = reused_, rest = std::move(rest), timeout = mesh_.timeout,
-               snapshot = std::move(snapshot)]() mutable {
-    std::optional<std::string> failure;
+  std::promise<SaveJob::Failure> outcome;
+  job_ = std::make_shared<SaveJob>(outcome.get_future());
+  std::thread([outcome = std::move(outcome), subject, reused = reused_, task = std::move(task),
+               timeout = mesh_.timeout, snapshot = std::move(snapshot)]() mutable {
+    SaveJob::Failure failure;
     try {
       reused->channel->together("async_save", [&] { reused->staging.wait_for_devices(); });
       for (const std::string& warning :
-           write_snapshot(rest, snapshot, *reused->channel, timeout, reused->plans)) {
+           write_snapshot(task, snapshot, *reused->channel, timeout, reused->plans)) {
         std::cerr << concat("shardkit: warning: async_save: ", warning, "\n");
       }
     } catch (const PeerError& error) {
-      failure = error.what();
+      failure = subject + error.what();
       reused->channel.reset();  // The next save opens another.
     } catch (const std::exception& error) {
-      failure = error.what();
+      failure = subject + error.what();
     }
     reused.reset();  // The channel must not be closed by a thread that nobody waits for.
-    job->finish(std::move(failure));
+    outcome.set_value(std::move(failure));
   }).detach();
-  watch_until_exit(job);
-  return job_ = job;
+  watch_until_exit(job_);
+  return job_;
 }
 
 bool finish_saves() {
@@ -219,14 +209,25 @@ void wait_for_saves() {
   for (const auto& job : jobs_started_here()) job->outcome(/*interruptible=*/true);
 }
 
-SaveTask task_for(const State& state, const Mesh& mesh, std::string path) {
-  const auto collect = [&state, rank = mesh.rank()] {
-    state::Walk walk{.modules = state::Describer::of(state).modules, .rank = rank};
-    format::Value tree = describe(state, walk, "").node;
-    walk.out.tree = std::move(tree);
-    return std::move(walk.out);
-  };
-  return {.collect = collect, .path = std::move(path)};
+void save(const State& state, const std::string& path, const Options& options) {
+  const Mesh mesh = choose_mesh(state, options.mesh);
+  for (const std::string& warning : Saver::of(mesh).save(state, {path}))
+    warn(options, mesh, "save: " + warning);
+}
+
+PendingSave async_save(const State& state, const std::string& path, const Options& options) {
+  return PendingSave(Saver::of(choose_mesh(state, options.mesh)).start(state, {path}));
+}
+
+bool PendingSave::done() const {
+  return job_->done();
+}
+
+void PendingSave::wait() const {
+  if (const SaveJob::Failure failure = job_->outcome(/*interruptible=*/true)) {
+    job_->mark_told();
+    fail(*failure);
+  }
 }
 
 void warn(const Options& options, const Mesh& mesh, const std::string& warning) {

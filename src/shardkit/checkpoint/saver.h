@@ -1,11 +1,10 @@
 #pragma once
 
-#include <condition_variable>
-#include <exception>
+#include <atomic>
 #include <functional>
+#include <future>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <vector>
 
@@ -18,27 +17,23 @@ namespace shardkit::checkpoint {
 /// The outcome of one background save. Thread-safe.
 class SaveJob {
  public:
-  explicit SaveJob(std::string path) : path_(std::move(path)) {}
+  using Failure = std::optional<std::string>;
 
-  void finish(std::optional<std::string> failure);
+  explicit SaveJob(std::shared_future<Failure> failure) : failure_(std::move(failure)) {}
+
   [[nodiscard]] bool done() const;
   /// Waits, and gives the reason if the save failed. Ctrl-C ends the wait if `interruptible`.
-  std::optional<std::string> outcome(bool interruptible) const;
+  Failure outcome(bool interruptible) const;
   /// Records that the caller knows of a failure. False if that was so already.
-  bool mark_told();
+  bool mark_told() { return !told_.exchange(true); }
 
  private:
-  std::string path_;
-  mutable std::mutex mutex_;
-  mutable std::condition_variable finished_;
-  bool done_ = false;
-  bool told_ = false;
-  std::optional<std::string> failure_;
+  std::shared_future<Failure> failure_;
+  std::atomic<bool> told_ = false;
 };
 
+/// Where a save goes, and what is done around it.
 struct SaveTask {
-  /// Gives this rank's state. It runs on the calling thread, and what it throws reaches all ranks.
-  std::function<StateDict()> collect;
   std::string path;
   std::map<std::string, double> metrics;
   /// Runs on rank 0, and may refuse the folder.
@@ -62,8 +57,8 @@ class Saver {
   // their own save is durable or has started.
 
   /// Returns the warnings, which only rank 0 has.
-  std::vector<std::string> save(const SaveTask& task);
-  std::shared_ptr<SaveJob> start(const SaveTask& task);
+  std::vector<std::string> save(const State& state, const SaveTask& task);
+  std::shared_ptr<SaveJob> start(const State& state, const SaveTask& task);
   /// Waits for the background save, and throws on all ranks if it failed and one was not told.
   void settle(std::string_view operation);
 
@@ -72,7 +67,7 @@ class Saver {
 
   /// `settle`, but it returns the reason.
   std::string untold_failure(std::string_view operation);
-  std::shared_ptr<SaveJob> start_thread(const SaveTask& task);
+  std::shared_ptr<SaveJob> start_thread(const State& state, SaveTask task);
 
   comm::MeshState& mesh_;
   std::shared_ptr<Reused> reused_;  ///< Shared with the thread of a running save.
@@ -86,8 +81,6 @@ bool finish_saves();
 /// Waits for them too, so that a reader on another mesh finds what they write. It reports nothing.
 void wait_for_saves();
 
-/// The task that saves `state` on the mesh.
-SaveTask task_for(const State& state, const Mesh& mesh, std::string path);
 /// Tells the user, as `options` say.
 void warn(const Options& options, const Mesh& mesh, const std::string& warning);
 

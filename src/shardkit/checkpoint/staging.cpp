@@ -6,6 +6,7 @@
 #include <unordered_set>
 #include <utility>
 
+#include "shardkit/base/fail.h"
 #include "shardkit/format/tree.h"
 #include "shardkit/tensor/dtype.h"
 #include "shardkit/tensor/memory.h"
@@ -23,19 +24,19 @@ store::Snapshot Staging::take(state::StateDict dict, bool copy_all) {
   std::vector<Copy> copies;
   std::unordered_set<at::Device> devices;
   format::for_each_tensor(dict.tree, [&](const std::string& path, const format::Value& node) {
-    const state::Leaf& leaf = dict.leaf(node);
+    const state::LocalTensor& held = dict.leaf(node);
     store::LocalTensor& out = snapshot.tensors[node.tensor_index()];
     if (!out.pieces.empty()) return;
-    state::check_storable(leaf.local, path);
-    if (leaf.local.is_meta()) fail(quote(path), " is on the meta device and has no values to save");
-    out = {*tensor::to_dtype(leaf.local.scalar_type()),
-           leaf.shape,
+    held.check_storable(path);
+    if (held.local.is_meta()) fail(quote(path), " is on the meta device and has no values to save");
+    out = {*tensor::to_dtype(held.local.scalar_type()),
+           held.shape,
            {},
-           leaf.role == state::Role::kBuffer};
-    out.pieces.reserve(leaf.parts.size());
-    for (const state::Part& part : leaf.parts) {
+           held.role == state::Role::kBuffer};
+    out.pieces.reserve(held.parts.size());
+    for (const state::Part& part : held.parts) {
       if (part.box.empty()) continue;
-      at::Tensor view = view_of(leaf, part);
+      at::Tensor view = held.view(part, part.box);
       store::Piece& piece = out.pieces.emplace_back(store::Piece{part.box});
       if (!copy_all && tensor::is_plain_memory(view)) {
         piece.data = static_cast<const std::byte*>(view.const_data_ptr());

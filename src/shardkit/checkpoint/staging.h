@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "shardkit/checkpoint/arena.h"
-#include "shardkit/state/parts.h"
+#include "shardkit/state/state_dict.h"
 #include "shardkit/store/snapshot.h"
 
 namespace shardkit::checkpoint {

@@ -3,6 +3,7 @@ Python_add_library(shardkit_python MODULE WITH_SOABI
   bind_fsdp.cpp
   bind_mesh.cpp
   bind_optim.cpp
+  bind_state.cpp
   module.cpp
   operators.cpp
   python_face.cpp

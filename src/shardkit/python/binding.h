@@ -35,6 +35,7 @@ void bind_mesh(py::module_& module);
 void bind_fsdp(py::module_& module);
 void bind_operators(py::module_& module);
 void bind_optim(py::module_& module);
+void bind_state(py::module_& module);
 void bind_checkpoint(py::module_& module);
 
 }  // namespace shardkit::python

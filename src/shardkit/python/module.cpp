@@ -40,5 +40,6 @@ PYBIND11_MODULE(_C, module) {
   bind_fsdp(module);
   bind_operators(module);
   bind_optim(module);
+  bind_state(module);
   bind_checkpoint(module);
 }

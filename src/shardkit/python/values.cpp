@@ -9,9 +9,6 @@ namespace {
 
 using format::Value;
 
-constexpr std::string_view kTensorMark = "tensor";
-constexpr std::string_view kPerRankMark = "per_rank";
-
 py::object checked(PyObject* result) {
   if (result == nullptr) throw py::error_already_set();
   return py::reinterpret_steal<py::object>(result);
@@ -38,15 +35,16 @@ format::List item_values(py::handle items) {
   return values;
 }
 
-py::list python_items(const Value& value, py::handle mark) {
+py::list python_items(const Value& value, const py::list& objects) {
   py::list items;
-  for (const Value& item : value.items()) items.append(from_value(item, mark));
+  for (const Value& item : value.items()) items.append(from_value(item, objects));
   return items;
 }
 
-py::dict python_entries(const format::Dict& entries, py::handle mark) {
+py::dict python_entries(const format::Dict& entries, const py::list& objects) {
   py::dict mapping;
-  for (const auto& [key, value] : entries) mapping[from_value(key, mark)] = from_value(value, mark);
+  for (const auto& [key, value] : entries)
+    mapping[from_value(key, objects)] = from_value(value, objects);
   return mapping;
 }
 
@@ -72,15 +70,35 @@ Value to_value(py::handle node) {
   if (PyComplex_Check(object)) return node.cast<std::complex<double>>();
   if (PyFrozenSet_Check(object)) return Value::frozen_set(item_values(node));
   if (PyAnySet_Check(object)) return Value::set(item_values(node));
-
-  auto tag = node.attr("tag").cast<std::string>();
-  const py::object inner = node.attr("inner");
-  if (tag == kTensorMark) return Value::tensor(inner.cast<size_t>());
-  if (tag == kPerRankMark) return Value::per_rank(to_value(inner).as_dict());
-  return Value::tagged(std::move(tag), to_value(inner));
+  if (py::isinstance<Value>(node)) return node.cast<Value>();
+  if (py::isinstance<ByRank>(node))
+    return Value::per_rank(to_value(node.cast<const ByRank&>().values).as_dict());
+  const auto& [tag, inner] = node.cast<const Tagged&>();
+  return Value::tagged(tag, to_value(inner));
 }
 
-py::object from_value(const Value& value, py::handle mark) {
+Value to_outline(py::handle node, py::list& objects, int levels) {
+  PyObject* object = node.ptr();
+  if (PyUnicode_CheckExact(object) || PyLong_CheckExact(object) || PyFloat_CheckExact(object) ||
+      PyBool_Check(object) || node.is_none()) {
+    return to_value(node);
+  }
+  if (levels > 0 && PyDict_CheckExact(object)) {
+    format::Dict entries;
+    for (const auto [key, value] : py::reinterpret_borrow<py::dict>(node))
+      entries.set(to_outline(key, objects, 0), to_outline(value, objects, levels - 1));
+    return entries;
+  }
+  if (levels > 0 && PyList_CheckExact(object)) {
+    format::List items;
+    for (const py::handle item : node) items.push_back(to_outline(item, objects, levels - 1));
+    return Value::list(std::move(items));
+  }
+  objects.append(node);
+  return Value::tensor(objects.size() - 1);
+}
+
+py::object from_value(const Value& value, const py::list& objects) {
   using enum Value::Kind;
   switch (value.kind()) {
     case kNone:
@@ -101,22 +119,21 @@ py::object from_value(const Value& value, py::handle mark) {
     case kBytes:
       return py::bytes(value.as_bytes());
     case kList:
-      return python_items(value, mark);
+      return python_items(value, objects);
     case kTuple:
-      return py::tuple(python_items(value, mark));
+      return py::tuple(python_items(value, objects));
     case kSet:
-      return py::set(python_items(value, mark));
+      return py::set(python_items(value, objects));
     case kFrozenSet:
-      return py::frozenset(python_items(value, mark));
+      return py::frozenset(python_items(value, objects));
     case kDict:
-      return python_entries(value.as_dict(), mark);
+      return python_entries(value.as_dict(), objects);
     case kTensor:
-      return mark(kTensorMark, value.tensor_index());
+      return objects[value.tensor_index()];
     case kPerRank:
-      return mark(kPerRankMark, python_entries(value.by_rank(), mark));
+      return py::cast(ByRank{python_entries(value.by_rank(), objects)});
     case kTagged:
-      if (value.tag() == kTensorMark || value.tag() == kPerRankMark) break;
-      return mark(value.tag(), from_value(value.inner(), mark));
+      return py::cast(Tagged{value.tag(), from_value(value.inner(), objects)});
   }
   fail("the checkpoint holds ", format::to_string(value), ", which has no meaning in Python");
 }

@@ -1,16 +1,17 @@
 shardkit_layer(state
   SOURCES
+    dcp_quirks.cpp
     dicts.cpp
     exchange.cpp
     findings.cpp
-    flatten.cpp
-    groups.cpp
+    local_tensor.cpp
     match.cpp
     model.cpp
     optimizer.cpp
+    optimizer_dict.cpp
     optimizer_kinds.cpp
-    parts.cpp
     plain.cpp
     state.cpp
     state_dict.cpp
+    undo.cpp
   USES shardkit_comm shardkit_store)

@@ -3,10 +3,9 @@
 #include <ATen/ATen.h>
 
 #include "shardkit/comm/mesh_state.h"
+#include "shardkit/state/describe.h"
 #include "shardkit/state/exchange.h"
-#include "shardkit/state/flatten.h"
-#include "shardkit/state/model.h"
-#include "shardkit/state/optimizer.h"
+#include "shardkit/state/optimizer_dict.h"
 
 namespace shardkit::state {
 namespace {
@@ -16,57 +15,59 @@ Walk walk_of(const torch::nn::Module& model, const StateDictOptions& options, bo
   return {.modules = {{"", &model}}, .rank = mesh ? mesh->rank() : 0, .loading = loading};
 }
 
-StateDict gather_or_offload(StateDict dict, const torch::nn::Module& model,
-                            const StateDictOptions& options) {
-  if (!options.full_state_dict && !options.cpu_offload) return dict;
+/// The state dict of `described`, whose tensors are in `source`, gathered or offloaded if asked.
+StateDict finish(Described described, const StateDict& source, const torch::nn::Module& model,
+                 const StateDictOptions& options) {
+  StateDict dict{.request = std::move(described.request)};
+  dict.tree = dict.adopt(std::move(described.node), source);
   const std::optional<Mesh> mesh =
       options.full_state_dict ? std::optional(choose_mesh(model, options.mesh)) : std::nullopt;
   const bool keep = !mesh || !options.cpu_offload || mesh->rank() == 0;
-  format::for_each_tensor(dict.tree, [&](const std::string& /*path*/, const Value& node) {
-    Leaf& leaf = dict.tensors[node.tensor_index()];
-    const at::Device device = options.cpu_offload ? at::Device(at::kCPU) : leaf.local.device();
-    if (mesh && leaf.sharded) {
-      const at::Tensor whole = gather_whole(leaf, *mesh->state()->channel, keep, device);
-      if (keep) leaf = Leaf::whole(whole, leaf.role);
+  for (LocalTensor& tensor : dict.tensors) {
+    const at::Device device = options.cpu_offload ? at::Device(at::kCPU) : tensor.local.device();
+    if (mesh && tensor.sharded) {
+      const at::Tensor full = gather_full(tensor, *mesh->state()->channel, keep, device);
+      if (keep) tensor = LocalTensor::full(full, tensor.role);
     } else {
-      leaf.local = leaf.local.detach().to(device);
+      tensor.local = tensor.local.detach().to(device);
     }
-  });
-  return keep ? dict : StateDict{.request = request::nothing()};
+  }
+  return keep ? dict : StateDict{.request = {LoadMode::kNothing}};
 }
 
-bool is_ignored(const ModelEntry& entry, const StateDictOptions& options) {
-  return options.ignore_frozen_params && entry.role == Role::kParameter &&
-         !entry.tensor.requires_grad();
+bool is_ignored(const at::Tensor& tensor, Role role, const StateDictOptions& options) {
+  return options.ignore_frozen_params && role == Role::kParameter && !tensor.requires_grad();
 }
 
-/// What one setter works from, and what it will do once all is known to fit.
+/// Plans what one call of a setter will do, and does it once all is known to fit.
 class Setter {
  public:
   Setter(const torch::nn::Module& model, const StateDictOptions& options)
-      : model_(model), options_(options) {
+      : model_(model), options_(options), present_(walk_of(model, options, /*loading=*/true)) {
     if (options.broadcast_from_rank0) mesh_ = choose_mesh(model, options.mesh);
   }
 
-  IncompatibleKeys plan_model(const StateDict& given) {
-    StateDict dict = receive(given);
+  IncompatibleKeys plan_model(const StateDict& dict) {
+    const Dict given = receive(dict).as_dict();
     IncompatibleKeys keys;
     Dict known;
     for (const ModelEntry& entry : model_entries(model_)) {
       known.set(entry.name, {});
-      const Value* node = dict.tree.as_dict().find(entry.name);
+      const Value* node = given.find(entry.name);
       if (node == nullptr) {
-        if (!is_ignored(entry, options_)) keys.missing_keys.push_back(entry.name);
-      } else if (entry.extra != nullptr) {
-        plan_extra(entry, *node, dict);
-      } else if (!node->is(Value::Kind::kTensor)) {
-        report(entry.name, concat("is ", format::to_string(*node), " and not a tensor"));
+        if (!is_ignored(entry.tensor, entry.role, options_))
+          keys.missing_keys.push_back(entry.name);
+      } else if (entry.extra == nullptr) {
+        plan_copies(present_.out.add(LocalTensor::of(entry.tensor)), *node, entry.name);
       } else {
-        plan_copy(entry.name, Leaf::of(entry.tensor), dict.leaf(*node));
+        if (mesh_) receive_in_full(*node);
+        Described extra = describe(*entry.extra, present_, entry.name);
+        plan_copies(extra.node, *node, entry.name, &extra.request);
+        plan_object(entry.name, std::move(extra), *node);
       }
     }
-    for (const std::string& key : dict.keys()) {
-      if (known.find(key) == nullptr) keys.unexpected_keys.push_back(key);
+    for (const auto& [key, node] : given) {
+      if (known.find(key) == nullptr) keys.unexpected_keys.push_back(format::child_path("", key));
     }
     if (!options_.strict) return keys;
     for (const std::string& key : keys.missing_keys) report(key, "is missing from the state dict");
@@ -74,155 +75,140 @@ class Setter {
     return keys;
   }
 
-  void plan_optimizers(const Optimizers& optimizers, const StateDict& given) {
-    StateDict dict = receive(given);
-    Walk walk = walk_of(model_, options_, /*loading=*/true);
-    const Described described =
-        describe_optimizers(optimizers.all, walk, "optimizer",
-                            {.strict = options_.strict, .adopt_tensors = mesh_.has_value()});
-    if (dict.tree.as_dict().find("param_groups") == nullptr)
-      dict.tree = unflatten_optimizer(dict.tree, described.node);
-    const Value* states = dict.tree.as_dict().find("state");
-    if (mesh_ && states != nullptr) {
-      const Dict& marks = described.node.inner().as_dict().at("state").as_dict();
-      for (const auto& [name, fields] : states->as_dict()) {
-        const Value* mark = marks.find(name);
-        if (mark != nullptr) scatter_below(fields, dict, &walk.out.leaf(mark->inner().items()[0]));
-      }
-    }
-    restore(described, dict.tree, dict);
+  void plan_optimizers(const Optimizers& optimizers, const StateDict& dict) {
+    Described all = describe_optimizers(optimizers.all, present_, "optimizer", options_.strict);
+    plan_object("optimizer", std::move(all), receive(dict));
   }
 
   void apply() {
-    if (mesh_) findings_.agree(channel(), "set_state_dict");
-    findings_.throw_problems("set_state_dict");
-    for (const auto& change : changes_) change();
+    if (mesh_) restore_.findings.agree(channel(), kSet);
+    restore_.findings.throw_problems(kSet);
+    Change undo;
+    if (mesh_ ? channel().any(kSet, present_.has_own_setters) : present_.has_own_setters) {
+      const Described objects = describe_children({}, std::move(objects_));
+      present_.out.tree = objects.node;
+      undo = plan_undo(objects.restore, present_.out);
+    }
+    apply_or_undo([&] { mesh_ ? apply_broadcast() : restore_.apply(); }, undo);
   }
 
  private:
+  static constexpr std::string_view kSet = "set_state_dict";
+
   [[nodiscard]] Channel& channel() const { return *mesh_->state()->channel; }
 
   void report(const std::string& key, const std::string& what) {
-    findings_.problems.push_back(concat(quote(key), " ", what));
+    restore_.findings.problems.push_back(concat(quote(key), " ", what));
   }
 
-  StateDict receive(const StateDict& given) const {
-    if (mesh_) return broadcast_outline(given, channel());
-    if (given.request == request::nothing())
-      fail("set_state_dict: only rank 0 holds this state dict; set broadcast_from_rank0");
-    return given;
+  void plan_object(const std::string& key, Described object, const Value& given) {
+    restore_.plan(object.restore, given);
+    objects_.emplace_back(key, std::move(object));
   }
 
-  /// Replaces the outline's tensors below `node` by this rank's parts of rank 0's.
-  void scatter_below(const Value& node, StateDict& dict, const Leaf* parameter) const {
-    format::for_each_tensor(node, [&](const std::string& /*path*/, const Value& tensor) {
-      Leaf& leaf = dict.tensors[tensor.tensor_index()];
-      const at::ScalarType dtype = leaf.local.scalar_type();
-      const Leaf own = parameter != nullptr && parameter->shape == leaf.shape
-                           ? cut_as(*parameter, at::empty_like(parameter->local, dtype))
-                           : Leaf::whole(at::empty(leaf.shape, dtype));
-      scatter_whole(leaf.local, own, channel());
-      leaf = own;
+  /// The tree of `dict`, or of rank 0's, with its tensors added to `given_`.
+  Value receive(const StateDict& dict) {
+    if (!mesh_ && dict.request.mode == LoadMode::kNothing)
+      fail(kSet, ": only rank 0 holds this state dict; set broadcast_from_rank0");
+    const StateDict received = mesh_ ? broadcast_outline(dict, channel()) : dict;
+    Value tree = given_.adopt(received.tree, received);
+    for (size_t i = sources_.size(); i < given_.tensors.size(); ++i)
+      sources_.push_back(given_.tensors[i].local);
+    return tree;
+  }
+
+  /// Gives the tensors below `node` memory on every rank, since a container may keep them.
+  void receive_in_full(const Value& node) {
+    format::for_each_tensor(node, [&](const std::string& /*path*/, const Value& found) {
+      LocalTensor& tensor = given_.tensors[found.tensor_index()];
+      tensor.local = at::empty(tensor.shape, tensor.local.scalar_type());
+      restore_.copies.push_back({tensor, found.tensor_index()});
     });
   }
 
-  void plan_copy(const std::string& name, const Leaf& target, const Leaf& source) {
-    if (source.shape != target.shape) {
-      report(name, concat("is ", layout::to_string(source.shape), " in the state dict but ",
-                          layout::to_string(target.shape), " in the model"));
-    } else if (target.local.is_meta()) {
-      report(name, "is on the meta device in the model, with no memory to fill");
-    } else if (mesh_) {
-      changes_.emplace_back(
-          [this, target, source] { scatter_whole(source.local, target, channel()); });
-    } else if (!holds_parts_of(source, target)) {
-      report(name,
-             "is sharded differently in the state dict and the model; go through a checkpoint");
-    } else {
-      changes_.emplace_back([target, source] { copy_parts(target, source); });
-    }
-  }
-
-  /// Extra state is matched as a load matches it, so that its tensors are filled where they are.
-  void plan_extra(const ModelEntry& entry, const Value& node, StateDict& dict) {
-    if (mesh_) scatter_below(node, dict, nullptr);
-    Walk walk = walk_of(model_, options_, /*loading=*/true);
-    const Described described = describe(*entry.extra, walk, entry.name);
-    copy_in_place(described.node, node, walk.out, dict, entry.name);
-    restore(described, node, dict);
-  }
-
-  void copy_in_place(const Value& wanted, const Value& given, const StateDict& targets,
-                     const StateDict& dict, const std::string& path) {
-    if (wanted.is(Value::Kind::kTensor) && given.is(Value::Kind::kTensor)) {
-      plan_copy(path, targets.leaf(wanted), dict.leaf(given));
-    } else if (wanted.is(Value::Kind::kDict) && given.is(Value::Kind::kDict)) {
-      for (const auto& [key, value] : wanted.as_dict()) {
+  /// Plans the copies into the tensors below `own` that must be filled where they are.
+  void plan_copies(const Value& own, const Value& given, const std::string& path,
+                   const Request* request = nullptr) {
+    if (request != nullptr && (request->mode == LoadMode::kAsSaved || request->optimizer)) return;
+    if (own.is(Value::Kind::kPerRank)) {
+      report(path, "is a PerRank value, which only checkpoint::load restores");
+    } else if (own.is(Value::Kind::kTensor) && given.is(Value::Kind::kTensor)) {
+      plan_copy(present_.out.leaf(own), given, path);
+    } else if (own.is(Value::Kind::kDict) && given.is(Value::Kind::kDict)) {
+      for (const auto& [key, value] : own.as_dict()) {
         const std::string below = format::child_path(path, key);
         const Value* found = given.as_dict().find(key);
         if (found == nullptr) report(below, "is missing from the state dict");
-        if (found != nullptr) copy_in_place(value, *found, targets, dict, below);
+        if (found != nullptr)
+          plan_copies(value, *found, below, request ? request->find(key) : nullptr);
       }
-    } else if (wanted.is(Value::Kind::kPerRank)) {
-      report(path, "is a PerRank value, which only checkpoint::load restores");
-    } else if (!wanted.is(Value::Kind::kTagged)) {
+    } else {
       report(path, concat("is a ", format::kind_name(given.kind()), " in the state dict but a ",
-                          format::kind_name(wanted.kind()), " in the model"));
+                          format::kind_name(own.kind()), " in the model"));
     }
   }
 
-  void restore(const Described& described, const Value& node, const StateDict& dict) {
-    Restore planned{dict, findings_};
-    restore_from(described, node, planned);
-    std::ranges::move(planned.changes, std::back_inserter(changes_));
+  void plan_copy(const LocalTensor& target, const Value& node, const std::string& path) {
+    const LocalTensor& source = given_.leaf(node);
+    if (source.shape != target.shape) {
+      report(path, concat("is ", layout::to_string(source.shape), " in the state dict but ",
+                          layout::to_string(target.shape), " in the model"));
+    } else if (target.local.is_meta()) {
+      report(path, "is on the meta device in the model, with no memory to fill");
+    } else if (!source.covers(target)) {
+      report(path,
+             "is sharded differently in the state dict and the model; go through a checkpoint");
+    } else {
+      restore_.copies.push_back({target, node.tensor_index()});
+    }
+  }
+
+  /// Every tensor is sent, since ranks may want different ones, as pipeline stages do.
+  void apply_broadcast() {
+    std::vector<std::vector<LocalTensor>> targets(sources_.size());
+    for (const auto& [target, source] : restore_.copies) targets[source].push_back(target);
+    const at::Tensor buffer = at::empty({0}, at::kByte);
+    for (size_t i = 0; i < sources_.size(); ++i)
+      broadcast_full(sources_[i], targets[i], send_over(channel()), buffer);
+    channel().together(kSet, [&] { apply_all(restore_.changes); });
   }
 
   const torch::nn::Module& model_;
   const StateDictOptions& options_;
   std::optional<Mesh> mesh_;  ///< Only for a broadcast.
-  Findings findings_;
-  std::vector<std::function<void()>> changes_;
+  Walk present_;              ///< Has the tensors that the model and `objects_` hold now.
+  std::vector<std::pair<std::string, Described>> objects_;
+  StateDict given_;
+  std::vector<at::Tensor> sources_;  ///< The tensors of `given_`, as they were received.
+  Restore restore_{.loaded = given_, .may_keep_tensors = false};
 };
-
-/// The model's state, or the request for it, without the entries that the options leave out.
-Value describe_kept(const torch::nn::Module& model, const StateDictOptions& options, Walk& walk) {
-  Dict kept;
-  for (const ModelEntry& entry : model_entries(model)) {
-    if (entry.extra != nullptr) {
-      kept.set(entry.name, describe(*entry.extra, walk, entry.name).node);
-    } else if (!is_ignored(entry, options)) {
-      Leaf leaf = Leaf::of(entry.tensor, entry.role);
-      leaf.local = leaf.local.detach();
-      kept.set(entry.name, walk.out.add(std::move(leaf)));
-    }
-  }
-  return kept;
-}
 
 }  // namespace
 
 StateDict get_model_state_dict(const torch::nn::Module& model, const StateDictOptions& options) {
   Walk walk = walk_of(model, options, /*loading=*/false);
-  Value tree = describe_kept(model, options, walk);
-  walk.out.tree = std::move(tree);
-  return gather_or_offload(std::move(walk.out), model, options);
+  const Value all = describe_model(model, walk, "").node;
+  Dict kept;
+  for (const auto& [key, node] : all.as_dict()) {
+    const LocalTensor* tensor = node.is(Value::Kind::kTensor) ? &walk.out.leaf(node) : nullptr;
+    if (tensor == nullptr || !is_ignored(tensor->local, tensor->role, options)) kept.set(key, node);
+  }
+  return finish({std::move(kept)}, walk.out, model, options);
 }
 
 StateDict get_optimizer_state_dict(const torch::nn::Module& model, const Optimizers& optimizers,
                                    const StateDictOptions& options) {
-  const bool flat = options.flatten_optimizer_state_dict;
   Walk walk = walk_of(model, options, /*loading=*/false);
-  const Value tree = describe_optimizers(optimizers.all, walk, "optimizer").node;
-  walk.out.tree = flat ? flatten_optimizer(tree) : tree;
-  if (options.full_state_dict) {
-    StateDict dict = gather_or_offload(std::move(walk.out), model, options);
-    if (dict.request != request::nothing()) dict.request = request::as_saved(dict.tree);
-    return dict;
+  Described described = describe_optimizers(optimizers.all, walk, "optimizer");
+  OptimizerRequest& request = described.request.optimizer.value();
+  request.flat = options.flatten_optimizer_state_dict;
+  if (request.flat) described.node = flatten(described.node.as_dict());
+  for (ParameterRequest& parameter : request.parameters) {
+    const at::TensorOptions meta = parameter.tensor.local.options().device(at::kMeta);
+    if (options.full_state_dict)
+      parameter.tensor = LocalTensor::full(at::empty(parameter.tensor.shape, meta));
   }
-  walk.loading = true;
-  const Value wanted = describe_optimizers(optimizers.all, walk, "optimizer").node;
-  walk.out.request = flat ? flatten_optimizer_request(wanted) : wanted;
-  return gather_or_offload(std::move(walk.out), model, options);
+  return finish(std::move(described), walk.out, model, options);
 }
 
 StateDicts get_state_dict(const torch::nn::Module& model, const Optimizers& optimizers,

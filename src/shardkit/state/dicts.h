@@ -13,7 +13,7 @@
 namespace shardkit::state {
 
 struct StateDictOptions {
-  /// Getters gather whole tensors. Setters take whole tensors with or without it.
+  /// Getters gather full tensors. Setters take full tensors with or without it.
   bool full_state_dict = false;
   /// Getters return tensors on the CPU; with `full_state_dict`, only rank 0 gets any.
   bool cpu_offload = false;

@@ -1,11 +1,9 @@
 #pragma once
 
-#include <cstddef>
-#include <optional>
 #include <vector>
 
 #include "shardkit/state/findings.h"
-#include "shardkit/state/parts.h"
+#include "shardkit/state/state_dict.h"
 #include "shardkit/store/source.h"
 
 namespace shardkit::state {
@@ -13,10 +11,8 @@ namespace shardkit::state {
 /// One tensor to be read.
 struct Fill {
   size_t stored = 0;    ///< A position in the source's tensors.
-  size_t leaf = 0;      ///< A position in `Match::loaded.tensors`.
+  size_t target = 0;    ///< A position in `Match::loaded.tensors`.
   bool is_new = false;  ///< The match allocated it.
-  /// For a new tensor, the request's tensor that it is cut like.
-  std::optional<size_t> like;
 };
 
 struct Match {

@@ -1,6 +1,6 @@
-#include "shardkit/state/model.h"
-
 #include <ATen/MemoryOverlap.h>
+
+#include "shardkit/state/describe.h"
 
 namespace shardkit::state {
 namespace {
@@ -30,14 +30,14 @@ std::vector<ModelEntry> model_entries(const torch::nn::Module& model) {
   return entries;
 }
 
-Described describe_in_place(Leaf leaf, Walk& walk, const std::string& path) {
+Described describe_in_place(LocalTensor tensor, Walk& walk, const std::string& path) {
   if (walk.loading) {
-    check_storable(leaf.local, path);
-    if (leaf.local.is_meta() || at::has_internal_overlap(leaf.local) == at::MemOverlap::Yes) {
+    tensor.check_storable(path);
+    if (tensor.local.is_meta() || at::has_internal_overlap(tensor.local) == at::MemOverlap::Yes) {
       fail(quote(path), " is a meta or expanded tensor, with no memory to fill; allocate it first");
     }
   }
-  return {walk.out.add(std::move(leaf))};
+  return {walk.out.add(std::move(tensor))};
 }
 
 Described describe_model(const torch::nn::Module& model, Walk& walk, const std::string& path) {
@@ -45,18 +45,14 @@ Described describe_model(const torch::nn::Module& model, Walk& walk, const std::
   std::vector<std::pair<std::string, Described>> extras;
   for (const ModelEntry& entry : model_entries(model)) {
     const std::string below = format::child_path(path, entry.name);
-    if (entry.extra == nullptr) {
-      nodes.set(entry.name,
-                describe_in_place(Leaf::of(entry.tensor, entry.role), walk, below).node);
-    } else {
+    Value& node = nodes.set(entry.name, {});
+    if (entry.extra != nullptr) {
       extras.emplace_back(entry.name, describe(*entry.extra, walk, below));
-      nodes.set(entry.name, std::move(extras.back().second.node));
+    } else {
+      node = describe_in_place(LocalTensor::of(entry.tensor, entry.role), walk, below).node;
     }
   }
-  return {std::move(nodes), [extras](const Value& loaded, Restore& restore) {
-            for (const auto& [name, extra] : extras)
-              restore_from(extra, loaded.as_dict().at(name), restore);
-          }};
+  return describe_children(std::move(nodes), std::move(extras));
 }
 
 }  // namespace shardkit::state

@@ -1,100 +1,57 @@
-#include "shardkit/state/optimizer.h"
-
 #include <ATen/ATen.h>
 
-#include <algorithm>
-#include <unordered_map>
 #include <unordered_set>
 
-#include "shardkit/state/groups.h"
+#include "shardkit/state/describe.h"
+#include "shardkit/state/optimizer_dict.h"
 #include "shardkit/state/optimizer_kinds.h"
 
 namespace shardkit::state {
 namespace {
 
-struct NamedParameter {
-  std::string name;
-  at::Tensor tensor;
-};
-
-struct NamedGroup {
+struct LiveGroup {
   torch::optim::Optimizer* optimizer;
   const OptimizerKind* kind;
   size_t position;
-  std::vector<NamedParameter> parameters;  ///< A tied weight is here once.
+  std::vector<at::Tensor> parameters;  ///< A tied weight is here once.
 
   [[nodiscard]] torch::optim::OptimizerParamGroup& live() const {
     return optimizer->param_groups()[position];
   }
-  [[nodiscard]] format::List names() const {
-    format::List names;
-    for (const NamedParameter& parameter : parameters) names.emplace_back(parameter.name);
-    return names;
-  }
-  [[nodiscard]] const torch::optim::OptimizerOptions& options() const {
-    return live().has_options() ? live().options() : optimizer->defaults();
-  }
 };
 
-std::vector<NamedGroup> name_groups(const std::vector<torch::optim::Optimizer*>& optimizers,
-                                    const Modules& modules, const std::string& path) {
-  std::unordered_map<const void*, std::pair<std::string_view, std::string>> owners;
+struct NamedGroups {
+  std::vector<LiveGroup> groups;
+  ParameterNames names;
+};
+
+ParameterId id_of(const at::Tensor& parameter) {
+  return reinterpret_cast<ParameterId>(parameter.unsafeGetTensorImpl());
+}
+
+NamedGroups name_groups(const std::vector<torch::optim::Optimizer*>& optimizers,
+                        const Modules& modules, const std::string& path) {
+  std::vector<ModelParameters> models;
   for (const auto& [module_path, module] : modules) {
-    for (const auto& item : module->named_parameters()) {
-      owners.try_emplace(item.value().unsafeGetTensorImpl(), module_path, item.key());
-    }
+    models.push_back({module_path, {}});
+    for (const auto& item : module->named_parameters())
+      models.back().second.emplace_back(item.key(), id_of(item.value()));
   }
-  std::vector<NamedGroup> groups;
-  std::unordered_set<std::string_view> names;
-  bool names_clash = false;
+  std::vector<LiveGroup> groups;
+  std::vector<OptimizerParameters> ids;
   for (torch::optim::Optimizer* optimizer : optimizers) {
-    std::unordered_set<const void*> seen;
-    for (size_t position = 0; position < optimizer->param_groups().size(); ++position) {
-      NamedGroup& group = groups.emplace_back(
-          NamedGroup{optimizer, &OptimizerKind::of(*optimizer, path), position});
-      for (const at::Tensor& tensor : group.live().params()) {
-        if (!seen.insert(tensor.unsafeGetTensorImpl()).second) continue;
-        const auto owner = owners.find(tensor.unsafeGetTensorImpl());
-        if (owner == owners.end()) {
-          fail(quote(path), " has a parameter of ", tensor.sizes(), " in group ", position,
-               " that belongs to no module given; its state is keyed by name, so pass the model "
-               "too");
-        }
-        names_clash = !names.insert(owner->second.second).second || names_clash;
-        group.parameters.push_back({owner->second.second, tensor});
+    OptimizerParameters& own = ids.emplace_back(optimizer->param_groups().size());
+    std::unordered_set<ParameterId> seen;
+    for (size_t position = 0; position < own.size(); ++position) {
+      groups.push_back({optimizer, &OptimizerKind::of(*optimizer, path), position});
+      for (const at::Tensor& parameter : groups.back().live().params()) {
+        if (!seen.insert(id_of(parameter)).second) continue;
+        groups.back().parameters.push_back(parameter);
+        own[position].push_back(id_of(parameter));
       }
     }
   }
-  if (!names_clash) return groups;
-  std::unordered_set<std::string> long_names;
-  for (NamedGroup& group : groups) {
-    for (auto& [name, tensor] : group.parameters) {
-      name = format::child_path(std::string(owners.at(tensor.unsafeGetTensorImpl()).first), name);
-      if (!long_names.insert(name).second)
-        fail(quote(name), " is in two optimizers; save them under separate keys");
-    }
-  }
-  return groups;
-}
-
-/// See Groups::aliases.
-Dict aliases_of(const std::vector<NamedGroup>& groups, const Modules& modules) {
-  std::unordered_map<const void*, std::string_view> first_names;
-  for (const NamedGroup& group : groups) {
-    for (const auto& [name, tensor] : group.parameters)
-      first_names.emplace(tensor.unsafeGetTensorImpl(), name);
-  }
-  Dict aliases;
-  for (const auto& [module_path, module] : modules) {
-    for (const auto& item : module->named_parameters()) {
-      const auto first = first_names.find(item.value().unsafeGetTensorImpl());
-      aliases.set(item.key(), first != first_names.end() ? first->second : item.key());
-    }
-  }
-  for (const NamedGroup& group : groups) {
-    for (const Value& name : group.names()) aliases.set(name, name);
-  }
-  return aliases;
+  return {std::move(groups), name_parameters(models, ids)};
 }
 
 /// Python counts steps in a float32, which is exact up to 2^24.
@@ -102,161 +59,106 @@ at::Tensor step_tensor(int64_t step) {
   return at::scalar_tensor(step, step <= (int64_t{1} << 24) ? at::kFloat : at::kDouble);
 }
 
-Value describe_states(const std::vector<NamedGroup>& groups, Walk& walk) {
-  Dict states;
-  for (const NamedGroup& group : groups) {
-    for (const auto& [name, tensor] : group.parameters) {
-      const auto found = group.optimizer->state().find(tensor.unsafeGetTensorImpl());
-      const bool has_state = found != group.optimizer->state().end() && found->second;
-      const Leaf parameter = Leaf::of(tensor);
-      Dict fields;
-      if (has_state) {
-        const ParameterState state = group.kind->write_state(*found->second);
-        if (state.step) fields.set("step", walk.out.add(Leaf::whole(step_tensor(*state.step))));
-        for (const auto& [key, value] : state.tensors)
-          fields.set(key, walk.out.add(cut_as(parameter, value)));
-      }
-      if (walk.loading) {
-        states.set(name, request::of_parameter(walk.out.add(parameter), true, std::move(fields)));
-      } else if (has_state) {
-        states.set(name, std::move(fields));
-      }
-    }
-  }
-  return states;
+Dict describe_state(const ParameterState& state, const LocalTensor& parameter, StateDict& out) {
+  Dict fields;
+  if (state.step) fields.set("step", out.add(LocalTensor::full(step_tensor(*state.step))));
+  for (const auto& [key, value] : state.tensors) fields.set(key, out.add(parameter.with(value)));
+  return fields;
 }
 
-class OptimizerRestore {
- public:
-  OptimizerRestore(Restore& restore, std::string path, OptimizerRules rules)
-      : restore_(restore), path_(std::move(path)), rules_(rules) {}
-
-  void run(const std::vector<NamedGroup>& groups, const Dict& aliases, const Value& loaded) {
-    const Value* saved_groups =
-        loaded.is(Value::Kind::kDict) ? loaded.as_dict().find("param_groups") : nullptr;
-    if (saved_groups == nullptr || !saved_groups->has_items()) {
-      fail(quote(path_),
-           " has no \"param_groups\", so it is not an optimizer's state in nested form");
-    }
-    const format::List& saved = saved_groups->items();
-    Groups members{.aliases = aliases, .have_same_options = [&](size_t a, size_t b) {
-                     return same_options(saved[a].as_dict(), saved[b].as_dict());
-                   }};
-    for (const NamedGroup& group : groups) members.live.push_back(group.names());
-    for (const Value& group : saved) members.saved.push_back(group.as_dict().at("params").items());
-    const GroupMatch match = match_groups(members, rules_.strict);
-    for (const std::string& problem : match.problems) {
-      restore_.findings.problems.push_back(concat(quote(path_), ": ", problem));
-    }
-    states_ = loaded.as_dict().find("state");
-    for (size_t i = 0; i < match.groups.size(); ++i) {
-      const auto& [options, keys] = match.groups[i];
-      if (options) restore_group(groups[i], saved[*options].as_dict(), keys);
+/// Throws what is wrong with the parameter's saved state.
+void restore_state(const LiveGroup& group, const at::Tensor& parameter, const Dict& saved,
+                   const torch::optim::OptimizerOptions& options, Restore& restore) {
+  const LocalTensor pattern = LocalTensor::of(parameter);
+  at::Tensor step;
+  ParameterState state;
+  for (const auto& [key, node] : saved) {
+    if (node.is(Value::Kind::kNone)) continue;
+    if (key == Value("step")) {
+      step = node.is(Value::Kind::kTensor)
+                 ? restore.take(node, LocalTensor::full(
+                                          at::empty(restore.loaded.leaf(node).shape, at::kDouble)))
+                 : step_tensor(node.as_int());
+    } else if (restore.loaded.leaf(node).covers(pattern)) {
+      state.tensors.emplace_back(key.as_string(), restore.take(node, pattern));
+    } else {
+      fail("it is ", layout::to_string(pattern.shape), ", and its ", key.as_string(), " of ",
+           layout::to_string(restore.loaded.leaf(node).shape), " does not hold this rank's part");
     }
   }
-
- private:
-  template <typename... Parts>
-  void report(const std::string& name, const Parts&... parts) {
-    restore_.findings.problems.push_back(
-        concat(quote(path_), ": the parameter ", quote(name), parts...));
+  const bool present = step.defined() || !state.tensors.empty();
+  for (const std::string& key : group.kind->state_keys(options)) {
+    if (saved.find(key) == nullptr && (present || group.kind->always_has_state()))
+      fail("it has no saved ", quote(key), ", which this optimizer needs");
   }
+  restore.changes.emplace_back([&states = group.optimizer->state(), kind = group.kind, parameter,
+                                step, state, present]() mutable {
+    if (step.defined()) state.step = step.item<int64_t>();
+    states.erase(parameter.unsafeGetTensorImpl());
+    if (present) states[parameter.unsafeGetTensorImpl()] = kind->read_state(state);
+  });
+}
 
-  void restore_group(const NamedGroup& group, const Dict& saved, const format::List& keys) {
-    const std::shared_ptr<torch::optim::OptimizerOptions> options =
-        group.kind->read_options(saved, concat(path_, ".param_groups.", group.position));
-    restore_.changes.emplace_back(
+void restore_groups(const NamedGroups& named, const std::string& path, bool strict,
+                    const Value& loaded, Restore& restore) {
+  const Assignment assignment = assign(loaded.as_dict(), named.names, strict);
+  for (const std::string& problem : assignment.problems)
+    restore.findings.problems.push_back(concat(quote(path), ": ", problem));
+  for (size_t i = 0; i < assignment.options.size(); ++i) {
+    if (assignment.options[i].is(Value::Kind::kNone)) continue;
+    const LiveGroup& group = named.groups[i];
+    const std::shared_ptr<torch::optim::OptimizerOptions> options = group.kind->read_options(
+        assignment.options[i].as_dict(), concat(path, ".param_groups.", group.position));
+    restore.changes.emplace_back(
         [&live = group.live(), options] { live.set_options(options->clone()); });
-    for (size_t i = 0; i < keys.size(); ++i) {
-      if (keys[i].is(Value::Kind::kNone)) continue;
-      const Value* state = states_ != nullptr ? states_->as_dict().find(keys[i]) : nullptr;
-      restore_parameter(group, group.parameters[i], state, *options);
-    }
-  }
-
-  static bool same_options(const Dict& a, const Dict& b) {
-    return std::ranges::all_of(a, [&](const Dict::Entry& entry) {
-      const Value* other = b.find(entry.key);
-      return !is_restored_option(entry.key) || (other != nullptr && *other == entry.value);
-    });
-  }
-
-  void restore_parameter(const NamedGroup& group, const NamedParameter& parameter,
-                         const Value* saved, const torch::optim::OptimizerOptions& options) {
-    const Leaf pattern = Leaf::of(parameter.tensor);
-    Leaf step;
-    std::vector<std::pair<std::string, Leaf>> tensors;
-    for (const auto& [key, node] : saved != nullptr ? saved->as_dict() : Dict()) {
-      if (node.is(Value::Kind::kNone)) continue;
-      if (key == Value("step")) {
-        step = node.is(Value::Kind::kTensor) ? restore_.loaded.leaf(node)
-                                             : Leaf::whole(step_tensor(node.as_int()));
-        continue;
-      }
-      const Leaf& leaf = restore_.loaded.leaf(node);
-      if (leaf.shape != pattern.shape || !holds_parts_of(leaf, pattern)) {
-        return report(parameter.name, " is ", layout::to_string(pattern.shape), ", and its ",
-                      key.as_string(), " of ", layout::to_string(leaf.shape),
-                      " does not hold this rank's part of it");
-      }
-      tensors.emplace_back(key.as_string(), leaf);
-    }
-    const bool present = step.local.defined() || !tensors.empty();
-    for (const std::string& key : group.kind->state_keys(options)) {
-      const bool found = saved != nullptr && saved->as_dict().find(key) != nullptr;
-      if (!found && (present || group.kind->always_has_state())) {
-        return report(parameter.name, " has no saved ", quote(key), ", which this optimizer needs");
+    for (size_t member = 0; member < group.parameters.size(); ++member) {
+      const Value& name = named.names.groups[i][member];
+      const Value* state = assignment.states.find(name);
+      try {
+        if (state == nullptr) continue;
+        restore_state(group, group.parameters[member],
+                      state->is(Value::Kind::kNone) ? Dict() : state->as_dict(), *options, restore);
+      } catch (const Error& error) {
+        restore.findings.problems.push_back(
+            concat(quote(path), ": the parameter ", quote(name.as_string()), ": ", error.what()));
       }
     }
-    restore_.changes.emplace_back([&states = group.optimizer->state(), kind = group.kind, pattern,
-                                   step, tensors, present, adopt = rules_.adopt_tensors] {
-      ParameterState state;
-      if (step.local.defined()) state.step = step.local.item<int64_t>();
-      for (const auto& [key, leaf] : tensors)
-        state.tensors.emplace_back(key, cut_like(pattern, leaf, adopt));
-      states.erase(pattern.local.unsafeGetTensorImpl());
-      if (present) states[pattern.local.unsafeGetTensorImpl()] = kind->read_state(state);
-    });
   }
-
-  static at::Tensor cut_like(const Leaf& pattern, const Leaf& leaf, bool adopt) {
-    const at::Tensor& model = pattern.local;
-    if (adopt && leaf.local.sizes() == model.sizes() && leaf.local.dtype() == model.dtype() &&
-        leaf.local.device() == model.device()) {
-      return leaf.local;
-    }
-    const Leaf copy = cut_as(pattern, at::empty_like(model));
-    copy_parts(copy, leaf);
-    return copy.local;
-  }
-
-  Restore& restore_;
-  std::string path_;
-  OptimizerRules rules_;
-  const Value* states_ = nullptr;
-};
+}
 
 }  // namespace
 
 Described describe_optimizers(const std::vector<torch::optim::Optimizer*>& optimizers, Walk& walk,
-                              const std::string& path, OptimizerRules rules) {
-  std::vector<NamedGroup> groups = name_groups(optimizers, walk.modules, path);
+                              const std::string& path, bool strict) {
+  NamedGroups named = name_groups(optimizers, walk.modules, path);
+  OptimizerRequest request;
+  Dict states;
   format::List listed;
-  for (const NamedGroup& group : groups) {
-    Dict options = group.kind->write_options(group.options());
-    options.set("params", Value::list(group.names()));
+  for (const LiveGroup& group : named.groups) {
+    const format::List& names = named.names.groups[listed.size()];
+    for (size_t member = 0; member < names.size(); ++member) {
+      const at::Tensor& parameter = group.parameters[member];
+      if (!names[member].is(Value::Kind::kString)) {
+        fail(quote(path), " has a parameter of ", parameter.sizes(), " in group ", group.position,
+             " that belongs to no module given; its state is keyed by name, so pass the model too");
+      }
+      request.parameters.push_back({names[member], LocalTensor::of(parameter)});
+      const auto found = group.optimizer->state().find(parameter.unsafeGetTensorImpl());
+      if (found == group.optimizer->state().end() || !found->second) continue;
+      states.set(names[member], describe_state(group.kind->write_state(*found->second),
+                                               request.parameters.back().tensor, walk.out));
+    }
+    Dict options = group.kind->write_options(
+        group.live().has_options() ? group.live().options() : group.optimizer->defaults());
+    options.set("params", Value::list(names));
     listed.emplace_back(std::move(options));
   }
   Dict nodes;
-  nodes.set("state", describe_states(groups, walk));
+  nodes.set("state", std::move(states));
   nodes.set("param_groups", Value::list(std::move(listed)));
-  if (!walk.loading) return {std::move(nodes)};
-  Dict aliases = aliases_of(groups, walk.modules);
-  return {request::optimizer(std::move(nodes)),
-          [groups = std::move(groups), aliases = std::move(aliases), path, rules](
-              const Value& loaded, Restore& restore) {
-            OptimizerRestore(restore, path, rules).run(groups, aliases, loaded);
-          }};
+  return {std::move(nodes),
+          std::bind_front(restore_groups, std::move(named), path, strict),
+          {.optimizer = std::move(request)}};
 }
 
 }  // namespace shardkit::state

@@ -51,7 +51,7 @@ Value encode(const T& value, StateDict& out) {
   } else if constexpr (std::unsigned_integral<T>) {
     return from_unsigned(value);
   } else if constexpr (std::same_as<T, at::Tensor>) {
-    return value.defined() ? out.add(Leaf::of(value)) : Value();
+    return value.defined() ? out.add(LocalTensor::of(value)) : Value();
   } else if constexpr (Optional<T>) {
     return value ? encode(*value, out) : Value();
   } else if constexpr (Mapping<T>) {

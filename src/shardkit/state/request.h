@@ -1,63 +1,53 @@
 #pragma once
 
-#include <string>
-#include <string_view>
-#include <utility>
+#include <optional>
+#include <vector>
 
 #include "shardkit/format/value.h"
+#include "shardkit/state/local_tensor.h"
 
-/// A request is a tree of state that says what a load must fill. Unmarked, it is read so:
-///
-/// - A mapping asks for its own keys, all of which must be saved, and passes over others.
-/// - A tensor is filled in place, and must have the saved shape.
-/// - A list comes back at its saved length.
-/// - A plain value, None and an empty mapping ask for whatever was saved there.
-///
-/// The marks below change that for what lies under them.
-namespace shardkit::state::request {
+namespace shardkit::state {
 
-inline constexpr std::string_view kAsSaved = "shardkit.as_saved";
-inline constexpr std::string_view kExact = "shardkit.exact";
-inline constexpr std::string_view kOptimizer = "shardkit.optimizer";
-inline constexpr std::string_view kOfParameter = "shardkit.of_parameter";
-inline constexpr std::string_view kByPrefix = "shardkit.by_prefix";
-inline constexpr std::string_view kNothing = "shardkit.nothing";
+/// Which keys and tensors come back from a load. In every mode a list has its saved length, and a
+/// plain value, None and an empty mapping are replaced by whatever was saved there.
+enum class LoadMode : uint8_t {
+  kInherit,    ///< As in the container. The root's is kOwnKeys, and an "_extra_state"'s kAsSaved.
+  kOwnKeys,    ///< A mapping's own keys, which must have been saved. Tensors are filled in place.
+  kSavedKeys,  ///< The keys that were saved. Tensors are filled in place.
+  kAsSaved,    ///< The saved keys, and the saved shape of an unsharded tensor of Role::kValue.
+  kNothing,    ///< An empty mapping: what other ranks have of a state that rank 0 alone holds.
+};
 
-/// Comes back with the saved keys and shapes. Its tensors are filled in place where they fit.
-inline format::Value as_saved(format::Value fresh) {
-  return format::Value::tagged(std::string(kAsSaved), std::move(fresh));
-}
+/// A parameter of an optimizer. Saved state of its shape is sharded as it is.
+struct ParameterRequest {
+  format::Value name;
+  LocalTensor tensor;
+  bool elementwise = true;  ///< All its state but scalars has its shape, and takes its dtype.
+};
 
-/// Undoes `as_saved`, for a model's state inside another object's.
-inline format::Value exact(format::Value wanted) {
-  return format::Value::tagged(std::string(kExact), std::move(wanted));
-}
+/// An optimizer's state comes back as saved. A fresh one has no tensors that show how to shard it.
+struct OptimizerRequest {
+  std::vector<ParameterRequest> parameters;
+  bool flat = false;  ///< The mapping may then hold other entries too, which follow its mode.
+};
 
-/// An optimizer's {"state", "param_groups"}: as saved, and it must have been saved.
-inline format::Value optimizer(format::Value fresh) {
-  return format::Value::tagged(std::string(kOptimizer), std::move(fresh));
-}
+/// How to load one entry of a state tree, and those entries below it that differ from it.
+struct Request {
+  LoadMode mode = LoadMode::kInherit;
+  std::optional<OptimizerRequest> optimizer;
+  format::Dict positions;  ///< In `entries`, by key or position in the container.
+  std::vector<Request> entries;
 
-/// An optimizer's state for one parameter: as saved, perhaps absent, and with the tensors that have
-/// the parameter's shape cut as it is. With `elementwise`, all but scalars must have that shape,
-/// and they take the parameter's dtype.
-inline format::Value of_parameter(format::Value parameter, bool elementwise, format::Value fresh) {
-  return format::Value::tagged(
-      std::string(kOfParameter),
-      format::Value::tuple({std::move(parameter), elementwise, std::move(fresh)}));
-}
+  [[nodiscard]] const Request* find(const format::Value& key) const {
+    const format::Value* position = positions.find(key);
+    return position != nullptr ? &entries[position->as_int()] : nullptr;
+  }
+  /// Adds the entry if it is absent.
+  Request& operator[](const format::Value& key) {
+    if (const format::Value* position = positions.find(key)) return entries[position->as_int()];
+    positions.set(key, std::ssize(entries));
+    return entries.emplace_back();
+  }
+};
 
-/// A flattened mapping. Saved keys that begin with a prefix and a dot come back as saved, those of
-/// other parameters are passed over, and the rest follow the usual rules. `prefixes` maps each
-/// prefix to an `of_parameter` mark, or to None if some saved key must have it.
-inline format::Value by_prefix(format::Dict prefixes, format::Value fresh) {
-  return format::Value::tagged(std::string(kByPrefix),
-                               format::Value::tuple({std::move(prefixes), std::move(fresh)}));
-}
-
-/// Comes back as an empty mapping: what other ranks ask of a state that rank 0 alone holds.
-inline format::Value nothing() {
-  return format::Value::tagged(std::string(kNothing), {});
-}
-
-}  // namespace shardkit::state::request
+}  // namespace shardkit::state

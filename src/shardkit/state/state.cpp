@@ -8,16 +8,9 @@
 #include "shardkit/comm/mesh_state.h"
 #include "shardkit/comm/placement.h"
 #include "shardkit/state/describe.h"
-#include "shardkit/state/model.h"
-#include "shardkit/state/optimizer.h"
 
 namespace shardkit::state {
 namespace {
-
-std::shared_ptr<const Describer> described_by(decltype(Describer::describe) function,
-                                              Modules modules = {}) {
-  return std::make_shared<Describer>(Describer{std::move(function), std::move(modules)});
-}
 
 void refuse_load(const Walk& walk, const std::string& path) {
   if (walk.loading) fail(quote(path), " is a constant or a temporary; pass the variable to fill");
@@ -25,19 +18,15 @@ void refuse_load(const Walk& walk, const std::string& path) {
 
 Described describe_plain(const plain::Access& access, Walk& walk, const std::string& path) {
   if (!access.decode) refuse_load(walk, path);
-  Value node = access.encode(walk.out);
-  if (!walk.loading) return {std::move(node)};
-  // None, unlike an empty mapping, must be in the checkpoint.
-  if (node.is(Value::Kind::kDict) && node.as_dict().empty()) node = Value();
-  return {request::as_saved(std::move(node)),
+  return {access.encode(walk.out),
           [decode = access.decode, path](const Value& loaded, Restore& restore) {
             restore.changes.push_back(decode(loaded, restore.loaded, path));
-          }};
+          },
+          {LoadMode::kAsSaved}};
 }
 
 Described describe_entries(const std::vector<Entry>& entries, Walk& walk, const std::string& path) {
-  // Objects may communicate in their setters, so all ranks visit them in one order: that of the
-  // keys.
+  // Objects may communicate in their setters, so all ranks visit them in the order of their keys.
   std::map<std::string, const State*> sorted;
   Dict nodes;
   for (const auto& [key, state] : entries) {
@@ -46,17 +35,9 @@ Described describe_entries(const std::vector<Entry>& entries, Walk& walk, const 
     nodes.set(key, {});
   }
   std::vector<std::pair<std::string, Described>> children;
-  for (const auto& [key, state] : sorted) {
-    Described child = describe(*state, walk, format::child_path(path, key));
-    nodes.set(key, std::move(child.node));
-    children.emplace_back(key, Described{.restore = std::move(child.restore)});
-  }
-  return {std::move(nodes), [children](const Value& loaded, Restore& restore) {
-            for (const auto& [key, child] : children) {
-              if (const Value* node = loaded.as_dict().find(key))
-                restore_from(child, *node, restore);
-            }
-          }};
+  for (const auto& [key, state] : sorted)
+    children.emplace_back(key, describe(*state, walk, format::child_path(path, key)));
+  return describe_children(std::move(nodes), std::move(children));
 }
 
 Modules modules_of(const std::vector<Entry>& entries) {
@@ -69,31 +50,20 @@ Modules modules_of(const std::vector<Entry>& entries) {
   return modules;
 }
 
-Value request_for(const StateDict& dict) {
-  if (!dict.request.is(Value::Kind::kNone)) return dict.request;
-  if (!dict.tree.is(Value::Kind::kDict)) return dict.tree;
-  Dict wanted;
-  for (const auto& [key, node] : dict.tree.as_dict()) {
-    const bool is_extra = key.is(Value::Kind::kString) && key.as_string().ends_with("_extra_state");
-    wanted.set(key, is_extra ? request::as_saved(node) : node);
-  }
-  return wanted;
-}
-
 Described describe_dict(StateDict& dict, Walk& walk) {
-  return {walk.out.adopt(walk.loading ? request_for(dict) : dict.tree, dict),
+  return {walk.out.adopt(dict.tree, dict),
           [&dict](const Value& loaded, Restore& restore) {
-            StateDict result;
+            StateDict result{.request = dict.request};
             result.tree = result.adopt(loaded, restore.loaded);
-            result.request = result.adopt(dict.request, dict);
             restore.changes.emplace_back([&dict, result] { dict = result; });
-          }};
+          },
+          dict.request};
 }
 
 Described describe_generator(at::Generator generator, Walk& walk) {
   const std::scoped_lock lock(generator.mutex());
   const at::Tensor bytes = generator.get_state();
-  return {walk.out.add(Leaf::whole(bytes, Role::kParameter)),
+  return {walk.out.add(LocalTensor::full(bytes, Role::kParameter)),
           [generator, bytes](const Value& /*loaded*/, Restore& restore) {
             restore.changes.emplace_back([generator = generator, bytes]() mutable {
               const std::scoped_lock set_lock(generator.mutex());
@@ -102,34 +72,92 @@ Described describe_generator(at::Generator generator, Walk& walk) {
           }};
 }
 
+/// Describes a state whose entries must all have been saved, whatever its container asks.
+Described describe_own_keys(const State& state, Walk& walk, const std::string& path) {
+  Described described = describe(state, walk, path);
+  if (described.request.mode == LoadMode::kInherit) described.request.mode = LoadMode::kOwnKeys;
+  return described;
+}
+
 Described describe_stateful(Stateful& object, Walk& walk, const std::string& path) {
   walk.has_own_setters = true;
-  Described inner = describe(object.state(), walk, path);
-  Value node = std::move(inner.node);
-  return {std::move(node), [&object, inner](const Value& loaded, Restore& restore) {
-            restore_from(inner, loaded, restore);
+  Described inner = describe_own_keys(object.state(), walk, path);
+  return {std::move(inner.node),
+          [&object, own = inner.restore](const Value& loaded, Restore& restore) {
+            restore.plan(own, loaded);
             restore.changes.emplace_back([&object] { object.after_load(); });
-          }};
+          },
+          std::move(inner.request)};
 }
 
 Described describe_per_rank(const State& state, Walk& walk, const std::string& path) {
-  Described inner = describe(state, walk, path);
-  Value node = std::move(inner.node);
-  if (walk.loading) node = request::exact(std::move(node));
-  return {Value::per_rank(walk.rank, std::move(node)),
-          [inner](const Value& loaded, Restore& restore) {
-            for (const Dict::Entry& own : loaded.by_rank()) restore_from(inner, own.value, restore);
-          }};
+  Described inner = describe_own_keys(state, walk, path);
+  return {Value::per_rank(walk.rank, std::move(inner.node)),
+          [own = inner.restore](const Value& loaded, Restore& restore) {
+            for (const auto& [rank, node] : loaded.by_rank()) restore.plan(own, node);
+          },
+          std::move(inner.request)};
 }
 
 }  // namespace
 
-void restore_from(const Described& described, const Value& loaded, Restore& restore) {
-  try {
-    if (described.restore) described.restore(loaded, restore);
-  } catch (const Error& error) {
-    restore.findings.problems.emplace_back(error.what());
+Restorer describe_root(const State& state, Walk& walk) {
+  walk.modules = Describer::of(state).modules;
+  Described described = describe(state, walk, "");
+  walk.out.tree = std::move(described.node);
+  walk.out.request = std::move(described.request);
+  return std::move(described.restore);
+}
+
+Change plan_undo(const Restorer& restorer, const StateDict& present) {
+  auto backup = std::make_shared<Backup>();
+  for (const LocalTensor& tensor : present.tensors) backup->add(tensor.local);
+  Restore restore{.loaded = present, .undoes = true};
+  restore.plan(restorer, present.tree);
+  return [backup, restore = std::move(restore)] {
+    backup->put_back();
+    restore.apply();
+  };
+}
+
+Described describe_children(Dict nodes, std::vector<std::pair<std::string, Described>> children) {
+  Request request;
+  for (auto& [key, child] : children) {
+    nodes.set(key, std::move(child.node));
+    request[key] = std::move(child.request);
   }
+  return {std::move(nodes),
+          [children = std::move(children)](const Value& loaded, Restore& restore) {
+            for (const auto& [key, child] : children) {
+              if (const Value* node = loaded.as_dict().find(key))
+                restore.plan(child.restore, *node);
+            }
+          },
+          std::move(request)};
+}
+
+void Restore::plan(const Restorer& restorer, const Value& node) {
+  try {
+    if (restorer) restorer(node, *this);
+  } catch (const Error& error) {
+    findings.problems.emplace_back(error.what());
+  }
+}
+
+at::Tensor Restore::take(const Value& node, const LocalTensor& pattern) {
+  const at::Tensor& given = loaded.leaf(node).local;
+  const at::Tensor& like = pattern.local;
+  if (may_keep_tensors && given.sizes() == like.sizes() && given.dtype() == like.dtype() &&
+      given.device() == like.device()) {
+    return given;
+  }
+  copies.push_back({pattern.with(at::empty_like(like)), node.tensor_index()});
+  return copies.back().target.local;
+}
+
+void Restore::apply() const {
+  for (const auto& [target, source] : copies) target.copy_from(loaded.tensors[source]);
+  apply_all(changes);
 }
 
 std::optional<Mesh> find_mesh(const State& state) {
@@ -151,55 +179,56 @@ Mesh choose_mesh(const State& state, const std::optional<Mesh>& given) {
 State::State(std::initializer_list<Entry> entries) : State(std::vector<Entry>(entries)) {}
 
 State::State(const std::vector<Entry>& entries)
-    : State(described_by(std::bind_front(describe_entries, entries), modules_of(entries))) {}
+    : State(Describer::make(std::bind_front(describe_entries, entries), modules_of(entries))) {}
 
 State::State(const torch::nn::Module& module)
-    : State(described_by(std::bind_front(describe_model, std::cref(module)), {{"", &module}})) {}
+    : State(Describer::make(std::bind_front(describe_model, std::cref(module)), {{"", &module}})) {}
 
 State::State(torch::optim::Optimizer& optimizer)
-    : State(described_by([&optimizer](Walk& walk, const std::string& path) {
+    : State(Describer::make([&optimizer](Walk& walk, const std::string& path) {
         return describe_optimizers({&optimizer}, walk, path);
       })) {}
 
 State::State(const StateDict& dict)
-    : State(described_by([dict](Walk& walk, const std::string& path) {
+    : State(Describer::make([dict](Walk& walk, const std::string& path) {
         refuse_load(walk, path);
         return Described{walk.out.adopt(dict.tree, dict)};
       })) {}
 
 State::State(StateDict& dict)
-    : State(described_by([&dict](Walk& walk, const std::string& /*path*/) {
+    : State(Describer::make([&dict](Walk& walk, const std::string& /*path*/) {
         return describe_dict(dict, walk);
       })) {}
 
 State::State(const at::Tensor& tensor)
-    : State(described_by([tensor](Walk& walk, const std::string& path) {
+    : State(Describer::make([tensor](Walk& walk, const std::string& path) {
         if (!tensor.defined()) refuse_load(walk, path);
-        return tensor.defined() ? describe_in_place(Leaf::of(tensor), walk, path) : Described{};
+        return tensor.defined() ? describe_in_place(LocalTensor::of(tensor), walk, path)
+                                : Described{};
       })) {}
 
 State::State(at::Tensor& tensor)
-    : State(described_by([&tensor](Walk& walk, const std::string& path) {
-        return tensor.defined() ? describe_in_place(Leaf::of(tensor), walk, path)
+    : State(Describer::make([&tensor](Walk& walk, const std::string& path) {
+        return tensor.defined() ? describe_in_place(LocalTensor::of(tensor), walk, path)
                                 : describe_plain(plain::access(tensor), walk, path);
       })) {}
 
 State::State(const at::Generator& generator)
-    : State(described_by([generator](Walk& walk, const std::string& /*path*/) {
+    : State(Describer::make([generator](Walk& walk, const std::string& /*path*/) {
         return describe_generator(generator, walk);
       })) {}
 
 State State::of_plain(plain::Access access) {
-  return State(described_by(std::bind_front(describe_plain, std::move(access))));
+  return Describer::make(std::bind_front(describe_plain, std::move(access)));
 }
 
 State State::of_stateful(Stateful& object) {
-  return State(described_by(std::bind_front(describe_stateful, std::ref(object)),
-                            Describer::of(object.state()).modules));
+  return Describer::make(std::bind_front(describe_stateful, std::ref(object)),
+                         Describer::of(object.state()).modules);
 }
 
 PerRank::PerRank(const State& state)
-    : State(described_by(std::bind_front(describe_per_rank, state), Describer::of(state).modules)) {
-}
+    : State(Describer::make(std::bind_front(describe_per_rank, state),
+                            Describer::of(state).modules)) {}
 
 }  // namespace shardkit::state

@@ -60,7 +60,6 @@ class State {
 
  private:
   friend struct Describer;
-  friend class PerRank;
 
   explicit State(std::shared_ptr<const Describer> describer) : describer_(std::move(describer)) {}
   static State of_stateful(Stateful& object);

@@ -1,30 +1,16 @@
 #include "shardkit/state/state_dict.h"
 
 #include "shardkit/base/fail.h"
-#include "shardkit/comm/placement.h"
 #include "shardkit/format/tree.h"
 
 namespace shardkit::state {
 
-Leaf Leaf::whole(const at::Tensor& tensor, Role role) {
-  Leaf leaf{.local = tensor, .shape = tensor.sizes().vec(), .role = role};
-  leaf.parts.push_back({layout::Box::whole(leaf.shape), layout::Shape(leaf.shape.size(), 0)});
-  return leaf;
-}
-
-Leaf Leaf::of(const at::Tensor& tensor, Role role) {
-  std::optional<comm::Placement> placement = comm::placement_of(tensor);
-  if (!placement) return whole(tensor, role);
-  const layout::Shape origin(placement->shape.size(), 0);
-  return {tensor, std::move(placement->shape), {{std::move(placement->box), origin}}, true, role};
-}
-
-Value StateDict::add(Leaf leaf) {
-  tensors.push_back(std::move(leaf));
+Value StateDict::add(LocalTensor tensor) {
+  tensors.push_back(std::move(tensor));
   return Value::tensor(tensors.size() - 1);
 }
 
-const Leaf& StateDict::leaf(const Value& node) const {
+const LocalTensor& StateDict::leaf(const Value& node) const {
   return tensors.at(node.tensor_index());
 }
 
