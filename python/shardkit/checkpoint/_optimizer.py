@@ -120,7 +120,9 @@ def keyed_by_name(names: Names, given: dict[str, Any] | None) -> dict[str, Any]:
         for saved, live in zip(own.pop("param_groups"), optimizer.param_groups, strict=True):
             members = [names.by_id[id(p)] for p in live["params"]]
             name_of.update(zip(saved["params"], members, strict=True))
-            nested["param_groups"].append(copy_tree({**saved, "params": members}))
+            nested["param_groups"].append(
+                copy_tree({**saved, "params": None}) | {"params": members}
+            )
         for key, state in own.pop("state").items():
             # Looking a parameter up in optimizer.state leaves an empty entry behind.
             if not (isinstance(state, dict) and not state):
