@@ -95,6 +95,28 @@ def test_safetensors_and_torch_save_files_are_resharded(tmp_path):
         assert_same(rows, state)
 
 
+@on_default(3)
+def test_sharded_safetensors_without_the_last_rank_are_not_read_as_smaller_tensors(tmp_path):
+    state = {"weight": torch.arange(30.0).view(6, 5)}
+    rows = {"weight": distribute_tensor(state["weight"], mesh_of(), [Shard(0)])}
+    writer = dcp.HuggingFaceStorageWriter(str(tmp_path), save_distributed=True)
+    dcp.save(rows, storage_writer=writer)
+    rows = blank(state)
+    load(rows, checkpoint_id=tmp_path)
+    assert_same(rows, state)
+    dist.barrier()
+    if dist.get_rank() != 0:
+        return
+    (tmp_path / "shards.json").write_text('{"ranks": 3}')
+    assert_same(read(tmp_path), state)
+    (tmp_path / "shards.json").unlink()
+    max(tmp_path.glob("*.safetensors")).unlink()
+    with pytest.raises(shardkit.Error, match="may have lost its last ranks"):
+        read(tmp_path)
+    with pytest.raises(shardkit.Error, match=r"is \[4, 5\] in"):
+        load({"weight": torch.zeros(6, 5)}, checkpoint_id=tmp_path, no_dist=True)
+
+
 def tiny_gpt2():
     import transformers
 

@@ -15,6 +15,7 @@ namespace {
 struct Side {
   Side(const std::string& path, const store::Selection& selection)
       : source(store::open(path)), selected(store::select(source->tree(), selection)) {
+    source->require_sure_shapes();
     // Two objects of which only the class is known would pass for equal.
     in_file(path, [&] { format::refuse_unreadable(selected.tree); });
     if (!selection.include.empty()) return;

@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "shardkit/base/checked.h"
+#include "shardkit/base/fail.h"
 #include "shardkit/cli/commands.h"
 #include "shardkit/cli/output.h"
 #include "shardkit/format/tree.h"
@@ -92,9 +92,8 @@ format::List values_as_json(const store::Source& source) {
 
 int inspect(const std::string& path, bool json) {
   const std::unique_ptr<store::Source> source = store::open(path);
-  int64_t bytes = 0;
-  for (const store::TensorInfo& tensor : source->tensors())
-    bytes = checked_add(bytes, tensor.bytes());
+  if (!source->doubt().empty()) print_notice("inspect: " + source->doubt());
+  const int64_t bytes = source->bytes();
   const int ranks = source->world_size();
   format::List values = values_as_json(*source);
   const std::string& writer = source->writer();

@@ -1,4 +1,4 @@
-#include "shardkit/base/checked.h"
+#include "shardkit/base/fail.h"
 #include "shardkit/cli/commands.h"
 #include "shardkit/cli/output.h"
 #include "shardkit/cli/progress_bar.h"
@@ -17,9 +17,6 @@ int report_failure(const std::string& path, bool json, int status, const std::st
 }
 
 std::string_view what_was_checked(const store::Source& source) {
-  if (source.shapes_are_inferred()) {
-    return "it has no checksums to show changed values, and no shapes to show a lost last rank";
-  }
   return source.has_checksums() ? "all checksums match"
                                 : "complete; it has no checksums to show changed values";
 }
@@ -34,6 +31,7 @@ int verify(const std::string& path, bool json) {
       ProgressBar bar("verify");
       source = store::open(path);
       source->verify({.progress = [&](int64_t done, int64_t total) { bar.update(done, total); }});
+      source->require_sure_shapes();
     });
     if (!damage.empty()) return report_failure(path, json, kExitFinding, damage);
   } catch (const std::exception& error) {
@@ -41,9 +39,7 @@ int verify(const std::string& path, bool json) {
   }
 
   const int64_t tensors = std::ssize(source->tensors());
-  int64_t bytes = 0;
-  for (const store::TensorInfo& tensor : source->tensors())
-    bytes = checked_add(bytes, tensor.bytes());
+  const int64_t bytes = source->bytes();
   if (json) {
     print_json(json_object({{"path", path},
                             {"ok", true},

@@ -4,11 +4,26 @@
 #include "shardkit/format/json.h"
 
 namespace shardkit::format {
+namespace {
 
-WeightMap decode_weight_index(std::string_view json) {
+Value parse_weight_index(std::string_view json) {
   constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
   if (json.starts_with(kByteOrderMark)) json.remove_prefix(kByteOrderMark.size());
-  const Value index = parse_json(json);
+  return parse_json(json);
+}
+
+}  // namespace
+
+int64_t decode_total_bytes(std::string_view json) {
+  const Value index = parse_weight_index(json);
+  const Value* about = index.as_dict().find("metadata");
+  const Value* total =
+      about && about->is(Value::Kind::kDict) ? about->as_dict().find("total_size") : nullptr;
+  return total && total->is(Value::Kind::kInt) ? total->as_int() : 0;
+}
+
+WeightMap decode_weight_index(std::string_view json) {
+  const Value index = parse_weight_index(json);
   WeightMap files;
   for (const auto& [name, file] : index.as_dict().at("weight_map").as_dict()) {
     check_stays_in_folder(file.as_string());

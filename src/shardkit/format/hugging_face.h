@@ -18,6 +18,7 @@ using WeightMap = std::map<std::string, std::string>;
 
 // A file such as model.safetensors.index.json.
 WeightMap decode_weight_index(std::string_view json);
+int64_t decode_total_bytes(std::string_view json);  ///< 0 if it does not say.
 std::string encode_weight_index(const WeightMap& files, int64_t total_bytes);
 
 /// The key in a safetensors file's metadata under which DCP says where its shards belong.

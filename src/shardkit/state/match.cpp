@@ -397,6 +397,7 @@ class Matcher {
         return {};
       }
     }
+    if (!info.shape.empty()) source_.require_sure_shapes();
     if (device.is_meta()) device = at::kCPU;
     const Value node =
         match_.loaded.add(Leaf::whole(at::empty(info.shape, at::dtype(dtype).device(device))));

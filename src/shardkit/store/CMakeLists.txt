@@ -10,6 +10,7 @@ shardkit_layer(store
     foreign/data_files.cpp
     foreign/dcp_reader.cpp
     foreign/dcp_writer.cpp
+    foreign/lost_ranks.cpp
     foreign/recognise.cpp
     foreign/safetensors_reader.cpp
     foreign/safetensors_writer.cpp

@@ -176,6 +176,7 @@ ConvertResult convert(const std::string& source, const std::string& destination,
   ConvertResult result{.format = options.format ? *options.format : implied_format(destination)};
   check_convert_options(destination, result.format, options);
   const std::unique_ptr<Source> original = open(source, *options.files);
+  original->require_sure_shapes();
   ConvertedSource converted = apply_options(*original, options);
 
   // A missing file should stop us now, and not after an hour of copying.

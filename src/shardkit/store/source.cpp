@@ -12,6 +12,12 @@ int64_t TensorInfo::bytes() const {
   return checked_mul(layout::numel(shape), dtype_size(dtype));
 }
 
+int64_t Source::bytes() const {
+  int64_t total = 0;
+  for (const TensorInfo& tensor : tensors()) total = checked_add(total, tensor.bytes());
+  return total;
+}
+
 uint64_t Source::identity() const {
   WireWriter out;
   out.put_bytes(format_name()).put(tree().hash());
@@ -20,6 +26,10 @@ uint64_t Source::identity() const {
     for (const int64_t size : tensor.shape) out.put(size);
   }
   return checksum(out.take());
+}
+
+void Source::require_sure_shapes() const {
+  if (!doubt().empty()) fail_inconclusive(doubt());
 }
 
 std::vector<ReadRequest> Source::in_bounds(std::span<const ReadRequest> requests) const {

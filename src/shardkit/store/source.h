@@ -62,6 +62,7 @@ class Source {
     /// The paths of files that a framework saved with it, and that are not in the tree.
     std::vector<std::string> companions;
     bool shapes_are_inferred = false;  ///< From the shards that are there.
+    std::string doubt;  ///< Why shards may be missing, which would make those shapes too small.
   };
 
   Source(const Source&) = delete;
@@ -72,11 +73,16 @@ class Source {
   [[nodiscard]] const std::string& path() const { return contents_.path; }
   [[nodiscard]] const format::Value& tree() const { return contents_.tree; }
   [[nodiscard]] const std::vector<TensorInfo>& tensors() const { return contents_.tensors; }
+  [[nodiscard]] int64_t bytes() const;  ///< Of all tensors.
   [[nodiscard]] int world_size() const { return contents_.world_size; }
   [[nodiscard]] const std::map<std::string, double>& metrics() const { return contents_.metrics; }
   [[nodiscard]] const std::string& writer() const { return contents_.writer; }
   [[nodiscard]] const std::vector<std::string>& companions() const { return contents_.companions; }
   [[nodiscard]] bool shapes_are_inferred() const { return contents_.shapes_are_inferred; }
+  [[nodiscard]] const std::string& doubt() const { return contents_.doubt; }
+
+  /// Throws if there is a `doubt`. For whoever takes a shape from here with none to compare it to.
+  void require_sure_shapes() const;
 
   /// The boxes in which a tensor is stored. They cover it exactly.
   [[nodiscard]] virtual std::vector<layout::Box> stored_boxes(size_t tensor) const = 0;

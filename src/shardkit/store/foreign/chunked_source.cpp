@@ -185,7 +185,8 @@ std::unique_ptr<Source> Catalog::finish(std::string format_name, const std::stri
   Source::Contents contents{.format = std::move(format_name),
                             .path = path,
                             .companions = companions,
-                            .shapes_are_inferred = shapes_are_inferred};
+                            .shapes_are_inferred = shapes_are_inferred,
+                            .doubt = doubt};
   std::vector<std::string> names = format::name_tensors(tree);
   std::vector<std::vector<Chunk>> ordered;
   for (const size_t before : format::renumber_tensors(tree)) {

@@ -45,8 +45,9 @@ struct Catalog {
   /// Those of the archives. `verify` reads them even if no tensor in the tree does.
   std::set<Storage> storages;
   bool has_checksums = true;
-  std::vector<std::string> companions;  ///< Like the next, as in Source::Contents.
+  std::vector<std::string> companions;  ///< Like the next two, as in Source::Contents.
   bool shapes_are_inferred = false;
+  std::string doubt;
 };
 
 }  // namespace shardkit::store::foreign

@@ -30,7 +30,17 @@ std::unique_ptr<Source> open_indexed(const std::string& path, const std::string&
   for (auto& [name, file] : index) parts.insert(file = io::join_path(folder, file));
   if (parts.empty()) fail(quote(index_path), " lists no tensors");
   const auto open_parts = is_torch ? open_torch_save : open_safetensors;
-  return open_parts(path, Names(parts.begin(), parts.end()), index, files);
+  std::unique_ptr<Source> source =
+      open_parts(path, Names(parts.begin(), parts.end()), index, files);
+  // DCP's index counts the bytes of all ranks, even where each wrote over the others' file.
+  if (source->shapes_are_inferred()) {
+    const int64_t saved = in_file(index_path, [&] { return format::decode_total_bytes(text); });
+    if (source->bytes() < saved) {
+      fail(quote(index_path), " counts ", saved, " bytes of tensors, but its files hold ",
+           source->bytes(), "; DCP keeps the shards of all ranks only with save_distributed=True");
+    }
+  }
+  return source;
 }
 
 std::unique_ptr<Source> open_foreign_file(const std::string& path, io::FileSystem& files) {

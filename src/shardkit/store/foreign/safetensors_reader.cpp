@@ -3,6 +3,7 @@
 #include "shardkit/base/checked.h"
 #include "shardkit/format/safetensors.h"
 #include "shardkit/store/foreign/chunked_source.h"
+#include "shardkit/store/foreign/lost_ranks.h"
 #include "shardkit/store/foreign/readers.h"
 
 namespace shardkit::store::foreign {
@@ -43,8 +44,11 @@ class SafetensorsGatherer {
     });
   }
 
-  std::unique_ptr<Source> finish(const std::string& path) && {
+  std::unique_ptr<Source> finish(const std::string& path,
+                                 const std::vector<std::string>& parts) && {
     check_index_is_met(index_, state_);
+    if (catalog_.shapes_are_inferred && index_.empty())
+      catalog_.doubt = suspect_lost_ranks(path, parts, catalog_);
     return std::move(catalog_).finish("safetensors", path, std::move(state_));
   }
 
@@ -92,7 +96,7 @@ std::unique_ptr<Source> open_safetensors(const std::string& path,
                                          const format::WeightMap& index, io::FileSystem& files) {
   SafetensorsGatherer gatherer(index, files);
   for (const std::string& part : parts) gatherer.add_file(part, part == path);
-  return std::move(gatherer).finish(path);
+  return std::move(gatherer).finish(path, parts);
 }
 
 }  // namespace shardkit::store::foreign
