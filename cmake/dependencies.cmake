@@ -38,6 +38,23 @@ else()
   target_include_directories(xxhash_headers SYSTEM INTERFACE ${xxhash_SOURCE_DIR})
 endif()
 
+find_path(UTFCPP_INCLUDE_DIR utf8/checked.h PATH_SUFFIXES utf8cpp)
+add_library(utfcpp_headers INTERFACE)
+if(UTFCPP_INCLUDE_DIR)
+  target_include_directories(utfcpp_headers SYSTEM INTERFACE ${UTFCPP_INCLUDE_DIR})
+else()
+  shardkit_fetch(utfcpp nemtrif/utfcpp v4.0.6)
+  target_include_directories(utfcpp_headers SYSTEM INTERFACE ${utfcpp_SOURCE_DIR}/source)
+endif()
+
+# For base64 and hexadecimal.
+find_package(absl CONFIG QUIET)
+if(NOT absl_FOUND)
+  set(ABSL_PROPAGATE_CXX_STD ON)
+  set(ABSL_USE_SYSTEM_INCLUDES ON)
+  shardkit_fetch(absl abseil/abseil-cpp 20240722.0)
+endif()
+
 # For its CRC-32, which uses the processor's carry-less multiplication. Releases before 1.15 have
 # no CMake package.
 find_path(LIBDEFLATE_INCLUDE_DIR libdeflate.h)

@@ -12,6 +12,11 @@ python=$(realpath --no-symlinks "$python")
 }
 
 readonly build=build/gpu
+# Abseil's libraries need each other, and a program's run path does not serve for that.
+if [[ -d .offline ]]; then
+  LD_LIBRARY_PATH=$PWD/.offline/usr/lib/$(uname -m)-linux-gnu${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+  export LD_LIBRARY_PATH
+fi
 cuda=OFF
 if command -v nvcc >/dev/null; then cuda=ON; fi
 cmake -S . -B $build -DPython_EXECUTABLE="$python" -DCMAKE_PREFIX_PATH="$PWD/.offline/usr" \

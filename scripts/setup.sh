@@ -30,11 +30,13 @@ missing_libraries() {
       echo "$package"
     fi
   done <<'LIBRARIES'
+absl/strings/escaping.h libabsl-dev
 CLI/CLI.hpp libcli11-dev
 gmock/gmock.h libgmock-dev
 gtest/gtest.h libgtest-dev
 libdeflate.h libdeflate-dev
 nlohmann/json.hpp nlohmann-json3-dev
+utf8cpp/utf8.h libutfcpp-dev
 xxhash.h libxxhash-dev
 LIBRARIES
 }

@@ -2,12 +2,10 @@
 
 #include <c10/util/Exception.h>
 #include <c10/util/error.h>
-#include <unistd.h>
 
 #include <cerrno>
 #include <clocale>
 #include <cmath>
-#include <cstdio>
 #include <cwchar>
 #include <cwctype>
 #include <iomanip>
@@ -36,8 +34,7 @@ std::string printable(std::string_view bytes) {
 
 }  // namespace
 
-Console::Console(int rank, const std::string& log_path)
-    : speaks_(rank == 0), has_bar_(speaks_ && isatty(STDERR_FILENO) != 0) {
+Console::Console(int rank, const std::string& log_path) : speaks_(rank == 0) {
   std::setlocale(LC_CTYPE, "");
   if (!speaks_ || log_path.empty()) return;
   log_.open(log_path, std::ios::app);
@@ -48,7 +45,7 @@ Console::Console(int rank, const std::string& log_path)
 
 void Console::print(std::string_view line) {
   if (!speaks_) return;
-  erase_bar();
+  bar_.erase();
   std::cout << printable(line) << '\n' << std::flush;
 }
 
@@ -62,23 +59,9 @@ void Console::print_losses(int64_t step, std::optional<double> training, double 
 }
 
 void Console::show_progress(int64_t done, int64_t total, double loss) {
-  constexpr int64_t kWidth = 24;
-  const auto now = Clock::now();
-  if (!has_bar_ || now < next_draw_) return;
-  next_draw_ = now + std::chrono::milliseconds(100);
-  const double pace =
-      std::chrono::duration<double>(now - started_).count() / static_cast<double>(done);
-  std::string bar(kWidth * done / total, '#');
-  bar.resize(kWidth, '.');
-  std::cerr << c10::str("\r[", bar, "] ", done, "/", total, "  loss ", std::fixed,
-                        std::setprecision(3), loss, "  ",
-                        std::lround(pace * static_cast<double>(total - done)), " s left\033[K");
-  bar_drawn_ = true;
-}
-
-void Console::erase_bar() {
-  if (bar_drawn_) std::cerr << "\r\033[K";
-  bar_drawn_ = false;
+  if (!speaks_) return;
+  bar_.update(done, total,
+              c10::str(done, "/", total, "  loss ", std::fixed, std::setprecision(3), loss));
 }
 
 void print_error(std::string_view reason) {

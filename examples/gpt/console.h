@@ -1,11 +1,12 @@
 #pragma once
 
-#include <chrono>
 #include <cstdint>
 #include <fstream>
 #include <optional>
 #include <string>
 #include <string_view>
+
+#include "shardkit/cli/progress_bar.h"
 
 namespace gpt {
 
@@ -14,9 +15,6 @@ namespace gpt {
 class Console {
  public:
   Console(int rank, const std::string& log_path);
-  Console(const Console&) = delete;
-  Console& operator=(const Console&) = delete;
-  ~Console() { erase_bar(); }
 
   /// Bytes that are not printable text in the user's locale are shown as `\xNN`, so that a sample
   /// cannot steer the terminal.
@@ -25,16 +23,9 @@ class Console {
   void show_progress(int64_t done, int64_t total, double loss);
 
  private:
-  using Clock = std::chrono::steady_clock;
-
-  void erase_bar();
-
   bool speaks_;
-  bool has_bar_;
-  bool bar_drawn_ = false;
   std::ofstream log_;
-  Clock::time_point started_ = Clock::now();
-  Clock::time_point next_draw_ = started_;
+  shardkit::cli::ProgressBar bar_{"train"};
 };
 
 /// On any rank, in one write so that the ranks' lines do not mix.

@@ -1,10 +1,12 @@
+# The example trainer draws it too.
+shardkit_layer(progress_bar SOURCES progress_bar.cpp USES shardkit_base)
+
 add_executable(shardkit_cli
   convert.cpp
   diff.cpp
   inspect.cpp
   main.cpp
   output.cpp
-  progress_bar.cpp
   rank_processes.cpp
   run.cpp
   tensor_distance.cpp
@@ -13,5 +15,6 @@ set_target_properties(shardkit_cli PROPERTIES
   OUTPUT_NAME shardkit
   RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 target_compile_definitions(shardkit_cli PRIVATE SHARDKIT_VERSION="${PROJECT_VERSION}")
-target_link_libraries(shardkit_cli PRIVATE shardkit_store CLI11::CLI11 nlohmann_json::nlohmann_json)
+target_link_libraries(shardkit_cli PRIVATE
+  shardkit_progress_bar shardkit_store CLI11::CLI11 nlohmann_json::nlohmann_json utfcpp_headers)
 shardkit_warnings(shardkit_cli)

@@ -44,7 +44,7 @@ int convert(const std::string& source, const std::string& destination,
     ProgressBar bar("convert");
     options.progress = [&](int64_t done, int64_t total) {
       if (caught_signal != 0) fail("interrupted");
-      bar.update(done, total);
+      bar.update(done, total, progress_text(done, total));
     };
     result = store::convert(source, destination, options);
   } catch (const Error&) {

@@ -95,8 +95,10 @@ void find_differences(std::vector<Match>& matches, const Side& first, const Side
   }
   ProgressBar bar("diff");
   int64_t done = 0;
-  TensorComparer comparer(*first.source, *second.source,
-                          [&](int64_t bytes) { bar.update(done += bytes, total); });
+  TensorComparer comparer(*first.source, *second.source, [&](int64_t bytes) {
+    done += bytes;
+    bar.update(done, total, progress_text(done, total));
+  });
   for (Match& match : matches) {
     if (match.difference != "elements") continue;
     match.distance = comparer.measure(match.first->tensor_index(), match.second->tensor_index());

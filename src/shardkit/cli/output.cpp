@@ -1,35 +1,19 @@
 #include "shardkit/cli/output.h"
 
+#include <utf8/checked.h>
+
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <cmath>
 #include <iomanip>
 #include <iostream>
 #include <nlohmann/json.hpp>
 
 #include "shardkit/base/fail.h"
-#include "shardkit/format/json.h"
 #include "shardkit/format/tree.h"
 
 namespace shardkit::cli {
 namespace {
-
-struct CodePoint {
-  uint32_t number = 0;
-  size_t size = 1;
-  bool valid = true;
-};
-
-CodePoint first_code_point(std::string_view text) {
-  const auto lead = static_cast<uint8_t>(text.front());
-  if (lead < 0x80) return {lead};
-  const size_t size = std::countl_one(lead);
-  if (size > text.size() || !format::is_utf8(text.substr(0, size))) return {lead, 1, false};
-  uint32_t number = lead & (0x7f >> size);
-  for (size_t i = 1; i < size; ++i) number = number << 6 | (text[i] & 0x3f);
-  return {number, size};
-}
 
 bool steers_a_terminal(uint32_t c) {
   return c < 0x20 || (c >= 0x7f && c < 0xa0) || c == 0x61c || c == 0x200e || c == 0x200f ||
@@ -40,8 +24,8 @@ std::string hex_escape(std::string_view prefix, uint32_t number, int digits) {
   return concat(prefix, std::hex, std::setfill('0'), std::setw(digits), number);
 }
 
-size_t count_code_points(std::string_view text) {
-  return std::ranges::count_if(text, [](char c) { return (c & 0xc0) != 0x80; });
+size_t count_code_points(std::string_view valid) {
+  return utf8::distance(valid.begin(), valid.end());
 }
 
 nlohmann::ordered_json to_json(const format::Value& value) {
@@ -68,15 +52,16 @@ nlohmann::ordered_json to_json(const format::Value& value) {
 
 std::string printable(std::string_view text) {
   std::string out;
-  while (!text.empty()) {
-    const CodePoint point = first_code_point(text);
-    if (point.valid && !steers_a_terminal(point.number)) {
-      out += text.substr(0, point.size);
-    } else {
-      out +=
-          point.size == 1 ? hex_escape("\\x", point.number, 2) : hex_escape("\\u", point.number, 4);
+  for (const auto* at = text.begin(); at != text.end();) {
+    for (const auto* invalid = utf8::find_invalid(at, text.end()); at != invalid;) {
+      const uint32_t c = utf8::next(at, invalid);
+      if (steers_a_terminal(c)) {
+        out += c < 0x80 ? hex_escape("\\x", c, 2) : hex_escape("\\u", c, 4);
+      } else {
+        utf8::append(c, std::back_inserter(out));
+      }
     }
-    text.remove_prefix(point.size);
+    if (at != text.end()) out += hex_escape("\\x", static_cast<uint8_t>(*at++), 2);
   }
   return out;
 }
@@ -129,6 +114,10 @@ std::string size_text(int64_t bytes) {
   while (bytes >> (10 * unit) >= 1024) ++unit;
   const double size = std::ldexp(static_cast<double>(bytes), -10 * unit);
   return concat(std::fixed, std::setprecision(unit == 0 ? 0 : 1), size, " ", kUnits.at(unit));
+}
+
+std::string progress_text(int64_t done, int64_t total) {
+  return size_text(done) + " of " + size_text(total);
 }
 
 std::string count_text(int64_t count, std::string_view noun) {

@@ -9,7 +9,6 @@
 #include <iostream>
 
 #include "shardkit/base/fail.h"
-#include "shardkit/cli/output.h"
 
 namespace shardkit::cli {
 namespace {
@@ -30,11 +29,12 @@ size_t terminal_columns() {
 
 ProgressBar::ProgressBar(std::string_view label) : label_(label), enabled_(terminal_can_redraw()) {}
 
-ProgressBar::~ProgressBar() {
+void ProgressBar::erase() {
   if (drawn_) std::cerr << kEraseLine;
+  drawn_ = false;
 }
 
-void ProgressBar::update(int64_t done, int64_t total) {
+void ProgressBar::update(int64_t done, int64_t total, std::string_view detail) {
   constexpr size_t kCells = 20;
   if (!enabled_ || total <= 0) return;
   const Clock::time_point now = Clock::now();
@@ -45,7 +45,7 @@ void ProgressBar::update(int64_t done, int64_t total) {
   const auto filled = static_cast<size_t>(share * kCells);
   std::string line =
       concat(label_, " [", std::string(filled, '#'), std::string(kCells - filled, '-'), "] ",
-             static_cast<int>(share * 100), "%  ", size_text(done), " of ", size_text(total));
+             static_cast<int>(share * 100), "%  ", detail);
   const double seconds = std::chrono::duration<double>(now - started_).count();
   if (seconds > 1 && done > 0) {
     line +=

@@ -12,9 +12,12 @@ class ProgressBar {
   explicit ProgressBar(std::string_view label);
   ProgressBar(const ProgressBar&) = delete;
   ProgressBar& operator=(const ProgressBar&) = delete;
-  ~ProgressBar();
+  ~ProgressBar() { erase(); }
 
-  void update(int64_t done, int64_t total);
+  /// `detail` follows the percentage.
+  void update(int64_t done, int64_t total, std::string_view detail);
+  /// Makes room for other output, until the next update.
+  void erase();
 
  private:
   using Clock = std::chrono::steady_clock;

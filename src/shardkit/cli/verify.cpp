@@ -30,7 +30,9 @@ int verify(const std::string& path, bool json) {
     const std::string damage = find_damage([&] {
       ProgressBar bar("verify");
       source = store::open(path);
-      source->verify({.progress = [&](int64_t done, int64_t total) { bar.update(done, total); }});
+      source->verify({.progress = [&](int64_t done, int64_t total) {
+        bar.update(done, total, progress_text(done, total));
+      }});
       source->require_sure_shapes();
     });
     if (!damage.empty()) return report_failure(path, json, kExitFinding, damage);

@@ -25,5 +25,5 @@ shardkit_layer(format
     value_text.cpp
     zip.cpp
   USES shardkit_layout
-  PRIVATE_USES deflate_library nlohmann_json::nlohmann_json)
+  PRIVATE_USES absl::strings deflate_library nlohmann_json::nlohmann_json utfcpp_headers)
 target_compile_definitions(shardkit_format PRIVATE SHARDKIT_VERSION="${PROJECT_VERSION}")

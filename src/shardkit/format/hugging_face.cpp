@@ -1,5 +1,7 @@
 #include "shardkit/format/hugging_face.h"
 
+#include <nlohmann/json.hpp>
+
 #include "shardkit/format/file_name.h"
 #include "shardkit/format/json.h"
 
@@ -33,14 +35,8 @@ WeightMap decode_weight_index(std::string_view json) {
 }
 
 std::string encode_weight_index(const WeightMap& files, int64_t total_bytes) {
-  std::string out =
-      concat("{\n  \"metadata\": {\"total_size\": ", total_bytes, "},\n  \"weight_map\": {");
-  for (const auto& [name, file] : files) {
-    out += out.ends_with('{') ? "\n    " : ",\n    ";
-    append_json_string(out, name);
-    append_json_string(out += ": ", file);
-  }
-  return out + "\n  }\n}\n";
+  const nlohmann::json index = {{"metadata", {{"total_size", total_bytes}}}, {"weight_map", files}};
+  return index.dump(2) + "\n";
 }
 
 std::map<std::string, layout::Shape> decode_sharding_info(std::string_view json) {

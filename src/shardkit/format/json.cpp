@@ -1,8 +1,7 @@
 #include "shardkit/format/json.h"
 
-#include <array>
-#include <bit>
-#include <charconv>
+#include <utf8/core.h>
+
 #include <nlohmann/json.hpp>
 
 #include "shardkit/base/checksum.h"
@@ -82,22 +81,6 @@ class JsonTreeBuilder {
   std::vector<ptrdiff_t> starts_;  ///< Where each one's members begin.
 };
 
-/// The length of the well-formed sequence of two to four bytes that begins `text`, or 0.
-size_t multibyte_length(std::string_view text) {
-  const auto lead = static_cast<unsigned char>(text[0]);
-  const auto length = static_cast<size_t>(std::countl_one(lead));
-  if (length < 2 || length > 4 || length > text.size()) return 0;
-  uint32_t code = lead & (0x7fU >> length);
-  for (size_t i = 1; i < length; ++i) {
-    const auto byte = static_cast<unsigned char>(text[i]);
-    if ((byte & 0xc0) != 0x80) return 0;
-    code = (code << 6) | (byte & 0x3fU);
-  }
-  constexpr std::array<uint32_t, 5> kSmallest{0, 0, 0x80, 0x800, 0x10000};
-  const bool surrogate = code >= 0xd800 && code <= 0xdfff;
-  return code < kSmallest[length] || code > 0x10ffff || surrogate ? 0 : length;
-}
-
 }  // namespace
 
 Value parse_json(std::string_view text, const JsonLimits& limits) {
@@ -111,40 +94,7 @@ Value parse_json(std::string_view text, const JsonLimits& limits) {
 }
 
 bool is_utf8(std::string_view text) {
-  for (size_t at = 0; at < text.size();) {
-    const bool ascii = static_cast<unsigned char>(text[at]) < 0x80;
-    const size_t length = ascii ? 1 : multibyte_length(text.substr(at));
-    if (length == 0) return false;
-    at += length;
-  }
-  return true;
-}
-
-void append_json_string(std::string& out, std::string_view text) {
-  out += '"';
-  for (const char c : text) {
-    if (static_cast<unsigned char>(c) < 0x20) {
-      out.append("\\u").append(to_hex(static_cast<unsigned char>(c)), 12);
-      continue;
-    }
-    if (c == '"' || c == '\\') out += '\\';
-    out += c;
-  }
-  out += '"';
-}
-
-void append_json_int(std::string& out, int64_t number) {
-  std::array<char, 20> digits{};
-  out.append(digits.data(), std::to_chars(digits.begin(), digits.end(), number).ptr);
-}
-
-void append_json_ints(std::string& out, std::span<const int64_t> numbers) {
-  out += '[';
-  for (size_t i = 0; i < numbers.size(); ++i) {
-    if (i > 0) out += ',';
-    append_json_int(out, numbers[i]);
-  }
-  out += ']';
+  return utf8::is_valid(text.begin(), text.end());
 }
 
 }  // namespace shardkit::format

@@ -7,6 +7,7 @@
 
 #include "shardkit/base/checked.h"
 #include "shardkit/base/checksum.h"
+#include "shardkit/format/json_writing.h"
 #include "shardkit/format/tree.h"
 #include "shardkit/format/value_json.h"
 
@@ -39,36 +40,27 @@ void refuse_newer_version(std::string_view text) {
                     kFormatVersion, "; upgrade shardkit");
 }
 
-/// Starts the next element of an array or object on a line of its own.
-std::string& next_line(std::string& out) {
-  return out += out.back() == '[' || out.back() == '{' ? "\n" : ",\n";
-}
-
-void append_stored_tensor(std::string& out, const StoredTensor& tensor) {
-  append_json_string(out += R"({"name":)", tensor.name);
-  append_json_string(out += R"(,"dtype":)", dtype_name(tensor.dtype));
-  append_json_ints(out += R"(,"shape":)", tensor.shape);
-  out += R"(,"grids":[)";
+Json encode_stored_tensor(const StoredTensor& tensor) {
+  Json grids = Json::array();
   for (const layout::Grid& grid : tensor.grids) {
-    append_json_int(out += out.back() == '[' ? "[" : ",[", grid.owner);
-    for (const layout::Axis& axis : grid.axes) {
-      append_json_ints(out += ',', std::array{axis.offset, axis.size, axis.count, axis.step});
-    }
-    out += ']';
+    Json& items = grids.emplace_back(std::array{grid.owner});
+    for (const layout::Axis& axis : grid.axes)
+      items.emplace_back(std::array{axis.offset, axis.size, axis.count, axis.step});
   }
-  out += "]}";
+  return {{"name", tensor.name},
+          {"dtype", dtype_name(tensor.dtype)},
+          {"shape", tensor.shape},
+          {"grids", std::move(grids)}};
 }
 
-void append_rank_copies(std::string& out, const RankCopies& copies) {
-  append_json_int(out += R"({"tensor":)", copies.tensor);
-  append_json_int(out += R"(,"stack":)", copies.stack);
-  append_json_ints(out += R"(,"shape":)", copies.shape);
-  append_json_ints(out += R"(,"offsets":)", copies.offsets);
-  out += R"(,"ranks":[)";
-  for (const layout::Range& run : copies.ranks) {
-    append_json_ints(out += out.back() == '[' ? "" : ",", std::array{run.offset, run.size});
-  }
-  out += "]}";
+Json encode_rank_copies(const RankCopies& copies) {
+  std::vector<std::array<int64_t, 2>> runs;
+  for (const auto& [first, count] : copies.ranks) runs.push_back({first, count});
+  return {{"tensor", copies.tensor},
+          {"stack", copies.stack},
+          {"shape", copies.shape},
+          {"offsets", copies.offsets},
+          {"ranks", runs}};
 }
 
 int64_t int_between(const Value& json, int64_t least, int64_t most, std::string_view what) {
@@ -207,32 +199,26 @@ std::string seal_manifest(std::string_view body) {
 }
 
 std::string encode_manifest(const Manifest& manifest) {
-  std::string out = manifest_body_start() + to_hex(manifest.id);
-  append_json_int(out += R"(","world_size":)", manifest.world_size);
-  append_json_string(out += R"(,"writer":)", manifest.writer);
-  if (manifest.retires_dcp) out += R"(,"retires_dcp":true)";
-  if (manifest.weights_beside) {
-    append_json_string(out += R"(,"weights_beside":)", to_hex(*manifest.weights_beside));
-  }
-  out += ",\n\"metrics\":{";
+  Json json = {{"version", kFormatVersion},         {"id", to_hex(manifest.id)},
+               {"world_size", manifest.world_size}, {"writer", manifest.writer},
+               {"metrics", Json::object()},         {"files", Json::array()},
+               {"tensors", Json::array()},          {"tree", nullptr}};
+  // Members that may be absent are added before the large ones are filled, since that copies them.
+  if (manifest.retires_dcp) json["retires_dcp"] = true;
+  if (manifest.weights_beside) json["weights_beside"] = to_hex(*manifest.weights_beside);
+  for (const RankCopies& copies : manifest.rank_copies)
+    json["rank_copies"].push_back(encode_rank_copies(copies));
   for (const auto& [name, number] : manifest.metrics) {
     if (!is_utf8(name)) fail("the name of the metric ", quote(name), " is not UTF-8");
-    append_json_string(next_line(out), name);
-    append_tree_json(out += ':', number);
+    json["metrics"][name] = tree_to_json(number);
   }
-  out += "},\n\"files\":[";
-  for (const auto& [number, file] : manifest.files) {
-    append_json_ints(next_line(out), std::array{number, file.size, file.head_size});
-    out.back() = ',';
-    append_json_string(out, to_hex(file.head_checksum));
-    out += ']';
-  }
-  out += "],\n\"tensors\":[";
-  for (const StoredTensor& tensor : manifest.tensors) append_stored_tensor(next_line(out), tensor);
-  if (!manifest.rank_copies.empty()) out += "],\n\"rank_copies\":[";
-  for (const RankCopies& copies : manifest.rank_copies) append_rank_copies(next_line(out), copies);
-  append_tree_json(out += "],\n\"tree\":", manifest.tree);
-  out = seal_manifest(out += "}\n");
+  for (const auto& [number, file] : manifest.files)
+    json["files"].push_back({number, file.size, file.head_size, to_hex(file.head_checksum)});
+  for (const StoredTensor& tensor : manifest.tensors)
+    json["tensors"].push_back(encode_stored_tensor(tensor));
+  json["tree"] = tree_to_json(manifest.tree);
+  // The first line, with the checksum, takes the place of the opening brace.
+  std::string out = seal_manifest(json.dump().erase(0, 1) + "\n");
 
   // Never commit what no reader would accept. A value takes two bytes or more, so only a text
   // this large can hold too many.

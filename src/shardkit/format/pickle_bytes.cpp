@@ -1,13 +1,16 @@
 #include "shardkit/format/pickle_bytes.h"
 
+#include <absl/strings/escaping.h>
+#include <utf8/checked.h>
+
 #include <algorithm>
+#include <iterator>
 
 #include "shardkit/base/fail.h"
+#include "shardkit/format/json.h"
 
 namespace shardkit::format {
 namespace {
-
-constexpr std::string_view kNibbles = "0123456789abcdef";
 
 void negate_twos_complement(std::string& little_endian) {
   unsigned carry = 1;
@@ -32,26 +35,18 @@ std::string decode_pickled_bytes(const PickleNode& node, ExpansionBudget& budget
   const std::string_view text = node.arguments().at(0).string();
   if (node.arguments().at(1).string() != "latin1") refuse_pickled_class(node.callee());
   budget.spend(text.size());
+  const auto is_beyond_latin1 = [](char c) { return static_cast<uint8_t>(c) > 0xc3; };
+  if (!is_utf8(text) || std::ranges::any_of(text, is_beyond_latin1))
+    fail("the pickle's bytes are not Latin-1");
   std::string bytes;
-  bytes.reserve(text.size());
-  for (size_t i = 0; i < text.size(); ++i) {
-    const auto lead = static_cast<uint8_t>(text[i]);
-    if (lead >= 0x80 && ((lead != 0xc2 && lead != 0xc3) || ++i == text.size())) {
-      fail("the pickle's bytes are not Latin-1");
-    }
-    bytes += static_cast<char>(lead < 0x80 ? lead : (lead << 6) | (text[i] & 0x3f));
-  }
+  utf8::utf8to32(text.begin(), text.end(), std::back_inserter(bytes));
   return bytes;
 }
 
 std::string latin1_to_utf8(std::string_view bytes) {
+  const auto* first = reinterpret_cast<const uint8_t*>(bytes.data());
   std::string text;
-  text.reserve(bytes.size());
-  for (const char c : bytes) {
-    const auto byte = static_cast<uint8_t>(c);
-    if (byte >= 0x80) text += static_cast<char>(0xc0 | (byte >> 6));
-    text += static_cast<char>(byte >= 0x80 ? 0x80 | (byte & 0x3f) : byte);
-  }
+  utf8::utf32to8(first, first + bytes.size(), std::back_inserter(text));
   return text;
 }
 
@@ -60,22 +55,15 @@ Value decode_big_integer(std::string_view bytes) {
   std::string magnitude(bytes);
   if (negative) negate_twos_complement(magnitude);
   std::ranges::reverse(magnitude);
-  std::string digits = negative ? "-" : "";
-  for (const char c : magnitude) {
-    digits += {kNibbles[static_cast<uint8_t>(c) / 16], kNibbles[static_cast<uint8_t>(c) % 16]};
-  }
-  return Value::integer_from_hex(digits);
+  return Value::integer_from_hex((negative ? "-" : "") + absl::BytesToHexString(magnitude));
 }
 
 std::string encode_big_integer(const Value& integer) {
   const bool negative = integer.as_hex().starts_with('-');
-  const std::string_view digits = std::string_view(integer.as_hex()).substr(negative ? 1 : 0);
-  std::string bytes((digits.size() / 2) + 1,
-                    '\0');  // At least the top nibble is left for the sign.
-  for (size_t i = 0; i < digits.size(); ++i) {
-    const size_t nibble = kNibbles.find(digits[digits.size() - 1 - i]);
-    bytes[i / 2] = static_cast<char>(bytes[i / 2] | (nibble << (4 * (i % 2))));
-  }
+  const std::string digits = integer.as_hex().substr(negative ? 1 : 0);
+  // At least the top nibble is left for the sign.
+  std::string bytes = absl::HexStringToBytes((digits.size() % 2 == 0 ? "00" : "0") + digits);
+  std::ranges::reverse(bytes);
   if (negative) negate_twos_complement(bytes);
   return bytes;
 }

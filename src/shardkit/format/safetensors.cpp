@@ -4,9 +4,11 @@
 #include <array>
 #include <bit>
 #include <cstring>
+#include <utility>
 
 #include "shardkit/base/checked.h"
 #include "shardkit/format/json.h"
+#include "shardkit/format/json_writing.h"
 
 namespace shardkit::format {
 namespace {
@@ -41,7 +43,7 @@ constexpr std::array<SafetensorsDType, 20> kSafetensorsDTypes{{
     {"C64", DType::kComplex64},
 }};
 
-void append_dtype_and_shape(std::string& out, DType dtype, layout::Shape shape) {
+Json encode_safetensors_entry(DType dtype, layout::Shape shape, int64_t begin, int64_t end) {
   if (!safetensors_has(dtype)) {
     dtype = dtype == DType::kComplex32 ? DType::kFloat16 : DType::kFloat64;
     shape.push_back(2);
@@ -50,10 +52,9 @@ void append_dtype_and_shape(std::string& out, DType dtype, layout::Shape shape) 
     if (shape.empty()) shape.push_back(1);
     shape.back() = checked_mul(shape.back(), 2);
   }
-  out.append(R"("dtype":")")
-      .append(std::ranges::find(kSafetensorsDTypes, dtype, &SafetensorsDType::dtype)->name)
-      .append(R"(","shape":)");
-  append_json_ints(out, shape);
+  return {{"dtype", std::ranges::find(kSafetensorsDTypes, dtype, &SafetensorsDType::dtype)->name},
+          {"shape", shape},
+          {"data_offsets", std::array{begin, end}}};
 }
 
 int64_t entry_bytes(const SafetensorsEntry& entry) {
@@ -93,36 +94,20 @@ bool safetensors_has(DType dtype) {
 }
 
 std::string encode_safetensors_header(const SafetensorsHeader& header) {
-  std::string out(kSafetensorsPrefix, '\0');
-  const auto begin_member = [&](std::string_view name) {
-    if (!is_utf8(name)) fail("the name ", quote(name), " is not UTF-8, which safetensors needs");
-    if (out.back() != '{') out += ',';
-    append_json_string(out, name);
-    out += ':';
-  };
-  out += '{';
-  if (!header.metadata.empty()) {
-    begin_member("__metadata__");
-    out += '{';
-    for (const auto& [key, text] : header.metadata) {
-      begin_member(key);
-      append_json_string(out, text);
-    }
-    out += '}';
-  }
-  int64_t offset = 0;
+  // The names differ, so they are appended without a search.
+  Json::object_t members;
+  members.reserve(header.entries.size() + 1);
+  if (!header.metadata.empty()) members.emplace_back("__metadata__", header.metadata);
+  int64_t end = 0;
   for (const SafetensorsEntry& entry : header.entries) {
     if (entry.name == "__metadata__") fail("safetensors reserves the name ", quote(entry.name));
-    begin_member(entry.name);
-    out += '{';
-    append_dtype_and_shape(out, entry.dtype, entry.shape);
-    const int64_t end = checked_add(offset, entry_bytes(entry));
-    out += R"(,"data_offsets":)";
-    append_json_ints(out, std::array{offset, end});
-    out += '}';
-    offset = end;
+    if (!is_utf8(entry.name))
+      fail("the name ", quote(entry.name), " is not UTF-8, which safetensors needs");
+    const int64_t begin = std::exchange(end, checked_add(end, entry_bytes(entry)));
+    members.emplace_back(entry.name,
+                         encode_safetensors_entry(entry.dtype, entry.shape, begin, end));
   }
-  out += '}';
+  std::string out = std::string(kSafetensorsPrefix, '\0') + Json(std::move(members)).dump();
   out.resize(ceil_div(std::ssize(out), 8) * 8, ' ');
 
   const int64_t length = std::ssize(out) - kSafetensorsPrefix;
@@ -136,8 +121,7 @@ std::string encode_safetensors_header(const SafetensorsHeader& header) {
 
 int64_t max_safetensors_entry_bytes(std::string_view name, size_t dimensions) {
   // An entry is its name, some 80 bytes, and its shape.
-  std::string quoted;
-  append_json_string(quoted, name);
+  const std::string quoted = Json(name).dump(-1, ' ', false, Json::error_handler_t::replace);
   return static_cast<int64_t>(quoted.size() + 128 + (20 * dimensions));
 }
 

@@ -6,7 +6,7 @@
 #include <set>
 #include <utility>
 
-#include "shardkit/base/checked.h"
+#include "shardkit/base/fail.h"
 #include "shardkit/format/elements.h"
 #include "shardkit/format/tree.h"
 #include "shardkit/format/unreadable.h"
@@ -183,8 +183,8 @@ ConvertResult convert(const std::string& source, const std::string& destination,
   std::vector<ReadRequest> everything;
   for (const TensorInfo& tensor : converted.tensors()) {
     everything.push_back({.tensor = everything.size(), .box = layout::Box::whole(tensor.shape)});
-    result.bytes = checked_add(result.bytes, tensor.bytes());
   }
+  result.bytes = converted.bytes();
   result.tensors = std::ssize(everything);
   converted.check(everything);
 

@@ -3,7 +3,6 @@
 #include <utility>
 #include <vector>
 
-#include "shardkit/base/checked.h"
 #include "shardkit/base/interrupt.h"
 #include "shardkit/format/pickle_writer.h"
 #include "shardkit/format/torch_archive.h"
@@ -11,9 +10,7 @@
 namespace shardkit::store::foreign {
 
 TensorStream::TensorStream(Source& source, Progress progress)
-    : source_(source), progress_(std::move(progress)) {
-  for (const TensorInfo& tensor : source.tensors()) total_ = checked_add(total_, tensor.bytes());
-}
+    : source_(source), progress_(std::move(progress)), total_(source.bytes()) {}
 
 void TensorStream::copy(size_t tensor, const layout::Box& box,
                         const format::ZipWriter::Sink& sink) {
