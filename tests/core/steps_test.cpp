@@ -158,7 +158,17 @@ TEST_F(Steps, LosingPowerWhileARunStartsAgainResumesTheOldRunOrTheNew) {
   EXPECT_THAT(files_.list("/run"), ElementsAre("step-10", "step-9", "step-9.abandoned"));
 }
 
-TEST_F(Steps, ACommitAtAnyOperationOfADeletionLeavesNoUnusedFiles) {
+void commit_again(io::FileSystem& files) {
+  SoloChannel channel;
+  save_version("/step", 2, channel, {.files = &files});
+}
+
+void delete_step(io::FileSystem& files) {
+  store::remove_checkpoint(files, "/step");
+}
+
+/// Runs `intruder` before each operation of `work` in turn, on a step that was saved once.
+void expect_no_unused_files(void (*work)(io::FileSystem&), void (*intruder)(io::FileSystem&)) {
   for (int at = 0;; ++at) {
     SCOPED_TRACE(at);
     MemoryFileSystem files;
@@ -166,9 +176,9 @@ TEST_F(Steps, ACommitAtAnyOperationOfADeletionLeavesNoUnusedFiles) {
     save_version("/step", 1, channel, {.files = &files});
     int count = 0;
     files.before = [&](std::string_view, const std::string&) {
-      if (count++ == at) save_version("/step", 2, channel, {.files = &files});
+      if (count++ == at) intruder(files);
     };
-    store::remove_checkpoint(files, "/step");
+    work(files);
     files.before = {};
     if (count <= at) break;
     EXPECT_TRUE(files.list("/step").empty() || load_version("/step", files) == 2);
@@ -176,22 +186,12 @@ TEST_F(Steps, ACommitAtAnyOperationOfADeletionLeavesNoUnusedFiles) {
   }
 }
 
+TEST_F(Steps, ACommitAtAnyOperationOfADeletionLeavesNoUnusedFiles) {
+  expect_no_unused_files(delete_step, commit_again);
+}
+
 TEST_F(Steps, ADeletionAtAnyOperationOfACommitLeavesNoUnusedFiles) {
-  for (int at = 0;; ++at) {
-    SCOPED_TRACE(at);
-    MemoryFileSystem files;
-    SoloChannel channel;
-    save_version("/step", 1, channel, {.files = &files});
-    int count = 0;
-    files.before = [&](std::string_view, const std::string&) {
-      if (count++ == at) store::remove_checkpoint(files, "/step");
-    };
-    save_version("/step", 2, channel, {.files = &files});
-    files.before = {};
-    if (count <= at) break;
-    EXPECT_TRUE(files.list("/step").empty() || load_version("/step", files) == 2);
-    EXPECT_THAT(files.list("/step").size(), testing::AnyOf(0, 2));
-  }
+  expect_no_unused_files(commit_again, delete_step);
 }
 
 TEST_F(Steps, AStepLinkedFromAnotherRunIsNeverDeleted) {
