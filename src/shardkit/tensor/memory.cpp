@@ -108,6 +108,7 @@ void copy_each(at::TensorList targets, at::TensorList sources) {
   }
   for (size_t i = 0; i < targets.size(); ++i) {
     const at::Tensor& source = sources[i];
+    if (targets[i].numel() == 0) continue;  // Its pointer may be null, which memcpy forbids.
     if (targets[i].dtype() == source.dtype() && is_plain_memory(targets[i]) &&
         is_plain_memory(source) && source.nbytes() <= kLargestPlainCopy) {
       std::memcpy(targets[i].mutable_data_ptr(), source.const_data_ptr(), source.nbytes());
