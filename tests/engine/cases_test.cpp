@@ -50,7 +50,9 @@ TEST(Cases, DroppingAModelAndItsMeshReturnsEverything) {
   const Resources after = Resources::now();
   EXPECT_EQ(after.mappings, before.mappings);
   EXPECT_EQ(after.threads, before.threads);
+#ifndef __SANITIZE_ADDRESS__  // It keeps freed memory, and finds leaks by itself.
   EXPECT_LT(after.mebibytes, before.mebibytes + 20);
+#endif
 }
 
 TEST(Cases, TwoDtypesInOneUnit) {
