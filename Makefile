@@ -1,5 +1,6 @@
 # Every target does its own set-up. The work is in scripts/.
-.PHONY: build demo test bench test-gpu bench-gpu offline lint format sanitize fuzz clean help
+.PHONY: build demo test bench test-other-torches test-gpu bench-gpu offline lint format sanitize \
+	sanitize-engine fuzz clean help
 .NOTPARALLEL:
 
 PY := .venv/bin/python
@@ -24,6 +25,11 @@ test: build ## Run the C++ and Python tests
 	ctest --preset release
 	$(PY) -m pytest tests
 
+test-other-torches: ## Run the main job on the oldest and the newest torch, each in its own venv
+	@scripts/setup.sh system oldest newest
+	@scripts/other_torch.sh oldest
+	@scripts/other_torch.sh newest
+
 bench: build ## Measure against PyTorch
 	$(PY) benchmarks/run.py
 
@@ -45,9 +51,13 @@ format: ## Format all code
 	@scripts/setup.sh linters
 	@scripts/format.sh
 
-sanitize: ## Run the torch-free tests under ASan with UBSan, and under TSan
+sanitize: ## Run the torch-free tests under ASan with UBSan and under TSan; replay the fuzzers' inputs
 	@scripts/setup.sh system
-	@scripts/sanitize.sh
+	@scripts/sanitize.sh asan tsan
+
+sanitize-engine: ## Run the C++ front's tests under ASan with UBSan
+	@scripts/setup.sh system libtorch
+	@scripts/sanitize.sh asan-engine
 
 fuzz: ## Run each parser's fuzzer for SECONDS=60; FUZZERS="pickle zip" picks some
 	@scripts/setup.sh system clang
@@ -57,4 +67,4 @@ clean: ## Remove what was built, and keep .venv
 	rm -rf build python/shardkit/*.so python/shardkit/_built_for.txt .venv/bin/shardkit
 
 help: ## List these targets
-	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 11
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 20

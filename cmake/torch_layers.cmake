@@ -7,12 +7,16 @@ file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/torch_pch.cpp CONTENT "")
 add_library(shardkit_pch OBJECT ${PROJECT_BINARY_DIR}/torch_pch.cpp)
 target_link_libraries(shardkit_pch PRIVATE shardkit_torch)
 target_precompile_headers(shardkit_pch PRIVATE <torch/torch.h>)
-target_compile_options(shardkit_pch PRIVATE -O2)
+# In place of Release's -O3, unless the flags name a level. The header's must match its users'.
+if(NOT CMAKE_CXX_FLAGS MATCHES "-O")
+  set(torch_optimisation -O2)
+endif()
+target_compile_options(shardkit_pch PRIVATE ${torch_optimisation})
 
 function(shardkit_uses_torch target)
   target_link_libraries(${target} PUBLIC shardkit_torch)
   target_precompile_headers(${target} REUSE_FROM shardkit_pch)
-  target_compile_options(${target} PRIVATE -O2)
+  target_compile_options(${target} PRIVATE ${torch_optimisation})
   # Programs get -fPIC like the header, not -fPIE.
   get_target_property(type ${target} TYPE)
   if(type STREQUAL EXECUTABLE)

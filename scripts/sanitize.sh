@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Builds and runs the torch-free tests under ASan with UBSan, then under TSan.
+# Usage: sanitize.sh PRESET... Builds and runs the tests of each.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -7,7 +7,7 @@ cd "$(dirname "$0")/.."
 fixed_addresses=(setarch "$(uname -m)" --addr-no-randomize)
 "${fixed_addresses[@]}" true 2>/dev/null || fixed_addresses=()
 
-for preset in asan tsan; do
+for preset in "$@"; do
   scripts/build.sh "$preset"
   "${fixed_addresses[@]}" ctest --preset "$preset"
 done

@@ -4,14 +4,16 @@
 #   libtorch  .venv with as much of torch as a C++ program needs
 #   python    .venv with all of torch, and the test packages
 #   linters   the linters, in .venv
+#   oldest    build/oldest/venv with the oldest torch that we support
+#   newest    build/newest/venv with the newest
 #   clang     clang with libFuzzer
 #   network   iproute2, for the tests with two hosts, which only root can run
-# PYTHON names the interpreter that .venv is made from.
+# PYTHON names the interpreter that the environments are made from.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
 readonly groups=" $* " compiler=${CXX:-c++}
-python=${PYTHON:-python3}
+python=${PYTHON:-python3} venv=.venv
 if [[ -x .venv/bin/python ]]; then python=.venv/bin/python; fi
 
 wants() { [[ $groups == *" $1 "* ]]; }
@@ -63,7 +65,7 @@ missing_packages() {
     has ninja || echo ninja-build
     missing_libraries
   fi
-  if wants libtorch || wants python || wants linters; then missing_python_parts; fi
+  if [[ $groups =~ libtorch|python|linters|oldest|newest ]]; then missing_python_parts; fi
   if wants network && ((EUID == 0)); then has ip || echo iproute2; fi
   if wants clang; then
     has clang++ || echo clang
@@ -91,19 +93,19 @@ install_packages() {
 }
 
 make_venv() {
-  if [[ -x .venv/bin/python && -x .venv/bin/pip && ! -e .venv/.creating ]]; then return; fi
+  if [[ -x "$venv/bin/python" && -x "$venv/bin/pip" && ! -e "$venv/.creating" ]]; then return; fi
   "$python" -c 'import sys; sys.exit(sys.version_info < (3, 10))' ||
     die "$python is $("$python" -V), but 3.10 or later is needed; name one with PYTHON=..."
-  echo "setup: creating .venv"
-  mkdir -p .venv
-  touch .venv/.creating
-  rm -f .venv/.installed-* .venv/bin/python*
-  "${PYTHON:-python3}" -m venv .venv
+  echo "setup: creating $venv"
+  mkdir -p "$venv"
+  touch "$venv/.creating"
+  rm -f "$venv"/.installed-* "$venv"/bin/python*
+  "${PYTHON:-python3}" -m venv "$venv"
   # venv passes over a pip that an interrupted run left half written.
-  if [[ ! -x .venv/bin/pip ]] || ! .venv/bin/python -m pip --version &>/dev/null; then
-    "${PYTHON:-python3}" -m venv --clear .venv
+  if [[ ! -x "$venv/bin/pip" ]] || ! "$venv/bin/python" -m pip --version &>/dev/null; then
+    "${PYTHON:-python3}" -m venv --clear "$venv"
   fi
-  rm -f .venv/.creating
+  rm -f "$venv/.creating"
 }
 
 # Prints a list of requirements and those that it includes.
@@ -113,23 +115,23 @@ expand_list() { (cd requirements && sed -n 's/^-r //p' "$1" | xargs cat "$1"); }
 # import of torch takes seconds where PYTHONDONTWRITEBYTECODE is set. Packages hold a few files that
 # are not for this Python, so failures are passed over.
 compile_modules() {
-  .venv/bin/python -m compileall -qq -j "$(scripts/jobs.sh)" .venv/lib &>/dev/null || true
+  "$venv/bin/python" -m compileall -qq -j "$(scripts/jobs.sh)" "$venv/lib" &>/dev/null || true
 }
 
 # install_requirements NAME [PIP_OPTION...]
 install_requirements() {
-  local list=requirements/$1.txt done=.venv/.installed-$1 begun=.venv/.installing-$1 repair=()
+  local list=requirements/$1.txt done=$venv/.installed-$1 begun=$venv/.installing-$1 repair=()
   make_venv
   if [[ -e $done && $(expand_list "$1.txt") == "$(<"$done")" ]]; then return; fi
   # pip would take a package that it was cut off in the middle of for an installed one.
   if [[ -e $begun ]]; then repair=(--ignore-installed); fi
-  echo "setup: installing $list into .venv"
+  echo "setup: installing $list into $venv"
   touch "$begun"
-  .venv/bin/python -m pip install --disable-pip-version-check --no-compile "${repair[@]}" \
+  "$venv/bin/python" -m pip install --disable-pip-version-check --no-compile "${repair[@]}" \
     "${@:2}" -r "$list" |
     sed -u '/^Requirement already satisfied/d' ||
     die "pip could not install $list; mend what it says above and run this again"
-  if [[ $1 == dev ]]; then compile_modules; fi
+  if [[ $1 != libtorch && $1 != lint ]]; then compile_modules; fi
   expand_list "$1.txt" >"$done"
   rm "$begun"
 }
@@ -142,3 +144,6 @@ fi
 if wants libtorch || wants python; then install_requirements libtorch --no-deps; fi
 if wants python; then install_requirements dev; fi
 if wants linters; then install_requirements lint; fi
+for name in oldest newest; do
+  if wants $name; then venv=build/$name/venv install_requirements $name; fi
+done

@@ -6,7 +6,9 @@ target_compile_definitions(engine_tests PRIVATE SHARDKIT_TEST_DATA="${PROJECT_SO
 shardkit_warnings(engine_tests)
 shardkit_uses_torch(engine_tests)
 shardkit_test_program(engine_tests)
-target_compile_options(engine_tests PRIVATE -Og)
+if(torch_optimisation)
+  target_compile_options(engine_tests PRIVATE -Og)
+endif()
 
 foreach(transport shm c10d)
   foreach(ranks 1 2 3 4)
