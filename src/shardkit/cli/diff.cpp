@@ -15,6 +15,7 @@ namespace {
 struct Side {
   Side(const std::string& path, const store::Selection& selection)
       : source(store::open(path)), selected(store::select(source->tree(), selection)) {
+    source->require_sure_shapes();
     // Two objects of which only the class is known would pass for equal.
     in_file(path, [&] { format::refuse_unreadable(selected.tree); });
     if (!selection.include.empty()) return;
@@ -94,8 +95,10 @@ void find_differences(std::vector<Match>& matches, const Side& first, const Side
   }
   ProgressBar bar("diff");
   int64_t done = 0;
-  TensorComparer comparer(*first.source, *second.source,
-                          [&](int64_t bytes) { bar.update(done += bytes, total); });
+  TensorComparer comparer(*first.source, *second.source, [&](int64_t bytes) {
+    done += bytes;
+    bar.update(done, total, progress_text(done, total));
+  });
   for (Match& match : matches) {
     if (match.difference != "elements") continue;
     match.distance = comparer.measure(match.first->tensor_index(), match.second->tensor_index());

@@ -367,6 +367,7 @@ class Matcher {
       if (info.shape == parameter.shape) return allocate_like(stored, parameter, dtype, place);
       if (elementwise) return report_shape(place.path, stored, parameter.shape);
     }
+    if (!info.shape.empty()) source_.require_sure_shapes();
     if (device.is_meta()) device = at::kCPU;
     const Value node = match_.loaded.add(
         LocalTensor::full(at::empty(info.shape, at::dtype(dtype).device(device))));

@@ -6,7 +6,7 @@
 #include <set>
 #include <utility>
 
-#include "shardkit/base/checked.h"
+#include "shardkit/base/fail.h"
 #include "shardkit/format/elements.h"
 #include "shardkit/format/tree.h"
 #include "shardkit/format/unreadable.h"
@@ -176,14 +176,15 @@ ConvertResult convert(const std::string& source, const std::string& destination,
   ConvertResult result{.format = options.format ? *options.format : implied_format(destination)};
   check_convert_options(destination, result.format, options);
   const std::unique_ptr<Source> original = open(source, *options.files);
+  original->require_sure_shapes();
   ConvertedSource converted = apply_options(*original, options);
 
   // A missing file should stop us now, and not after an hour of copying.
   std::vector<ReadRequest> everything;
   for (const TensorInfo& tensor : converted.tensors()) {
     everything.push_back({.tensor = everything.size(), .box = layout::Box::whole(tensor.shape)});
-    result.bytes = checked_add(result.bytes, tensor.bytes());
   }
+  result.bytes = converted.bytes();
   result.tensors = std::ssize(everything);
   converted.check(everything);
 
