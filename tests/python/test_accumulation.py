@@ -263,3 +263,20 @@ def test_gradient_hooks_from_before_sharding_see_the_whole_gradient():
     twins.train()
     twins.plain.handle.remove(), twins.sharded.handle.remove()
     twins.train()
+
+
+FOREACH_EDITS = {
+    "scale each": lambda grads: torch._foreach_mul_(grads, [0.5] * len(grads)),
+    "clamp": lambda grads: torch._foreach_clamp_max_(grads, 0.1),
+}
+
+
+@pytest.mark.parametrize("edit", FOREACH_EDITS)
+@on_ranks(2)
+def test_a_foreach_edit_of_a_gradient_that_is_not_synced_is_refused(edit):
+    twins = Twins()
+    twins.sharded.set_requires_gradient_sync(False)
+    twins.sharded_loss(0).backward()
+    FOREACH_EDITS[edit]([param.grad for param in twins.sharded.parameters()])
+    with pytest.raises(RuntimeError, match="was edited in place"):
+        twins.sharded_loss(1).backward()

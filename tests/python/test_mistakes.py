@@ -1,5 +1,7 @@
 """Mistakes and exceptions in training: what is refused, and what works afterwards."""
 
+import sys
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -126,3 +128,16 @@ def test_a_parameter_that_keeps_its_data_elsewhere_is_refused():
     model.weight = nn.Parameter(TwoTensor(torch.ones(3, 2), torch.ones(3, 2)))
     with pytest.raises(RuntimeError, match=r'"weight": it is a TwoTensor'):
         fully_shard(model)
+
+
+@on_ranks(2)
+def test_an_interrupt_just_after_the_gather_leaves_no_call_open():
+    def interrupt(frame, event, function):
+        if event == "c_return" and function.__name__ == "enter":
+            raise KeyboardInterrupt
+
+    twins = Twins()
+    sys.setprofile(interrupt)  # An exception ends it.
+    with pytest.raises(KeyboardInterrupt):
+        twins.sharded(batch(0, 0))
+    twins.train(2)

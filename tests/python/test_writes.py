@@ -222,3 +222,45 @@ def test_a_write_to_a_shard_on_only_some_ranks_is_refused():
     with pytest.raises(RuntimeError, match=r'some ranks wrote to their shards of unit "blocks.1"'):
         model(batch(0, 0), dist.get_rank())
     assert whole(model(batch(0, 0))).isfinite().all()
+
+
+def fail(*_):
+    raise ZeroDivisionError
+
+
+@pytest.mark.parametrize("failure", ["forward", "backward"])
+@pytest.mark.parametrize("first", ["the write", "the failure"])
+@on_ranks(2)
+def test_a_write_between_passes_outlives_another_models_failure(first, failure):
+    twins, other = Twins(), shard_blocks(Net())
+    if failure == "forward":
+        other.head.register_forward_hook(fail)
+    twins.sharded.blocks[0].unshard()
+
+    def write():
+        for model in (twins.plain, twins.sharded):
+            model.blocks[0].up.weight.data.mul_(2)
+
+    def fail_a_pass():
+        x = batch(0, 0).requires_grad_()
+        x.register_hook(fail)
+        with pytest.raises(ZeroDivisionError):
+            loss_of(other(x)).backward()
+
+    for action in (write, fail_a_pass) if first == "the write" else (fail_a_pass, write):
+        action()
+    twins.sharded.blocks[0].reshard()
+    twins.train()
+
+
+@on_ranks(2)
+def test_a_write_in_a_direct_call_that_raises_is_undone():
+    def write_and_fail(module, *_):
+        module.weight.data.zero_()
+        fail()
+
+    twins = Twins()
+    head = twins.sharded.head
+    with head.register_forward_pre_hook(write_and_fail), pytest.raises(ZeroDivisionError):
+        head(batch(0, 0))
+    twins.train()

@@ -130,8 +130,9 @@ def load(
 
     Entries not asked for are passed over; None and an empty dict ask for whatever was saved there.
     If any entry is missing or misshapen, all such are listed. A load that fails changes nothing,
-    also if the files are damaged or a `load_state_dict` raises. Every rank must call it, unless
-    `no_dist`.
+    also if the files are damaged or a `load_state_dict` raises. Only if a file verifies and then
+    cannot be read again is the state partly loaded, and the error says so. Every rank must call it,
+    unless `no_dist`.
 
     Args:
         allow_pickle: Unpickle what `save` was allowed to pickle. That can run any code.

@@ -154,7 +154,7 @@ def get_state_dict(
         }
     state = OptimizerStateDict(_C.flatten(nested) if flat else nested)
     state.origin = names.origin(form.full)._replace(flat=flat, watched=WatchedOption.add_to(state))
-    # A copy that has some state is the caller's to put together.
+    # If it has state, the caller may rebuild the dict by hand, so a missing note proves nothing.
     last = state.origin._replace(watched=None) if nested["state"] else state.origin
     for optimizer in optimizers:
         setattr(optimizer, LAST_ORIGIN, last)

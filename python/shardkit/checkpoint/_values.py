@@ -24,7 +24,7 @@ PICKLE = "python.pickle"
 
 @dataclass
 class PerRank(Generic[T]):
-    """Taggeds state that differs by rank, such as a generator's: each rank gets back its own.
+    """Marks state that differs by rank, such as a generator's: each rank gets back its own.
 
     On another number of ranks a load warns; ranks that saved get their values, and new ones keep
     theirs.

@@ -34,16 +34,15 @@ def run(
     if not state.nested and _unfinished_lists and state.unit.is_idle:
         _finish_lists(state, None)  # Their members were called on their own.
     call = state.unit.enter()
-    state.running.append(id(module))
     try:
+        state.running.append(id(module))
         args, kwargs = _cast_inputs(state, args, kwargs)
-        output = function(*args, **kwargs)
+        return _leave(state, module, call, function(*args, **kwargs))
     except BaseException:
-        state.unit.unwind(call)
+        call.unwind()
         raise
     finally:
         state.running.pop()
-    return _leave(state, module, call, output)
 
 
 @hide_from_compiler
@@ -53,18 +52,14 @@ def _cast_inputs(state: UnitState, args: Any, kwargs: Any) -> tuple[Any, Any]:
 
 @hide_from_compiler
 def _leave(state: UnitState, module: nn.Module, call: _C.Call, output: Any) -> Any:
-    try:
-        stay_unsharded = state.members > 1 and _expects_another_member(state, module)
-        if not state.nested and _unfinished_lists:
-            output = _finish_lists(state, output)
-        output = state.cast_output(output)
-        tensors, may_hide_more = (
-            ([output], False) if type(output) is torch.Tensor else find_tensors(output)
-        )
-    except BaseException:
-        state.unit.unwind(call)
-        raise
-    state.unit.leave(call, tensors, may_hide_more, stay_unsharded)
+    stay_unsharded = state.members > 1 and _expects_another_member(state, module)
+    if not state.nested and _unfinished_lists:
+        output = _finish_lists(state, output)
+    output = state.cast_output(output)
+    tensors, may_hide_more = (
+        ([output], False) if type(output) is torch.Tensor else find_tensors(output)
+    )
+    call.leave(tensors, may_hide_more, stay_unsharded)
     return output
 
 

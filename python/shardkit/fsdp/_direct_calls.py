@@ -5,6 +5,7 @@ call that it ends stays open until `unwind_interrupted` finds that its frame is 
 """
 
 import inspect
+import sys
 import threading
 import weakref
 from collections import OrderedDict
@@ -34,7 +35,7 @@ def _module_calls() -> Iterator[FrameType]:
 class _DirectCall:
     def __init__(self, state: UnitState, module: nn.Module) -> None:
         self.frame = next(_module_calls(), None)
-        self._unit = state.unit
+        self._handling = sys.exc_info()[1]
         self._call = state.unit.enter()
         self._hook = module.register_forward_hook(self._leave, always_call=True)
         _open.calls.append(self)
@@ -42,20 +43,22 @@ class _DirectCall:
     def _forget(self) -> None:
         self._hook.remove()
         _open.calls.remove(self)
-        self.frame = None  # It holds the module's inputs and result.
+        self.frame = self._handling = None  # They hold the module's inputs and result.
 
     @hide_from_compiler
     def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
         if self.frame is not None and next(_module_calls(), None) is not self.frame:
             # The module has called itself, or this call was interrupted.
             return unwind_interrupted()
+        if sys.exc_info()[1] is not self._handling:
+            return self.unwind()  # torch runs the hook from its own handler.
         self._forget()
         # The unit's output dtype is not this module's, so nothing is cast.
-        return self._unit.leave(self._call, *find_tensors(output), False)
+        return self._call.leave(*find_tensors(output), False)
 
     def unwind(self) -> None:
         self._forget()
-        self._unit.unwind(self._call)
+        self._call.unwind()
 
 
 class _Open(threading.local):

@@ -5,6 +5,7 @@ is changed.
 """
 
 import functools
+import re
 import weakref
 from typing import Any
 
@@ -36,12 +37,11 @@ _DRAW_LIKE = (
     aten.randint_like.low_dtype,
 )
 
-_SCALE_IN_PLACE = (
-    aten._foreach_mul_.Tensor,
-    aten._foreach_mul_.Scalar,
-    aten._foreach_div_.Tensor,
-    aten._foreach_div_.Scalar,
-)
+_FOREACH_IN_PLACE = [
+    getattr(operator, overload)
+    for operator in (getattr(aten, n) for n in dir(torch) if re.fullmatch(r"_foreach_\w+_", n))
+    for overload in operator.overloads()
+]
 
 _meshes: "weakref.WeakSet[DeviceMesh]" = weakref.WeakSet()
 
@@ -57,7 +57,7 @@ def _install() -> None:
     for operator in (*_DRAW_IN_PLACE, *_DRAW_LIKE):
         _torch_private.handle_dtensor_operator(operator, _draw)
     _torch_private.handle_dtensor_operator(aten.view_as_real.default, _view_as_real)
-    for operator in _SCALE_IN_PLACE:
+    for operator in _FOREACH_IN_PLACE:
         _torch_private.handle_dtensor_operator(operator, _report_edits)
     for operator in _row_views.OPERATORS:
         _torch_private.handle_dtensor_operator(operator, _view_rows)
@@ -98,7 +98,7 @@ def _view_as_real(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 
 
 def _report_edits(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Foreach operators count no edits of DTensors, and clipping scales gradients with one."""
+    """Foreach operators count no edits of DTensors, and clipping changes gradients with them."""
     for tensor in args[0]:
         _C.report_edit(_torch_private.local_of(tensor))
     return NotImplemented

@@ -47,7 +47,7 @@ class FSDPModule(_Base):  # type: ignore[misc, valid-type]
 
     _shardkit_state: UnitState
     _plain_class: type[nn.Module]
-    # Hugging FSDPParam's generate reads this, and then keeps the ranks in step.
+    # Hugging Face's generate reads this, and then keeps the ranks in step.
     _is_fsdp_managed_module = True
     _fsdp_use_orig_params = True
     _orig_cls_mro_index = 3

@@ -202,8 +202,10 @@ class FSDPParam:
             unit.shows_attribute(self.index)
 
     def follow_replacement(self) -> None:
-        """Takes a like DTensor that the user has put in all its places, as a load with
-        ``assign=True`` does. A tie is kept. Any other replacement is a new parameter.
+        """Takes a DTensor of the same shape and placements that the user has put in all its
+        places, as a load with ``assign=True`` does.
+
+        A tie is kept. Any other replacement is a new parameter.
         """
         places = [place for place in self.places if place.module() is not None]
         found = [parameters.get(name) for _, name, parameters, _ in places]

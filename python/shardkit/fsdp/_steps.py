@@ -60,7 +60,7 @@ def _stepped_by(optimizer: Optimizer) -> _Stepped:
     return known
 
 
-def _refuse_stand_in(param: torch.Tensor) -> None:
+def _refuse_unsharded(param: torch.Tensor) -> None:
     fsdp_param = fsdp_param_of(param)
     state = None if fsdp_param is None else owner_of(fsdp_param)
     if fsdp_param is not None and state is not None and fsdp_param.sharded.grad is not None:
@@ -88,7 +88,7 @@ def _announce(optimizer: Optimizer) -> None:
         stepped = _stepped_by(optimizer)
     for param in stepped.others:
         if param.grad is None:
-            _refuse_stand_in(param)
+            _refuse_unsharded(param)
     stepped.wrappers = [w for w in stepped.wrappers if _outside.awaits_gradients(w())]
     for reference, indices in stepped.indices:
         if (owner := reference()) is not None:

@@ -10,7 +10,7 @@
 
 namespace shardkit::comm {
 
-bool travels_alone(const tensor::Split& split, at::ScalarType dtype) {
+bool needs_no_packing(const tensor::Split& split, at::ScalarType dtype) {
   constexpr size_t kRowBytes = size_t{256} << 10;
   return split.rows_are_contiguous() && split.row_size() * c10::elementSize(dtype) >= kRowBytes;
 }
@@ -20,7 +20,7 @@ size_t GatherBucket::add(Specs specs, std::vector<at::Tensor> shards) {
   member.places.reserve(member.shards.size());
   for (const ParamSpec& spec : *member.specs) {
     const int64_t bytes = spec.split.row_size() * c10::elementSize(spec.compute_dtype);
-    if (travels_alone(spec.split, spec.compute_dtype)) {
+    if (needs_no_packing(spec.split, spec.compute_dtype)) {
       member.places.push_back({row_bytes_.size(), 0});
       row_bytes_.push_back(bytes);
     } else {

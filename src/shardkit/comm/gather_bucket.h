@@ -11,7 +11,7 @@ namespace shardkit::comm {
 
 /// Whether a parameter is exchanged in its own memory. Below this size, a copy through a buffer
 /// that many parameters share costs less than a message of its own.
-bool travels_alone(const tensor::Split& split, at::ScalarType dtype);
+bool needs_no_packing(const tensor::Split& split, at::ScalarType dtype);
 
 /// The gathers of one or more units, as one exchange. A large parameter is gathered straight into
 /// the memory that modules will compute with.

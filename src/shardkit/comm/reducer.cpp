@@ -36,11 +36,11 @@ void Reducer::send_if_full() {
 
 void Reducer::wait_for_reductions() {
   send_filling();
-  while (!scattering_.empty() || !crossing_.empty() || !landing_.empty()) advance();
+  while (!scattering_.empty() || !all_reducing_.empty() || !copying_to_host_.empty()) advance();
 }
 
 void Reducer::forget_targets() {
-  for (auto* stage : {&filling_, &scattering_, &crossing_, &landing_}) {
+  for (auto* stage : {&filling_, &scattering_, &all_reducing_, &copying_to_host_}) {
     for (Bucket& bucket : *stage) {
       for (Entry& entry : bucket.entries) entry.item.target = at::Tensor();
     }
@@ -64,7 +64,7 @@ void Reducer::scatter(Bucket& bucket) {
   RowSets sets(1);
   int64_t shared_size = 0;
   for (Entry& entry : bucket.entries) {
-    if (travels_alone(entry.split(), bucket.dtype)) {
+    if (needs_no_packing(entry.split(), bucket.dtype)) {
       entry.set = sets.size();
       sets.push_back(rows_for(entry, bucket.dtype));
     } else {
@@ -107,12 +107,13 @@ at::Tensor Reducer::rows_for(Entry& entry, at::ScalarType dtype) const {
 }
 
 void Reducer::advance() {
-  for (auto* stage : {&landing_, &crossing_}) {
+  for (auto* stage : {&copying_to_host_, &all_reducing_}) {
     for (; !stage->empty(); stage->pop_front()) finish(stage->front(), stage->front().wait());
   }
   for (; !scattering_.empty(); scattering_.pop_front()) {
     Bucket& bucket = scattering_.front();
-    position_.replicas == 1 ? finish(bucket, bucket.wait()) : start_crossing(bucket, bucket.wait());
+    position_.replicas == 1 ? finish(bucket, bucket.wait())
+                            : start_all_reduce(bucket, bucket.wait());
   }
 }
 
@@ -138,7 +139,7 @@ void Reducer::Entry::add_up(const Addends& sums, const at::Tensor& target, bool 
                accumulate});
 }
 
-void Reducer::start_crossing(const Bucket& bucket, const std::vector<Addends>& sums) {
+void Reducer::start_all_reduce(const Bucket& bucket, const std::vector<Addends>& sums) {
   int64_t size = 0;
   for (const Entry& entry : bucket.entries) size += entry.numel;
   const at::Tensor total = bucket.entries.front().origin.pool->empty({size}, bucket.dtype, device_);
@@ -158,7 +159,7 @@ void Reducer::start_crossing(const Bucket& bucket, const std::vector<Addends>& s
   }
   if (!bucket.across_replicas) return;
   next.wait = after(size > 0 ? across_.all_reduce(total) : [] {}, {{{total}}});
-  crossing_.push_back(std::move(next));
+  all_reducing_.push_back(std::move(next));
 }
 
 void Reducer::finish(const Bucket& bucket, const std::vector<Addends>& sums) {
@@ -181,7 +182,7 @@ void Reducer::finish(const Bucket& bucket, const std::vector<Addends>& sums) {
   if (copies.empty()) return;
   // The host must not read the pinned copies before the stream has written them.
   offloaded.wait = after(tensor::mark_stream(device_), std::move(copies));
-  landing_.push_back(std::move(offloaded));
+  copying_to_host_.push_back(std::move(offloaded));
 }
 
 }  // namespace shardkit::comm

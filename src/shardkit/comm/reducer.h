@@ -60,7 +60,7 @@ class Reducer {
   void scatter(Bucket& bucket);
   [[nodiscard]] at::Tensor rows_for(Entry& entry, at::ScalarType dtype) const;
   void advance();
-  void start_crossing(const Bucket& bucket, const std::vector<Addends>& sums);
+  void start_all_reduce(const Bucket& bucket, const std::vector<Addends>& sums);
   void finish(const Bucket& bucket, const std::vector<Addends>& sums);
 
   Position position_;
@@ -71,8 +71,8 @@ class Reducer {
   bool advanced_ = false;
   std::deque<Bucket> filling_;
   std::deque<Bucket> scattering_;
-  std::deque<Bucket> crossing_;
-  std::deque<Bucket> landing_;
+  std::deque<Bucket> all_reducing_;
+  std::deque<Bucket> copying_to_host_;
 };
 
 }  // namespace shardkit::comm

@@ -100,6 +100,14 @@ class Collector final : public autograd::Node {
   void compiled_args(torch::dynamo::autograd::CompiledNodeArgs& /*args*/) const override {
     refuse_compiled_autograd();
   }
+#if __has_include(<torch/csrc/autograd/node.h>)
+  /// An intrusive node is not destroyed while it has a weak reference, and `unsharded_` holds one.
+  void release_resources() override {
+    unsharded_.reset();
+    collect_.reset();
+    Node::release_resources();
+  }
+#endif
   /// The sharded parameter's accumulator, or null while the edge is cut.
   NodePtr& next_node() { return next_edges_[0].function; }
 

@@ -44,7 +44,7 @@ class BackwardPass {
   [[nodiscard]] PassFlags close();
   /// After `close`, with no pass open: fills in `grad` and runs the hooks that follow.
   void commit(const PassFlags& flags);
-  /// Puts the modules back in order. The result has yet to serve the other ranks.
+  /// Puts the modules back in order. The result must still run the remaining collectives.
   [[nodiscard]] std::unique_ptr<PassExecutor> abandon();
 
  private:

@@ -55,12 +55,14 @@ void Engine::open_forward(Unit& root, comm::GatherFor purpose, Caller caller) {
   close_failed_pass();
   forward_ = std::make_shared<ForwardPass>(registry_, root, purpose, caller);
   phase_ = Phase::kForward;
+  for (const auto& group : registry_.living()) group->unsharded.note_earlier_writes();
 }
 
 void Engine::open_backward(const std::shared_ptr<Unit>& root, ScheduleKey::Kind kind) {
   close_failed_pass();
   backward_ = std::make_shared<BackwardPass>(registry_, root, kind);
   phase_ = Phase::kBackward;
+  for (const auto& group : registry_.living()) group->unsharded.note_earlier_writes();
 }
 
 BackwardPass& Engine::join_backward(const std::shared_ptr<Unit>& root) {
@@ -106,6 +108,7 @@ void Engine::abandon() {
   phase_ = Phase::kFailed;
   failed_ = forward_ ? std::exchange(forward_, nullptr)->abandon()
                      : std::exchange(backward_, nullptr)->abandon();
+  for (const auto& group : registry_.living()) group->unsharded.undo_writes_of_pass();
 }
 
 void Engine::close_failed_pass() {
@@ -114,7 +117,6 @@ void Engine::close_failed_pass() {
   if (!failed_->is_over()) failed_->close({/*kFailedFlag=*/true});
   failed_.reset();
   phase_ = Phase::kIdle;
-  for (const auto& group : registry_.living()) group->unsharded.discard_writes();
 }
 
 void Engine::recover() {
@@ -193,7 +195,7 @@ RunningCall Engine::pop_call(const Call& call) {
   return running;
 }
 
-/// Returns whether backward cannot enter the call unnoticed.
+/// Hooks the call's outputs. Returns whether that covers every way into its graph.
 bool Engine::watch_outputs(const std::shared_ptr<Call>& call, const Outputs& outputs) {
   if (at::sequence_number::peek() == call->first_node) return true;
   // A torch.func transform wraps the outputs, and with them the nodes that backward will pass.
@@ -347,7 +349,7 @@ void Engine::unshard(Unit& unit) {
 void Engine::reshard(Unit& unit) {
   const std::scoped_lock lock(mutex_);
   for (const auto& group : unit.groups()) {
-    if (phase_ == Phase::kIdle) group->unsharded.keep_own_writes();
+    if (is_idle()) group->unsharded.apply_local_writes();
     group->unsharded.end_hold();
     group->unsharded.set_resting_view(View::kSharded);
     group->unsharded.release();
@@ -356,7 +358,7 @@ void Engine::reshard(Unit& unit) {
 
 void Engine::keep_writes(ParamGroup& group) {
   const std::scoped_lock lock(mutex_);
-  if (phase_ == Phase::kIdle && group.unsharded.is_gathered()) group.unsharded.keep_own_writes();
+  if (is_idle() && group.unsharded.is_gathered()) group.unsharded.apply_local_writes();
 }
 
 void Engine::before_step(ParamGroup& group, const std::vector<size_t>& params) {

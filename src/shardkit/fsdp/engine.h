@@ -29,7 +29,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   std::shared_ptr<Call> enter(Unit& unit, Caller caller = Caller::kForward);
   void leave(const std::shared_ptr<Call>& call, const Outputs& outputs);
   void unwind(const std::shared_ptr<Call>& call) noexcept;
-  /// `unwind` for a destructor: the other ranks are served at the next call.
+  /// `unwind` for a destructor: the remaining collectives run at the next call.
   void give_up(const std::shared_ptr<Call>& call) noexcept;
   /// Gives up the pass that an exception has left open, and closes it. No unit may be running.
   void recover();
@@ -80,7 +80,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void close(std::shared_ptr<Pass>& open);
   /// After an exception. It does not communicate.
   void abandon();
-  /// Serves the ranks that got further in a pass that failed here.
+  /// Runs the remaining collectives of a pass that failed here.
   void close_failed_pass();
 
   /// Guards the members below, and the state of every group on this mesh. On a GPU, autograd's

@@ -54,6 +54,7 @@ void ForwardPass::prepare(const Groups& groups, const PassFlags& flags) {
     if (unsharded.resting_view() == View::kUnshardedAttributes)
       unsharded_before_.insert(group->id());
     if (!unsharded.is_kept() || flags[group->flag(ParamGroup::kOutdated)]) unsharded.drop();
+    group->shards.acknowledge_edits();
     if (flags[group->flag(ParamGroup::kReplaced)]) {
       if (group->shards.awaits_first_pass()) first_seen.push_back(group);
       group->adopt();
@@ -79,9 +80,12 @@ void ForwardPass::admit(Unit& unit, Caller caller) {
   for (const auto& group : unit.groups()) {
     if (!inspected_groups_.insert(group->id()).second) continue;
     const InternalScope internal;
-    executor_->distrust_gathers_of(*group);
-    if (std::string signature; !group->inspect(signature).replaced) continue;
-    // It is called alike on every rank, or the channel says that it is not.
+    executor_->invalidate_prefetches(*group);
+    std::string signature;
+    const bool replaced = group->inspect(signature).replaced;
+    group->shards.acknowledge_edits();
+    if (!replaced) continue;
+    // The barrier throws unless every rank is making this call.
     registry_.mesh().transport->wait_for_reductions();
     registry_.mesh().channel->barrier(concat("the first call of unit ", quote(group->name())));
     group->adopt();
@@ -108,30 +112,29 @@ void ForwardPass::end_call(const RunningCall& running, const Outputs& outputs, b
     if (reshards && !outputs.stay_unsharded) {
       if (group.get() != &running.unit->group()) continue;
       // A unit that is tied to this one and stays unsharded does so in any order of calls.
-      const auto earlier = staying_.find(group->id());
-      if (earlier != staying_.end() && earlier->second.shown) continue;
+      const auto earlier = left_unsharded_.find(group->id());
+      if (earlier != left_unsharded_.end() && earlier->second.shown) continue;
       group->unsharded.set_resting_view(View::kSharded);
-      staying_.erase(group->id());
+      left_unsharded_.erase(group->id());
       continue;
     }
     const bool backward_may_follow =
         with_gradients_ || at::GradMode::is_enabled() || unsharded_before_.contains(group->id());
     const bool kept = outputs.stay_unsharded || group->unsharded.kept_by_budget;
     group->unsharded.set_resting_view(View::kUnsharded);
-    Staying& staying = staying_[group->id()];
-    staying.group = group;
-    staying.shown |= backward_may_follow && (!reshards || outermost);
-    staying.needed |= needed || (backward_may_follow && kept);
+    LeftUnsharded& left = left_unsharded_[group->id()];
+    left.group = group;
+    left.shown |= backward_may_follow && (!reshards || outermost);
+    left.needed |= needed || (backward_may_follow && kept);
   }
 }
 
-void ForwardPass::end_staying(bool failed) {
-  for (const auto& [id, staying] : std::exchange(staying_, {})) {
-    UnshardedParams& unsharded = staying.group->unsharded;
+void ForwardPass::reshard_or_show(bool failed) {
+  for (const auto& [id, left] : std::exchange(left_unsharded_, {})) {
+    UnshardedParams& unsharded = left.group->unsharded;
     if (unsharded.resting_view() != View::kUnsharded) continue;  // The user has resharded it.
-    unsharded.set_resting_view(staying.shown && !failed ? View::kUnshardedAttributes
-                                                        : View::kSharded);
-    if (failed || (!staying.shown && !staying.needed)) unsharded.release();
+    unsharded.set_resting_view(left.shown && !failed ? View::kUnshardedAttributes : View::kSharded);
+    if (failed || (!left.shown && !left.needed)) unsharded.release();
   }
 }
 
@@ -139,7 +142,7 @@ PassFlags ForwardPass::close() {
   const InternalScope internal;
   closed_ = registry_.living();
   PassFlags flags = registry_.blank_flags();
-  end_staying(/*failed=*/false);
+  reshard_or_show(/*failed=*/false);
   flag_writes(closed_, flags);
   return executor_->is_over() ? flags : executor_->close(flags);
 }
@@ -182,7 +185,7 @@ void ForwardPass::spend_memory_budget(Unit& root) {
 
 std::unique_ptr<PassExecutor> ForwardPass::abandon() {
   executor_->abandon();
-  end_staying(/*failed=*/true);
+  reshard_or_show(/*failed=*/true);
   return std::move(executor_);
 }
 

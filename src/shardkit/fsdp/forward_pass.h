@@ -26,18 +26,19 @@ class ForwardPass {
   /// memory in any case.
   void end_call(const RunningCall& running, const Outputs& outputs, bool needed, bool outermost);
 
-  /// Serves the other ranks until all have finished. If it throws, `abandon` must follow.
+  /// Runs the remaining collectives until all ranks have finished. If it throws, `abandon` must
+  /// follow.
   [[nodiscard]] PassFlags close();
   /// After `close`, with no pass open: takes writes into the shards, and spends the memory budget.
   void commit(const PassFlags& flags);
-  /// Puts the modules back in order. The result has yet to serve the other ranks.
+  /// Puts the modules back in order. The result must still run the remaining collectives.
   [[nodiscard]] std::unique_ptr<PassExecutor> abandon();
 
  private:
   /// A group that the modules show unsharded after its call, until the pass closes.
-  struct Staying {
+  struct LeftUnsharded {
     std::shared_ptr<ParamGroup> group;
-    bool shown = false;   ///< After that too, as attributes.
+    bool shown = false;   ///< After the pass too, as attributes.
     bool needed = false;  ///< It is not to be freed, shown or not.
   };
 
@@ -48,7 +49,7 @@ class ForwardPass {
   };
 
   void prepare(const Groups& groups, const PassFlags& flags);
-  void end_staying(bool failed);
+  void reshard_or_show(bool failed);
   void spend_memory_budget(Unit& root);
 
   GroupRegistry& registry_;
@@ -59,7 +60,7 @@ class ForwardPass {
   std::unordered_set<uint32_t> inspected_groups_;
   std::unordered_set<uint32_t> unsharded_before_;  ///< As attributes, when the pass opened.
   std::unordered_map<uint32_t, Calls> calls_;
-  std::map<uint32_t, Staying> staying_;
+  std::map<uint32_t, LeftUnsharded> left_unsharded_;
   Groups closed_;  ///< Those that `close` has flags for.
   std::unique_ptr<PassExecutor> executor_;
 };

@@ -42,22 +42,22 @@ GradWatch::~GradWatch() {
   if (!refusal_.empty()) tensor::allow_reading(local_);
 }
 
-GradFate GradWatch::fate() const {
+GradStatus GradWatch::status() const {
   const at::Tensor grad = shard_.tensor().grad();
-  if (!grad.defined()) return GradFate::kCleared;
+  if (!grad.defined()) return GradStatus::kCleared;
   const bool edited = !grad.is_same(grad_) || watch_.saw_edit();
   // On a device the host would wait to look, so it does only if there is cause.
   const bool touched = edited || watch_.saw_alias() || watch_.saw_write_access() ||
                        !tensor::EditWatch::can_watch_memory();
-  if (!touched && !local_.is_cpu()) return GradFate::kKept;
+  if (!touched && !local_.is_cpu()) return GradStatus::kUnchanged;
   const at::Tensor local = shard_.binding->local_of(grad);
-  if (local.numel() == 0) return edited ? GradFate::kCleared : GradFate::kKept;
+  if (local.numel() == 0) return edited ? GradStatus::kCleared : GradStatus::kUnchanged;
 
   if (!refusal_.empty()) tensor::allow_reading(local_);
   const bool cleared = has_no_bit_set(local);
   if (!refusal_.empty()) tensor::forbid_reading(local_, refusal_);
-  if (cleared) return GradFate::kCleared;
-  return edited ? GradFate::kEdited : GradFate::kKept;
+  if (cleared) return GradStatus::kCleared;
+  return edited ? GradStatus::kEdited : GradStatus::kUnchanged;
 }
 
 }  // namespace shardkit::fsdp

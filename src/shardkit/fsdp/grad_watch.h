@@ -8,8 +8,8 @@
 
 namespace shardkit::fsdp {
 
-enum class GradFate : uint8_t {
-  kKept,
+enum class GradStatus : uint8_t {
+  kUnchanged,
   kCleared,
   kEdited,  ///< In a way that cannot be applied to the pending part, such as clipping.
   kLost,    ///< A backward that failed took the pending part with it.
@@ -25,7 +25,7 @@ class GradWatch {
   ~GradWatch();
 
   /// A rank whose shard is empty cannot tell an edit from clearing, and says cleared.
-  [[nodiscard]] GradFate fate() const;
+  [[nodiscard]] GradStatus status() const;
 
  private:
   const ShardedParam& shard_;

@@ -46,10 +46,10 @@ void Gradient::begin_forward() {
       sharded.requires_grad() && has_hooks(sharded) ? accumulator_of(sharded) : NodePtr();
 }
 
-GradFate Gradient::fate() const {
-  if (!watch_ || known_fate_ == GradFate::kCleared) return known_fate_;
-  const GradFate seen = watch_->fate();
-  return seen == GradFate::kKept ? known_fate_ : seen;
+GradStatus Gradient::status() const {
+  if (!watch_ || known_status_ == GradStatus::kCleared) return known_status_;
+  const GradStatus seen = watch_->status();
+  return seen == GradStatus::kUnchanged ? known_status_ : seen;
 }
 
 void Gradient::begin_backward(bool cleared) {
@@ -83,7 +83,7 @@ void Gradient::collect(at::Tensor gradient) {
 bool Gradient::needs_reduce(bool across_replicas) {
   // A view of a released parameter, made outside its unit's calls, gives it an ordinary gradient.
   at::Tensor& stray = unsharded_.tensor().mutable_grad();
-  if (stray.defined() && !stray.is_same(unreadable_)) collect(std::exchange(stray, {}));
+  if (stray.defined() && !stray.is_same(poisoned_grad_)) collect(std::exchange(stray, {}));
   return local_ != Local::kNone || (across_replicas && reduced_ == Reduced::kWithinReplica);
 }
 
@@ -157,15 +157,15 @@ void Gradient::add_to_grad(const at::Tensor& sum) {
 /// pass it by. So it gets one that throws when it is read.
 void Gradient::refuse_steps_on_unsharded() {
   const at::Tensor& tensor = unsharded_.tensor();
-  if (!unreadable_.defined() || unreadable_.dtype() != tensor.dtype()) {
-    unreadable_ =
+  if (!poisoned_grad_.defined() || poisoned_grad_.dtype() != tensor.dtype()) {
+    poisoned_grad_ =
         tensor::over(at::DataPtr(nullptr, tensor.device()), tensor.sizes(), tensor.scalar_type());
-    tensor::release(unreadable_,
+    tensor::release(poisoned_grad_,
                     concat("shardkit: the gradient of ", shard_.title, " is in its shard, not in ",
                            "the module's member. Build the optimizer after sharding, from the "
                            "sharded model's parameters()"));
   }
-  tensor.mutable_grad() = unreadable_;
+  tensor.mutable_grad() = poisoned_grad_;
 }
 
 void Gradient::end_graph(bool used) {
@@ -181,7 +181,7 @@ void Gradient::become_pending() {
   // A penalty on the weights may have a backward of its own, which adds to `grad` in place.
   pending_node_ = wrap_accumulation(shard_.tensor(), [this](const auto& accumulate) {
     if (!watch_) return accumulate();
-    known_fate_ = fate();
+    known_status_ = status();
     watch_.reset();
     accumulate();
     watch_.emplace(shard_);
@@ -194,7 +194,7 @@ void Gradient::drop() {
   held_back_->reset();
   reduced_ = Reduced::kEverywhere;
   watch_.reset();
-  known_fate_ = GradFate::kKept;
+  known_status_ = GradStatus::kUnchanged;
   if (is_pending()) unwrap_accumulation(std::exchange(pending_node_, {}));
 }
 
@@ -204,7 +204,7 @@ void Gradient::abandon() {
   const bool mixed = std::exchange(progress_, Progress::kUntouched) != Progress::kUntouched;
   if (watch_) return;  // That backward never began here.
   if (!is_pending() || !shard_.tensor().grad().defined()) return drop();
-  if (mixed) known_fate_ = GradFate::kLost;
+  if (mixed) known_status_ = GradStatus::kLost;
   watch_.emplace(shard_);
 }
 

@@ -35,8 +35,8 @@ class Gradient {
 
   [[nodiscard]] bool is_pending() const { return pending_node_ != nullptr; }
   /// What has become of a pending gradient since the last backward.
-  [[nodiscard]] GradFate fate() const;
-  /// `cleared` is whether any rank's fate was so.
+  [[nodiscard]] GradStatus status() const;
+  /// `cleared` is whether any rank's status was so.
   void begin_backward(bool cleared);
 
   void collect(at::Tensor gradient);
@@ -77,16 +77,16 @@ class Gradient {
   at::Tensor unreduced_;  ///< At full size, in memory order.
   std::shared_ptr<at::Tensor> held_back_ = std::make_shared<at::Tensor>();
   at::Tensor sum_;                     ///< This backward's, unless it goes straight into `grad`.
-  const void* last_memory_ = nullptr;  ///< Of the last one.
+  const void* last_memory_ = nullptr;  ///< Where the previous sum lay.
   /// If the parameter has hooks, its autograd node from forward to backward, so that they run alike
   /// on ranks that skip it.
   NodePtr hooked_node_;
-  at::Tensor unreadable_;  ///< See `refuse_steps_on_unsharded`.
+  at::Tensor poisoned_grad_;  ///< See `refuse_steps_on_unsharded`.
 
   // While it is pending.
   NodePtr pending_node_;
-  std::optional<GradWatch> watch_;         ///< Between backwards.
-  GradFate known_fate_ = GradFate::kKept;  ///< What the watch can no longer tell.
+  std::optional<GradWatch> watch_;                    ///< Between backwards.
+  GradStatus known_status_ = GradStatus::kUnchanged;  ///< What the watch can no longer tell.
 };
 
 }  // namespace shardkit::fsdp

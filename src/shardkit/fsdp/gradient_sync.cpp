@@ -24,7 +24,7 @@ bool GradientSync::has_pending() const {
 void GradientSync::check_synced(const std::vector<size_t>& params) const {
   if (state_ == State::kSynced) return;
   for (const size_t i : params) {
-    if (!parts_.at(i)->is_pending() || parts_[i]->fate() == GradFate::kCleared) continue;
+    if (!parts_.at(i)->is_pending() || parts_[i]->status() == GradStatus::kCleared) continue;
     fail("the gradient of ", shards_[i].title, " is incomplete, since the last backward ran ",
          "without sync. Turn sync and the all-reduce on for the last backward before you clip or "
          "step, or drop what has been accumulated with zero_grad()");
@@ -34,16 +34,16 @@ void GradientSync::check_synced(const std::vector<size_t>& params) const {
 void GradientSync::flag_cleared(PassFlags& flags) const {
   if (state_ == State::kSynced) return;
   for (size_t i = 0; i < parts_.size(); ++i) {
-    const GradFate fate = parts_[i]->fate();
-    if (fate == GradFate::kEdited) {
+    const GradStatus status = parts_[i]->status();
+    if (status == GradStatus::kEdited) {
       fail("the gradient of ", shards_[i].title, " was edited in place while a part of it was not ",
            "yet synced. Clip and scale only after a backward with sync; zero_grad() starts afresh");
     }
-    if (fate == GradFate::kLost) {
+    if (status == GradStatus::kLost) {
       fail("the gradient of ", shards_[i].title, " is incomplete, since a backward failed while ",
            "earlier ones were not yet synced; zero_grad() starts afresh");
     }
-    flags[first_flag_ + i] = fate == GradFate::kCleared;
+    flags[first_flag_ + i] = status == GradStatus::kCleared;
   }
 }
 

@@ -30,7 +30,7 @@ class GradientSync {
   GradientSync(const ShardStore& shards, const UnshardedParams& unsharded)
       : shards_(shards), unsharded_(unsharded) {}
 
-  /// After the other owners'.
+  /// Call it after UnshardedParams::set_params.
   void set_params(const ParamList& list, size_t first_flag);
   /// Graphs refer to it weakly.
   [[nodiscard]] const std::shared_ptr<Gradient>& operator[](size_t i) const { return parts_.at(i); }

@@ -62,16 +62,16 @@ void flag_writes(const Groups& groups, PassFlags& flags) {
 }
 
 void merge_writes(const Groups& groups, const PassFlags& flags) {
-  const auto discard = [&] {
-    for (const auto& group : groups) group->unsharded.discard_writes();
-  };
-  if (flags[GroupRegistry::kFailedFlag]) return discard();  // That rank takes no further part.
+  if (flags[GroupRegistry::kFailedFlag]) {  // That rank takes no further part.
+    for (const auto& group : groups) group->unsharded.undo_writes_of_pass();
+    return;
+  }
   try {
     for (const auto& group : groups) {
       if (flags[group->flag(ParamGroup::kUnshardedWritten)]) group->unsharded.merge_writes();
     }
   } catch (...) {
-    discard();
+    for (const auto& group : groups) group->unsharded.discard_writes();
     throw;
   }
 }

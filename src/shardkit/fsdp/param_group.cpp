@@ -8,7 +8,7 @@ namespace shardkit::fsdp {
 
 void ParamGroup::set_params(const ParamList& list, size_t first_flag) {
   const InternalScope internal;
-  unsharded.keep_own_writes();
+  unsharded.apply_local_writes();
   unsharded.end_hold();
   unsharded.drop();
   shards.set_params(list);
@@ -29,11 +29,11 @@ void ParamGroup::set_params(const ParamList& list, size_t first_flag) {
 
 void ParamGroup::set_name(const std::string& name) {
   shards.set_name(name);
-  for (size_t i = 0; i < size(); ++i) unsharded[i].follow_title();
+  for (size_t i = 0; i < size(); ++i) unsharded[i].rename();
 }
 
 ShardStore::Changes ParamGroup::inspect(std::string& signature) {
-  unsharded.keep_own_writes();
+  unsharded.apply_local_writes();
   unsharded.follow_freezing();
   gradients.begin_forward(signature);
   ShardStore::Changes found = shards.inspect(signature);

@@ -178,20 +178,23 @@ void PassExecutor::start(size_t line, Op op) {
   if (group == nullptr) fail("another rank is running a sharded model that this rank has dropped");
   const InternalScope internal;
   transport_.send_reductions();  // If `reach` ran out of memory, they must still go first.
-  if (op.kind == Op::Kind::kGather) {
-    in_flight_[line] = group->start_gather(purpose_);
-  } else if (op.kind == Op::Kind::kRegather) {
-    start_regather(line, *group);
-  } else {
-    group->costs.bytes_reduced += group->gradients.start_reduce(
-        op.kind == Op::Kind::kReduce, /*contribute=*/state_ != State::kAbandoned);
-    ++group->costs.reductions;
-    last_reduced_ = group;
+  switch (op.kind) {
+    case Op::Kind::kGather:
+      in_flight_[line] = group->start_gather(purpose_);
+      return;
+    case Op::Kind::kRegather:
+      return start_regather(line, *group);
+    case Op::Kind::kReduce:
+    case Op::Kind::kReduceWithinReplica:
+      group->costs.bytes_reduced += group->gradients.start_reduce(
+          op.kind == Op::Kind::kReduce, /*contribute=*/state_ != State::kAbandoned);
+      ++group->costs.reductions;
+      last_reduced_ = group;
   }
 }
 
 void PassExecutor::start_regather(size_t line, ParamGroup& group) {
-  if (group.shards.may_be_edited()) distrust_gathers_of(group);
+  if (group.shards.may_be_edited()) invalidate_prefetches(group);
   if (transport_.gathers_locally()) {
     transport_.wait_for_reductions();
     group.unsharded.notice_writes();

@@ -34,7 +34,9 @@ class PassExecutor final : private schedule::Executor {
   std::vector<at::Tensor> gather_copies(ParamGroup& group);
   void reduce(ParamGroup& group);
   /// For a group whose shards were not looked at when the pass opened.
-  void distrust_gathers_of(const ParamGroup& group) { uses_[group.id()].gathers = Gathers::kStale; }
+  void invalidate_prefetches(const ParamGroup& group) {
+    uses_[group.id()].gathers = Gathers::kStale;
+  }
 
   /// Returns the union of the ranks' flags. The reductions are complete.
   PassFlags close(PassFlags flags);
@@ -49,7 +51,7 @@ class PassExecutor final : private schedule::Executor {
   enum class Gathers : uint8_t {
     kValid,
     kStale,       ///< Those that began early may have missed an edit of the shards.
-    kRegathered,  ///< So they may, but the group holds the result of a later one.
+    kRegathered,  ///< The same, but the group has since been gathered again.
   };
 
   /// How this rank has used a group in the pass.

@@ -11,8 +11,8 @@ namespace shardkit::fsdp {
 
 /// What a rank tells the others to open a pass.
 struct PassHeader {
-  comm::GatherFor purpose = comm::GatherFor::kForward;  ///< The first that any rank has counts,
-  int prefetch = 1;                                     ///< and the least.
+  comm::GatherFor purpose = comm::GatherFor::kForward;  ///< The lowest of all ranks' wins.
+  int prefetch = 1;                                     ///< So it does here.
   uint64_t schedule = 0;    ///< Its fingerprint. It becomes 0 unless all ranks have the same.
   std::vector<bool> flags;  ///< They are ORed.
   // These two must be the same on every rank.

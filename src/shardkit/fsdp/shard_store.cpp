@@ -58,17 +58,18 @@ comm::ShardExchange& ShardStore::exchange() const {
 }
 
 ShardStore::Changes ShardStore::inspect(std::string& signature) {
-  Changes found{.replaced = awaits_first_pass()};
+  bool any_replaced = awaits_first_pass();
   for (const auto& param : params_) {
     signature += static_cast<char>(param->local().scalar_type());
     const bool replaced = !param->has_same_memory();
     if (replaced) check_local(*param);
     const bool edited = replaced || param->may_be_edited();
     if (awaits_first_pass()) param->set_after_sharding |= edited;
-    found = {found.replaced || replaced, found.replaced || found.edited || edited};
+    any_replaced |= replaced;
+    outdated_ |= any_replaced || edited;
     param->watch();
   }
-  return found;
+  return {any_replaced, outdated_};
 }
 
 void ShardStore::check_local(const ShardedParam& param) const {

@@ -74,6 +74,10 @@ class ShardStore {
   };
   /// Looks at the shards before a pass, and adds to `signature` what must be the same on all ranks.
   Changes inspect(std::string& signature);
+  /// An edit that `inspect` has found stays reported until the ranks have agreed on it, since the
+  /// pass may fail to open.
+  [[nodiscard]] bool is_outdated() const { return outdated_; }
+  void acknowledge_edits() { outdated_ = false; }
   /// Takes the parameters' dtypes and memory formats. Every rank must call it, and then `adopt`.
   void follow_specs();
   /// Takes the parameters' memory as the shards, and makes replicas and scalars agree.
@@ -109,6 +113,7 @@ class ShardStore {
   GroupOptions options_;
   std::string name_;
   State state_ = State::kAwaitingFirstPass;
+  bool outdated_ = false;
   std::shared_ptr<ModuleBinding> binding_;
   std::vector<std::unique_ptr<ShardedParam>> params_;
   std::unique_ptr<comm::ShardExchange> exchange_;

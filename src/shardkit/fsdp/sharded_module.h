@@ -31,7 +31,7 @@ class ShardedModuleBase : public torch::nn::Module {
   /// backward with sync reduces their sum.
   void set_requires_gradient_sync(bool sync, bool recurse = true);
   void set_reshard_after_forward(bool reshard, bool recurse = true);
-  /// Staying gathered between microbatches saves a gather for each.
+  /// LeftUnsharded gathered between microbatches saves a gather for each.
   void set_reshard_after_backward(bool reshard, bool recurse = true);
 
   /// For the outermost unit: up to `spare_bytes` of weights stay gathered from forward to backward,

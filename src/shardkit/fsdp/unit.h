@@ -21,7 +21,7 @@ using Children = std::vector<std::pair<std::string, std::shared_ptr<Unit>>>;
 enum class Caller : uint8_t {
   kForward,
   kUnshard,
-  kCompiledGraph,  ///< It has been chosen already, for the parameters as they were.
+  kCompiledGraph,  ///< Its guards have passed, so the parameters may no longer change.
 };
 
 struct UnitInit {

@@ -33,7 +33,7 @@ void UnshardedParam::make(at::Device device) {
   tensor::release(values_, message_);
 }
 
-void UnshardedParam::follow_title() {
+void UnshardedParam::rename() {
   message_ =
       concat("shardkit: ", shard_.title, " was used while it is not gathered. Call the unit ",
              "itself, not a module or method inside it. If the loss uses a tensor that the unit "

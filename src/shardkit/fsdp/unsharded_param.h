@@ -27,7 +27,7 @@ class UnshardedParam {
   /// Makes the tensor, released, unless it fits the shard's spec already.
   void make(at::Device device);
   /// Names the parameter anew in what a touch of the released tensor throws.
-  void follow_title();
+  void rename();
 
   [[nodiscard]] ShardedParam& shard() const { return shard_; }
   [[nodiscard]] const at::Tensor& tensor() const { return tensor_; }
@@ -35,7 +35,7 @@ class UnshardedParam {
   [[nodiscard]] const at::Tensor& values() const { return values_; }
   [[nodiscard]] bool is_filled() const { return state_ != State::kReleased; }
 
-  // Neither gives up a write.
+  // Both do nothing while it holds a write that has not reached the shard.
   void fill(at::DataPtr memory);
   void release();
 

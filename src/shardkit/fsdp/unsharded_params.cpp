@@ -138,7 +138,8 @@ void UnshardedParams::update_view_after_backward() {
 bool UnshardedParams::shows_attribute(size_t param) {
   if (resting_view_ != View::kUnshardedAttributes) return false;
   params_.at(param)->follow_freezing();
-  return is_gathered() && !shards_[param].was_edited() && shards_[param].has_same_memory();
+  return is_gathered() && !shards_.is_outdated() && !shards_[param].was_edited() &&
+         shards_[param].has_same_memory();
 }
 
 void UnshardedParams::follow_freezing() {
@@ -175,6 +176,11 @@ bool UnshardedParams::find_writes() {
   return found;
 }
 
+void UnshardedParams::note_earlier_writes() {
+  if (is_gathered()) follow_assignments();
+  written_before_pass_ = is_gathered() && std::ranges::any_of(params_, &UnshardedParam::is_written);
+}
+
 void UnshardedParams::notice_writes() {
   for (const auto& param : params_) param->is_written();
 }
@@ -195,7 +201,7 @@ void UnshardedParams::merge_writes() {
   }
 }
 
-void UnshardedParams::keep_own_writes() {
+void UnshardedParams::apply_local_writes() {
   follow_assignments();
   if (state_ == State::kReleased) return;
   for (const auto& param : params_) {

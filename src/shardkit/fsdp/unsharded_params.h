@@ -17,7 +17,7 @@ class UnshardedParams {
   /// `shards` outlives it.
   explicit UnshardedParams(ShardStore& shards) : shards_(shards) {}
 
-  /// After the store's.
+  /// Call it after ShardStore::set_params.
   void set_params(const ParamList& list);
   /// For new specs in the store.
   void make_tensors();
@@ -72,9 +72,16 @@ class UnshardedParams {
   void merge_writes();
   /// The same outside a pass, where this rank can take only its own rows. The next forward makes
   /// sure that all wrote the same.
-  void keep_own_writes();
-  /// Names the parameters that `keep_own_writes` has seen since the last call, with their values.
+  void apply_local_writes();
+  /// Names the parameters that `apply_local_writes` has seen since the last call, with their
+  /// values.
   std::string take_write_record() { return std::exchange(write_record_, {}); }
+  /// When a pass opens: writes that are there already are not that pass's to undo.
+  void note_earlier_writes();
+  /// For a pass that failed.
+  void undo_writes_of_pass() {
+    if (!written_before_pass_) discard_writes();
+  }
   void discard_writes();
 
   bool reshard_after_backward = true;
@@ -105,6 +112,7 @@ class UnshardedParams {
   View view_ = View::kSharded;
   std::string reshaped_;  ///< The title of a parameter that `.data` gave another shape.
   std::string write_record_;
+  bool written_before_pass_ = false;
 };
 
 }  // namespace shardkit::fsdp

@@ -4,11 +4,9 @@
 namespace shardkit::python {
 namespace {
 
-using fsdp::Call;
 using fsdp::Unit;
 using Settings = fsdp::GradientSync::Settings;
 using UnitPtr = std::shared_ptr<Unit>;
-using CallPtr = std::shared_ptr<Call>;
 using BindingPtr = std::shared_ptr<fsdp::ModuleBinding>;
 
 /// For each: its name, shape and dimension, and its number if the unit has it already.
@@ -22,6 +20,32 @@ fsdp::ParamList to_params(const Mesh& mesh, BindingPtr binding, const ParamArgum
   }
   return list;
 }
+
+/// A call that Python has entered. Ctrl-C can strike before any `try` does, so one that is dropped
+/// while it is open is given up.
+class OpenCall {
+ public:
+  explicit OpenCall(UnitPtr unit) : unit_(std::move(unit)), call_(unit_->engine().enter(*unit_)) {}
+  OpenCall(const OpenCall&) = delete;
+  OpenCall& operator=(const OpenCall&) = delete;
+  ~OpenCall() {
+    if (!call_) return;
+    const py::gil_scoped_release no_gil;
+    unit_->engine().give_up(call_);
+  }
+
+  void leave(const fsdp::Outputs& outputs) {
+    unit_->engine().leave(std::exchange(call_, nullptr), outputs);
+  }
+  /// It does nothing after `leave`.
+  void unwind() {
+    if (call_) unit_->engine().unwind(std::exchange(call_, nullptr));
+  }
+
+ private:
+  UnitPtr unit_;
+  std::shared_ptr<fsdp::Call> call_;
+};
 
 /// An exception of the function's becomes an Error, which the engine can tell the other ranks.
 void set_before_pass(Unit& unit, const py::function& function) {
@@ -70,7 +94,12 @@ void def_setting(py::class_<Unit, UnitPtr>& unit, const char* name, T Settings::
 }  // namespace
 
 void bind_fsdp(py::module_& module) {
-  const py::class_<Call, CallPtr> call(module, "Call");
+  py::class_<OpenCall>(module, "Call")
+      .def("leave",
+           torch::wrap_pybind_function_no_gil(
+               [](OpenCall& self, const std::vector<at::Tensor>& tensors, bool may_hide_more,
+                  bool stay_unsharded) { self.leave({tensors, may_hide_more, stay_unsharded}); }))
+      .def("unwind", &OpenCall::unwind, ReleaseGil());
   py::enum_<fsdp::Caller>(module, "Caller")
       .value("FORWARD", fsdp::Caller::kForward)
       .value("UNSHARD", fsdp::Caller::kUnshard)
@@ -140,14 +169,7 @@ void bind_fsdp(py::module_& module) {
           "keep_writes", [](Unit& self) { self.engine().keep_writes(self.group()); }, ReleaseGil())
       .def("finish_backward", &Unit::finish_backward, ReleaseGil())
       .def(
-          "enter", [](Unit& self) { return self.engine().enter(self); }, ReleaseGil())
-      .def("leave", torch::wrap_pybind_function_no_gil([](Unit& self, const CallPtr& call,
-                                                          const std::vector<at::Tensor>& tensors,
-                                                          bool may_hide_more, bool stay_unsharded) {
-             self.engine().leave(call, {tensors, may_hide_more, stay_unsharded});
-           }))
-      .def(
-          "unwind", [](Unit& self, const CallPtr& call) { self.engine().unwind(call); },
+          "enter", [](const UnitPtr& self) { return std::make_unique<OpenCall>(self); },
           ReleaseGil())
       .def(
           "unshard", [](Unit& self) { self.engine().unshard(self); }, ReleaseGil())

@@ -125,6 +125,7 @@ class PythonBinding final : public fsdp::ModuleBinding {
     return py::reinterpret_steal<py::dict>(PyObject_GenericGetDict(tensor.ptr(), nullptr)).empty();
   }
 
+  /// A place is a `_param.Place`: the module, the name, and the module's `_parameters`.
   void put(py::handle param, bool unsharded) const {
     py::handle tensor = (unsharded ? slots_.unsharded : slots_.summoned).of(param);
     if (tensor.is_none()) tensor = slots_.sharded.of(param);
@@ -141,7 +142,8 @@ class PythonBinding final : public fsdp::ModuleBinding {
     }
   }
 
-  /// They are there only while the unit rests, so they cost a running model nothing.
+  /// They are there only while the unit rests, so they cost a running model nothing. An entry is a
+  /// `_direct_calls._Entry`: the key, the hook, and the module's two dictionaries.
   void set_direct_call_hooks(bool present) const {
     for (const py::handle entry : py::reinterpret_borrow<py::list>(item(held(), 1))) {
       PyObject* key = item(entry, 0).ptr();

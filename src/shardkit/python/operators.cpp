@@ -3,6 +3,7 @@
 #include <torch/library.h>
 
 #include <array>
+#include <atomic>
 #include <cmath>
 #include <mutex>
 #include <unordered_map>
@@ -20,13 +21,12 @@ namespace {
 class Handle {
  public:
   explicit Handle(const std::shared_ptr<fsdp::Unit>& unit) : unit_(unit) {
-    Registry& all = registry();
-    const std::scoped_lock lock(all.mutex);
-    number_ = all.next_number++;
-    all.handles.emplace(number_, this);
+    // Not under the lock: a dispatch mode may run Python, and with it another handle's destructor.
     const c10::InferenceMode ordinary(false);
     tensor_ = at::full({1}, number_, at::kDouble).set_requires_grad(true);
     node_ = fsdp::make_graph_input(tensor_);
+    const std::scoped_lock lock(registry().mutex);
+    registry().handles.emplace(number_, this);
   }
   Handle(const Handle&) = delete;
   Handle& operator=(const Handle&) = delete;
@@ -52,9 +52,9 @@ class Handle {
 
  private:
   struct Registry {
-    std::mutex mutex;
+    std::mutex mutex;  ///< Guards `handles`.
     std::unordered_map<int64_t, const Handle*> handles;
-    int64_t next_number = 1;
+    std::atomic<int64_t> next_number = 1;
   };
 
   static Registry& registry() {
@@ -63,7 +63,7 @@ class Handle {
   }
 
   std::weak_ptr<fsdp::Unit> unit_;
-  int64_t number_ = 0;
+  int64_t number_ = registry().next_number++;
   at::Tensor tensor_;
   fsdp::NodePtr node_;
 };

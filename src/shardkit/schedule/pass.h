@@ -61,15 +61,12 @@ enum class Direction : uint8_t { kForward, kBackward };
 /// Orders the collectives of one forward or backward, so that they pair up whatever each rank does.
 ///
 ///  1. Every rank walks the whole schedule. It takes part in the ops that it did not want, with
-///  zeros
-///     for gradients. Nothing is agreed on the way, and buckets of gathers start ahead of their
-///     turn.
+///     zeros for gradients. Nothing is agreed on the way, and buckets of gathers start early.
 ///  2. Past the schedule's end, ranks propose what they want next, all run one of the proposals,
-///  and
-///     they go on until nobody wants anything.
+///     and they go on until nobody wants anything.
 ///  3. What ran becomes the next schedule.
 ///
-/// So a steady pass costs one agreement, and one in which ranks differ is slower but right.
+/// So a steady pass costs one agreement here, and one in which ranks differ is slower but right.
 class Pass {
  public:
   struct Options {
