@@ -1,6 +1,6 @@
-#include "shardkit/base/fail.h"
-
 #include <gtest/gtest.h>
+
+#include "shardkit/base/fail.h"
 
 namespace shardkit {
 namespace {
