@@ -43,11 +43,11 @@ struct MixedNetImpl : torch::nn::Module {
   std::vector<torch::nn::AnyModule> blocks;
 };
 
-TEST(Traffic, LargeAndSmallUnitsTogether) {
+TEST(Collectives, LargeAndSmallUnitsTogether) {
   Twins<MixedNetImpl>().train(3);
 }
 
-TEST(Traffic, CollectivesMayFinishAsLateAsTheyCan) {
+TEST(Collectives, CollectivesMayFinishAsLateAsTheyCan) {
   if (world().transport() != "c10d" || world().size() == 1) GTEST_SKIP() << "it has its own mesh";
   for (const int replicas : {1, 2}) {
     if (world().size() % replicas != 0) continue;
@@ -101,7 +101,7 @@ void expect_to_outlive_every_failed_allocation(Twins<Impl> twins) {
   twins.train(2);
 }
 
-TEST(Traffic, RunningOutOfMemoryOnOneRankLeavesTheNextStepClean) {
+TEST(Collectives, RunningOutOfMemoryOnOneRankLeavesTheNextStepClean) {
   expect_to_outlive_every_failed_allocation(Twins<>());
   if (world().transport() != "c10d") return;
   // With several buckets, some are in flight when it fails.
@@ -111,11 +111,11 @@ TEST(Traffic, RunningOutOfMemoryOnOneRankLeavesTheNextStepClean) {
   }
 }
 
-TEST(Traffic, ThePoolRunsOutOfMemoryAsTorchDoes) {
+TEST(Collectives, ThePoolRunsOutOfMemoryAsTorchDoes) {
   EXPECT_THROW(tensor::Pool().allocate(size_t{1} << 60, at::kCPU), c10::OutOfMemoryError);
 }
 
-TEST(Traffic, ABackendsErrorEndsThePassAndIsNotRetried) {
+TEST(Collectives, ABackendsErrorEndsThePassAndIsNotRetried) {
   if (world().transport() != "c10d" || world().size() == 1) GTEST_SKIP() << "it has its own mesh";
   const auto counts = std::make_shared<LateBackend::Counts>();
   Twins<> twins({}, late_mesh(1, counts));
@@ -126,7 +126,7 @@ TEST(Traffic, ABackendsErrorEndsThePassAndIsNotRetried) {
   EXPECT_EQ(counts->started, 1);
 }
 
-TEST(Traffic, SmallUnitsShareTheirCollectives) {
+TEST(Collectives, SmallUnitsShareTheirCollectives) {
   if (world().transport() != "c10d" || world().size() == 1) GTEST_SKIP() << "it has its own mesh";
   const auto counts = std::make_shared<LateBackend::Counts>();
   Twins<> twins({}, late_mesh(1, counts));
@@ -136,7 +136,7 @@ TEST(Traffic, SmallUnitsShareTheirCollectives) {
   EXPECT_EQ(counts->started, 3);  // A gather for forward, one for backward, and a reduction.
 }
 
-TEST(Traffic, AMemoryBudgetKeepsWhatSavesTheMost) {
+TEST(Collectives, AMemoryBudgetKeepsWhatSavesTheMost) {
   Twins<> twins = routed([](NetImpl& net, at::Tensor x, int, int) {
     for (const int block : {0, 1, 0, 2}) x = net.blocks[block].forward(x);
     return x;
@@ -156,7 +156,7 @@ TEST(Traffic, AMemoryBudgetKeepsWhatSavesTheMost) {
   EXPECT_THAT(error_of([&] { twins.sharded->set_memory_budget(-1); }), HasSubstr("found -1"));
 }
 
-TEST(Traffic, TheSummaryCountsBytes) {
+TEST(Collectives, TheSummaryCountsBytes) {
   Twins<> twins;
   twins.train(2);
   const UnitSummary root = twins.sharded->summary(/*reset=*/true)[0];
