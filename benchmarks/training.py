@@ -57,7 +57,6 @@ def step_time(workload: Workload, languages: list[str], rounds: int) -> dict[str
         for name, result in time_in_turn(workload, language, rounds).items()
     }
     seconds = {name: result["median"] for name, result in results.items()}
-    limits = {"cpp": workload.cpp_over_floor, "python": workload.python_over_floor}
 
     print(f"  {'':14}{'ms':>7}{'x floor':>9}{'speed-up':>10}  target")
     for language in languages:
@@ -67,7 +66,7 @@ def step_time(workload: Workload, languages: list[str], rounds: int) -> dict[str
             speed_up = seconds.get("python fsdp2", math.nan) / seconds[name]
             target = ""
             if contender == "shm":
-                limit = limits[language]
+                limit = workload.over_floor
                 target = verdict(f"at most {limit:.2f}x the floor", over_floor <= limit)
             elif contender == "c10d" and "python" in languages:
                 least = workload.speed_up_on_gloo

@@ -11,8 +11,7 @@ class Workload:
     heads: int
     batch: int  # Of one rank.
     tokens: int
-    cpp_over_floor: float  # At most, on shared memory.
-    python_over_floor: float
+    over_floor: float  # At most, on shared memory.
     speed_up_on_gloo: float  # At least, over FSDP2.
     extra_mib: int  # At most, of a rank's peak memory beyond FSDP2's.
 
@@ -26,8 +25,8 @@ class Workload:
 WORKLOADS = {
     workload.name: workload
     for workload in (
-        Workload("deep", 48, 128, 4, 1, 32, 1.15, 1.25, 2.0, 64),
-        Workload("wide", 12, 768, 12, 1, 64, 1.15, 1.25, 1.5, 0),
-        Workload("dense", 6, 384, 6, 4, 256, 1.10, 1.10, 1.05, 64),
+        Workload("deep", 48, 128, 4, 1, 32, 1.2, 2.0, 64),
+        Workload("wide", 12, 768, 12, 1, 64, 1.15, 1.5, 0),
+        Workload("dense", 6, 384, 6, 4, 256, 1.05, 1.05, 64),
     )
 }
