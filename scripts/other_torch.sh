@@ -12,9 +12,12 @@ CMAKE_BUILD_PARALLEL_LEVEL=$jobs "$venv/bin/python" -m pip install --quiet \
   --disable-pip-version-check --no-build-isolation --no-deps --force-reinstall . \
   --config-settings={build-dir="$tree",cmake.build-type=None} \
   --config-settings=cmake.define.{CMAKE_CXX_FLAGS=-O0,SHARDKIT_TESTS=ON}
-cmake --build "$tree" --parallel "$jobs" --target engine_tests
 
-ctest --test-dir "$tree" --output-on-failure --no-tests=error -R 'engine_(shm|c10d)_3'
+# The oldest has another kind of copy-on-write, and CI has no time to build these for both.
+if [[ $1 == oldest ]]; then
+  cmake --build "$tree" --parallel "$jobs" --target engine_tests
+  ctest --test-dir "$tree" --output-on-failure --no-tests=error -R 'engine_(shm|c10d)_3'
+fi
 "$venv/bin/shardkit" run -n 2 "$venv/bin/python" tests/gpu/on_device.py cpu
 tests=("${@:2}")
 if ((${#tests[@]} == 0)); then
