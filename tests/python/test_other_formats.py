@@ -113,6 +113,11 @@ def test_sharded_safetensors_without_the_last_rank_are_not_read_as_smaller_tenso
     max(tmp_path.glob("*.safetensors")).unlink()
     with pytest.raises(shardkit.Error, match="may have lost its last ranks"):
         read(tmp_path)
+    with pytest.raises(dcp.CheckpointException, match="may have lost its last ranks"):
+        planner = dcp.default_planner._EmptyStateDictLoadPlanner()
+        dcp.state_dict_loader._load_state_dict(
+            {}, StorageReader(tmp_path), no_dist=True, planner=planner
+        )
     with pytest.raises(shardkit.Error, match=r"is \[4, 5\] in"):
         load({"weight": torch.zeros(6, 5)}, checkpoint_id=tmp_path, no_dist=True)
 

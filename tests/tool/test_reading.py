@@ -52,6 +52,7 @@ def test_shards_that_two_ranks_load_from_us_and_save_again(tool, tmp_path):
     tool("convert", source, tmp_path / "ours", "--format", "dcp", "--max-file-size", "7KB")
     tool("run", "-n", 2, sys.executable, Path(__file__).with_name("two_ranks.py"), tmp_path)
 
+    (tmp_path / "shards" / "shards.json").write_text('{"ranks": 2}')
     assert_same(read_by_tool(tool, tmp_path / "shards", tmp_path), state)
     assert_same(read_by_tool(tool, tmp_path / "alone", tmp_path), state | {"step": 5})
     assert 'different values of "step"' in tool("inspect", tmp_path / "disagree", status=2).stderr

@@ -50,8 +50,8 @@ def refusal(tool, folder):
 @pytest.mark.parametrize(
     ("name", "keys", "statement"),
     [
-        ("odd", ["a", "odd"], {}),
-        ("series", ["odd", "b"], {}),
+        ("odd", ["a", "odd"], {"ranks": 4}),
+        ("series", ["odd", "b"], {"ranks": 4}),
         ("indexed", ["a"], {}),
         ("even", ["a", "b"], {"ranks": 4}),
         ("few_rows", ["a", "few"], {"ranks": 4}),
@@ -71,6 +71,10 @@ def test_a_lost_last_rank(tool, copy_of, name):
     assert "shards.json" in refusal(tool, copy_of(name, lose="shard-00004-*"))
     stated = copy_of(name, lose="shard-00004-*", ranks=4)
     assert "up to number 3, but" in tool("verify", stated, status=1).stderr
+
+
+def test_a_lost_replica_whose_tensors_no_other_file_mentions(tool, copy_of):
+    assert "shards.json" in refusal(tool, copy_of("hybrid", lose="shard-0000[34]-*"))
 
 
 def test_each_command_on_a_folder_in_doubt(tool, copy_of):

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.checkpoint import DefaultLoadPlanner, storage
 from torch.distributed.checkpoint import metadata as dcp_metadata
-from torch.distributed.checkpoint import storage
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner
 from torch.futures import Future
 
@@ -107,6 +107,8 @@ class StorageReader(storage.StorageReader):
         return self._source.read(tensor.position, [0] * len(tensor.shape), tensor.shape)
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
+        if type(planner) is not DefaultLoadPlanner:  # It may have made its tensors to fit ours.
+            self._source.require_sure_shapes()
         for item in plan.items:
             keys, node = self._entries[item.storage_index.fqn]
             if item.type == LoadItemType.BYTE_IO:

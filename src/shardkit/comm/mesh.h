@@ -6,12 +6,18 @@
 #include <cstdint>
 #include <memory>
 #include <string_view>
+#include <vector>
 
 namespace shardkit {
 
 namespace comm {
 struct MeshState;
 }
+
+/// A sharded module's parameters. The type leads LibTorch's `clip_grad_norm_` to ours.
+struct Shards : std::vector<at::Tensor> {
+  using vector::operator=;
+};
 
 enum class TransportKind : uint8_t {
   kAuto,  ///< What SHARDKIT_TRANSPORT says; or else, on CPUs, shared memory within each host.

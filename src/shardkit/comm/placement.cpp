@@ -10,6 +10,11 @@ tensor::TensorMap<Placement>& placements() {
   return map;
 }
 
+tensor::TensorMap<bool>& ignored() {
+  static tensor::TensorMap<bool> map;
+  return map;
+}
+
 }  // namespace
 
 void set_placement(const at::Tensor& shard, Placement placement) {
@@ -18,6 +23,14 @@ void set_placement(const at::Tensor& shard, Placement placement) {
 
 std::optional<Placement> placement_of(const at::Tensor& tensor) {
   return placements().find(tensor);
+}
+
+void set_ignored(const at::Tensor& parameter) {
+  ignored().set(parameter, true);
+}
+
+bool is_ignored(const at::Tensor& parameter) {
+  return ignored().find(parameter).has_value();
 }
 
 }  // namespace shardkit::comm

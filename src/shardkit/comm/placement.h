@@ -25,4 +25,8 @@ void set_placement(const at::Tensor& shard, Placement placement);
 /// Nothing for an ordinary tensor.
 std::optional<Placement> placement_of(const at::Tensor& tensor);
 
+/// For a parameter that the program has asked to keep out of its unit.
+void set_ignored(const at::Tensor& parameter);
+bool is_ignored(const at::Tensor& parameter);
+
 }  // namespace shardkit::comm

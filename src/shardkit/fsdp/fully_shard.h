@@ -174,7 +174,7 @@ class Holder : public torch::nn::ModuleHolder<ShardedModule<Impl>> {
         std::forward<Args>(args)...);
   }
 
-  [[nodiscard]] std::vector<at::Tensor> parameters() const { return this->get()->parameters(); }
+  [[nodiscard]] Shards parameters() const { return this->get()->parameters(); }
 };
 
 template <typename Module>

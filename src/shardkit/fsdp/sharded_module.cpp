@@ -182,6 +182,7 @@ void ShardedModuleBase::take_parameters(const Mesh& mesh) {
         tensor.set_data(tensor.detach().to(mesh.device()));
     }
   }
+  std::ranges::for_each(options_.ignored, comm::set_ignored);
   snapshots_ = std::move(scan.snapshots);
   inner_units_ = std::move(scan.inner_units);
   Module::operator=(*inner_);
@@ -206,11 +207,11 @@ void ShardedModuleBase::follow_changes() {
   }
 }
 
-std::vector<at::Tensor> ShardedModuleBase::parameters(bool recurse) const {
+Shards ShardedModuleBase::parameters(bool recurse) const {
   // An optimizer that is built from the result must get shards.
   const_cast<ShardedModuleBase*>(this)->follow_changes();
   std::unordered_set<const c10::TensorImpl*> seen;
-  std::vector<at::Tensor> all = Module::parameters(recurse);
+  Shards all{Module::parameters(recurse)};
   std::erase_if(all,
                 [&](const at::Tensor& t) { return !seen.insert(t.unsafeGetTensorImpl()).second; });
   return all;

@@ -25,13 +25,13 @@ class ShardedModuleBase : public torch::nn::Module {
   /// This rank's shards, with a tied weight only once. After a parameter has been added to the
   /// module it shards that one, and every rank must then call it.
   // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): it is not virtual there.
-  [[nodiscard]] std::vector<at::Tensor> parameters(bool recurse = true) const;
+  [[nodiscard]] Shards parameters(bool recurse = true) const;
 
   /// Without sync, backward keeps unsharded gradients on each rank and sends nothing; the next
   /// backward with sync reduces their sum.
   void set_requires_gradient_sync(bool sync, bool recurse = true);
   void set_reshard_after_forward(bool reshard, bool recurse = true);
-  /// LeftUnsharded gathered between microbatches saves a gather for each.
+  /// Staying gathered between microbatches saves a gather for each.
   void set_reshard_after_backward(bool reshard, bool recurse = true);
 
   /// For the outermost unit: up to `spare_bytes` of weights stay gathered from forward to backward,

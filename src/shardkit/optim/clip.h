@@ -4,6 +4,8 @@
 
 #include <vector>
 
+#include "shardkit/comm/mesh.h"
+
 namespace shardkit::optim {
 
 struct ClipOptions {
@@ -18,3 +20,14 @@ at::Tensor clip_grad_norm_(const std::vector<at::Tensor>& parameters, double max
                            const ClipOptions& options = {});
 
 }  // namespace shardkit::optim
+
+namespace torch::nn::utils {
+
+/// LibTorch's own overloads would take one rank's shards for the whole model.
+inline double clip_grad_norm_(const shardkit::Shards& parameters, double max_norm,
+                              double norm_type = 2, bool error_if_nonfinite = false) {
+  return shardkit::optim::clip_grad_norm_(parameters, max_norm, {norm_type, error_if_nonfinite})
+      .item<double>();
+}
+
+}  // namespace torch::nn::utils

@@ -5,7 +5,9 @@
 #include <unordered_map>
 #include <utility>
 
-#include "shardkit/base/fail.h"
+#include "shardkit/base/wire.h"
+#include "shardkit/comm/mesh_state.h"
+#include "shardkit/comm/placement.h"
 #include "shardkit/optim/fused.h"
 
 namespace shardkit::optim {
@@ -61,10 +63,35 @@ void add_groups(Base& optimizer, const std::vector<ParamGroup<Options>>& groups)
   }
 }
 
-at::Tensor run_closure(const torch::optim::Optimizer::LossClosure& closure) {
-  if (!closure) return {};
+/// No unit reduces a plain parameter beside the shards, so its copies would drift apart unless the
+/// program does. Returns whether that is settled, which it is not while all gradients are zero.
+bool check_plain_gradients(const torch::optim::Optimizer& optimizer) {
+  std::shared_ptr<comm::MeshState> mesh;
+  std::vector<at::Tensor> plain;
+  for (const auto& group : optimizer.param_groups()) {
+    for (const at::Tensor& param : group.params()) {
+      const auto placement = comm::placement_of(param);
+      if (placement) mesh = placement->mesh.lock();
+      if (!placement && param.requires_grad() && !comm::is_ignored(param)) plain.push_back(param);
+    }
+  }
+  if (!mesh || plain.empty()) return true;
+  double sum = 0;
+  for (const at::Tensor& param : plain) {
+    if (param.grad().defined()) sum += param.grad().abs().sum().item<double>();
+  }
+  if (mesh->channel->all_say("step", WireWriter().put(sum).take())) return sum != 0;
+  fail("step: ranks have different gradients for parameters that lie in no unit, the first of ",
+       plain[0].sizes(), ". Call fully_shard on the module that holds them, and list in `ignored` ",
+       "what each rank is to train by itself");
+}
+
+at::Tensor begin_step(const torch::optim::Optimizer& optimizer,
+                      const torch::optim::Optimizer::LossClosure& closure, bool& checked) {
   const at::AutoGradMode with_gradients(true);
-  return closure();
+  at::Tensor loss = closure ? closure() : at::Tensor();
+  checked = checked || check_plain_gradients(optimizer);
+  return loss;
 }
 
 /// The parameters of a group that have gradients, counted as edited, which fused kernels forget.
@@ -130,7 +157,7 @@ AdamW::AdamW(const std::vector<ParamGroup<AdamWOptions>>& groups)
 }
 
 at::Tensor AdamW::step(LossClosure closure) {
-  at::Tensor loss = run_closure(closure);
+  at::Tensor loss = begin_step(*this, closure, checked_);
   step_adam<torch::optim::AdamWOptions, torch::optim::AdamWParamState>(*this, /*decoupled=*/true);
   return loss;
 }
@@ -144,7 +171,7 @@ Adam::Adam(const std::vector<ParamGroup<AdamOptions>>& groups)
 }
 
 at::Tensor Adam::step(LossClosure closure) {
-  at::Tensor loss = run_closure(closure);
+  at::Tensor loss = begin_step(*this, closure, checked_);
   step_adam<torch::optim::AdamOptions, torch::optim::AdamParamState>(*this, /*decoupled=*/false);
   return loss;
 }
@@ -158,7 +185,7 @@ SGD::SGD(const std::vector<ParamGroup<SGDOptions>>& groups)
 }
 
 at::Tensor SGD::step(LossClosure closure) {
-  at::Tensor loss = run_closure(closure);
+  at::Tensor loss = begin_step(*this, closure, checked_);
   for (const auto& group : param_groups()) {
     const auto& options = static_cast<const torch::optim::SGDOptions&>(group.options());
     std::vector<SgdTensors> tensors;

@@ -9,7 +9,8 @@
 
 // LibTorch's optimizers with a fused step. They are those classes, with their options and state, so
 // schedulers and `param_groups()` work as ever. A parameter that is listed twice is stepped once.
-// A step does not communicate.
+// A step does not communicate, except that the first compares the ranks' gradients of any plain
+// parameters beside the shards, and throws if they differ.
 namespace shardkit::optim {
 
 struct AdamWOptions {
@@ -49,6 +50,9 @@ class AdamW : public torch::optim::AdamW {
   explicit AdamW(const std::vector<ParamGroup<AdamWOptions>>& groups);
 
   at::Tensor step(LossClosure closure = nullptr) override;
+
+ private:
+  bool checked_ = false;
 };
 
 class Adam : public torch::optim::Adam {
@@ -57,6 +61,9 @@ class Adam : public torch::optim::Adam {
   explicit Adam(const std::vector<ParamGroup<AdamOptions>>& groups);
 
   at::Tensor step(LossClosure closure = nullptr) override;
+
+ private:
+  bool checked_ = false;
 };
 
 class SGD : public torch::optim::SGD {
@@ -65,6 +72,9 @@ class SGD : public torch::optim::SGD {
   explicit SGD(const std::vector<ParamGroup<SGDOptions>>& groups);
 
   at::Tensor step(LossClosure closure = nullptr) override;
+
+ private:
+  bool checked_ = false;
 };
 
 }  // namespace shardkit::optim

@@ -90,6 +90,7 @@ at::Tensor read_box(store::Source& source, size_t position, const layout::Shape&
 void bind_source(py::module_& module) {
   py::class_<store::Source>(module, "Source")
       .def("world_size", &store::Source::world_size)
+      .def("require_sure_shapes", &store::Source::require_sure_shapes)
       .def("show_buffers_of", &store::Source::show_buffers_of)
       .def("tree", [](const store::Source& source,
                       const py::list& tensors) { return from_value(source.tree(), tensors); })

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <charconv>
 
-#include "shardkit/base/checked.h"
 #include "shardkit/format/json.h"
 #include "shardkit/store/foreign/weight_files.h"
 
@@ -16,37 +15,17 @@ struct ShardNames {
     constexpr std::string_view kPrefix = "shard-";
     for (const std::string& part : parts) {
       const std::string name = part.substr(part.rfind('/') + 1);
-      int& rank = rank_of_file.emplace_back(0);
       if (!name.starts_with(kPrefix)) continue;
+      int rank = 0;
       std::from_chars(name.data() + kPrefix.size(), name.data() + name.size(), rank);
       last_rank = std::max<int64_t>(last_rank, rank);
       series = std::max<int64_t>(series, WeightFile::parse(name).value_or(WeightFile{}).count);
     }
   }
 
-  std::vector<int> rank_of_file;
   int64_t last_rank = 0;  ///< 0 if no file is named so.
   int64_t series = 1;     ///< How many files a rank writes, if it has a tensor for each.
 };
-
-/// Whether a tensor is cut as `torch.chunk` cuts it for just the ranks that are here. The last
-/// shard must be short, so that the tensor ends there, and the others too large for more ranks.
-bool fixes_the_ranks(const TensorInfo& tensor, const std::vector<Chunk>& chunks,
-                     const ShardNames& names) {
-  if (std::ssize(chunks) != names.last_rank) return false;
-  const layout::Box whole = layout::Box::whole(tensor.shape);
-  for (size_t d = 0; d < tensor.shape.size(); ++d) {
-    const int64_t step = ceil_div(tensor.shape[d], names.last_rank);
-    if (tensor.shape[d] % step == 0 || ceil_div(tensor.shape[d], names.last_rank + 1) == step)
-      continue;
-    const auto is_its_ranks = [&](const Chunk& chunk) {
-      const int rank = names.rank_of_file[chunk.view.storage.file];
-      return rank > 0 && chunk.box == layout::chunk(whole, d, names.last_rank, rank - 1);
-    };
-    if (std::ranges::all_of(chunks, is_its_ranks)) return true;
-  }
-  return false;
-}
 
 /// What the user says of the save. 0 stands for a number that is not given.
 struct Statement {
@@ -98,9 +77,6 @@ std::string suspect_lost_ranks(const std::string& folder, const std::vector<std:
                   quote(path), R"(, as {"files": N})");
   }
   if (stated.ranks > 0) return {};
-  for (size_t i = 0; i < catalog.tensors.size(); ++i) {
-    if (fixes_the_ranks(catalog.tensors[i], catalog.chunks[i], names)) return {};
-  }
   return concat(quote(folder), " may have lost its last ranks: it has shards up to number ",
                 names.last_rank, ", and DCP's sharded safetensors record no whole shapes. Load it ",
                 "into a model, or write how many ranks saved it into ", quote(path),

@@ -11,8 +11,8 @@
 namespace shardkit::store::foreign {
 
 /// Why the files at `parts` may not be all that were saved in `folder`, and what to do about it.
-/// Empty if their shards, or a shards.json beside them, show that they are. Throws if that file
-/// shows that they are not. `catalog` has their tensors, and numbers the files as `parts` does.
+/// Empty if a shards.json beside them shows that they are. Throws if it shows that they are not.
+/// `catalog` has their tensors.
 std::string suspect_lost_ranks(const std::string& folder, const std::vector<std::string>& parts,
                                const Catalog& catalog);
 
