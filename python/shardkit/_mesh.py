@@ -102,6 +102,26 @@ def full_tensor(tensor: torch.Tensor, copy: bool = False) -> torch.Tensor:
     return _torch_private.make_dtensor(moved, _torch_private.spec_of(tensor)).full_tensor()
 
 
+def placed_as(tensor: torch.Tensor, spec: _torch_private.Spec) -> bool:
+    own = _torch_private.spec_of(tensor)
+    return own is spec or (own.mesh == spec.mesh and own.placements == spec.placements)
+
+
+def over_ranks(tensor: torch.Tensor, mesh: DeviceMesh, mean: bool = False) -> torch.Tensor:
+    """Gives a tensor that is not sharded the first rank's values, or the ranks' mean."""
+    local = _torch_private.local_of(tensor).detach()
+    if local.is_meta:
+        return tensor
+    moving = local.to(device_of(mesh), copy=True, memory_format=torch.contiguous_format)
+    for group in mesh.get_all_groups():
+        if mean:
+            dist.all_reduce(moving.div_(group.size()), group=group)
+        else:
+            dist.broadcast(moving, group=group, group_src=0)
+    local.copy_(moving)
+    return tensor
+
+
 def ranks_of(mesh: DeviceMesh) -> list[int]:
     return mesh.mesh.flatten().tolist()
 

@@ -21,7 +21,7 @@ TEST(Channel, DeliversMessagesInRankOrder) {
 TEST(Channel, GivesAllRanksTheLowestFailure) {
   EXPECT_EQ(shared_error(4,
                          [](Channel& channel) {
-                           channel.together("work", [&] {
+                           channel.fail_together("work", [&] {
                              if (channel.rank() >= 2) fail("reason ", channel.rank());
                            });
                          }),
@@ -34,7 +34,7 @@ TEST(Channel, AnInterruptStaysOneOnItsOwnRank) {
               const auto work = [&] {
                 if (channel.rank() == 1) check_interrupt();
               };
-              const auto together = [&] { channel.together("work", work); };
+              const auto together = [&] { channel.fail_together("work", work); };
               if (channel.rank() == 1) {
                 EXPECT_THROW(together(), std::logic_error);
               } else {

@@ -76,8 +76,7 @@ TEST(Checksum, IsXxh3OnThisCpuAsOnAnyOther) {
 TEST(Values, SurviveJsonWithEveryKindAndBit) {
   const Value all = every_plain_kind();
   for (const Value& value : all.items()) {
-    std::string json;
-    append_tree_json(json, value);
+    const std::string json = encode_tree(value);
     const Value back = tree_from_json(parse_json(json));
     EXPECT_TRUE(back == value) << json;
     EXPECT_EQ(back.hash(), value.hash());

@@ -69,8 +69,8 @@ void RankState::set(format::Value key, format::Value value) {
 
 void read_together(store::Source& source, std::span<const store::ReadRequest> requests,
                    Channel& channel) {
-  channel.together("load", [&] { source.check(requests); });
-  channel.together("load", [&] { source.read(requests); });
+  channel.fail_together("load", [&] { source.check(requests); });
+  channel.fail_together("load", [&] { source.read(requests); });
 }
 
 std::vector<std::byte> read_box(store::Source& source, size_t tensor, const layout::Box& box) {

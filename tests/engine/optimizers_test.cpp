@@ -61,7 +61,7 @@ TEST(Clipping, GivesTheSingleProcessNorm) {
     twins.train(2, [&](int step) {
       twins.backward(step);
       auto theirs = twins.plain->parameters();
-      auto ours = twins.sharded.parameters();
+      std::vector<at::Tensor> ours = twins.sharded.parameters();
       for (auto* list : {&theirs, &ours}) {
         list->push_back(torch::zeros({3}, torch::requires_grad()));
         list->back().mutable_grad() = torch::full({3}, 0.25);

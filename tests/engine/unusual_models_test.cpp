@@ -274,7 +274,8 @@ TEST(Cases, TheOptimizerStepsInsideBackward) {
 TEST(Cases, ReplacedParametersAreAdopted) {
   Twins<> twins;
   twins.train(1);
-  for (const auto& list : {twins.plain->parameters(), twins.sharded.parameters()}) {
+  for (const auto& list :
+       {twins.plain->parameters(), std::vector<at::Tensor>(twins.sharded.parameters())}) {
     for (const at::Tensor& parameter : list) parameter.set_data(parameter.detach() * 0.5);
   }
   twins.train(2);

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from shardkit import _C
 from shardkit.checkpoint._dcp import PathLike, path_to_load, path_to_save
 from shardkit.checkpoint._objects import engine_state
-from shardkit.checkpoint._ranks import mesh_for, together, warn
+from shardkit.checkpoint._ranks import fail_together, mesh_for, warn
 from shardkit.checkpoint._reader import StorageReader
 
 
@@ -41,7 +41,7 @@ def save(
     """
     mesh = mesh_for(process_group, no_dist)
     with engine_state(state_dict, mesh, allow_pickle) as state:
-        with together(mesh, "save"):
+        with fail_together(mesh, "save"):
             path = path_to_save(
                 checkpoint_id, storage_writer, planner, use_collectives=not use_collectives
             )
@@ -94,7 +94,7 @@ def async_save(
     """
     mesh = mesh_for(process_group, no_dist)
     with engine_state(state_dict, mesh, allow_pickle) as state:
-        with together(mesh, "async_save"):
+        with fail_together(mesh, "async_save"):
             path = path_to_save(
                 checkpoint_id,
                 storage_writer,
@@ -139,7 +139,7 @@ def load(
     """
     mesh = mesh_for(process_group, no_dist)
     with engine_state(state_dict, mesh, allow_pickle) as state:
-        with together(mesh, "load"):
+        with fail_together(mesh, "load"):
             path = path_to_load(checkpoint_id, storage_reader, planner, StorageReader)
         _C.load(state, path, _C.Options(mesh, warn))
 

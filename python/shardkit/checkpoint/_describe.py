@@ -18,7 +18,7 @@ from shardkit import _C
 from shardkit import _torch_private as private
 from shardkit._C import LoadMode, Role, Tagged
 from shardkit.checkpoint import _full, _model, _model_load, _optimizer, _shards, _values
-from shardkit.checkpoint._optimizer import OptimizerStateDict, Origin
+from shardkit.checkpoint._optimizer import OptimizerStateDict, ParamLayouts
 from shardkit.checkpoint._optimizer_load import Assignment, has_own_loader
 from shardkit.checkpoint._values import SCALARS, Path, PerRank, quoted
 
@@ -30,7 +30,7 @@ _BY_POSITION = (
 )
 
 
-class Owner(NamedTuple):
+class Restorable(NamedTuple):
     """An object with state of its own, such as a module."""
 
     state: Any
@@ -45,7 +45,7 @@ def in_visiting_order(keys: Iterable[Any]) -> list[Any]:
     return sorted(keys, key=str)
 
 
-def _is_owner(value: object) -> bool:
+def _is_stateful(value: object) -> bool:
     methods = (getattr(value, name, None) for name in ("state_dict", "load_state_dict"))
     stateful = all(map(callable, methods)) and not isinstance(value, type)
     return stateful or isinstance(value, torch.Generator)
@@ -80,12 +80,12 @@ class Description:
         self.out, self.rank, self.loading, self.allow_pickle = out, rank, loading, allow_pickle
         self.tensors: list[torch.Tensor] = []  # By their positions in `out`.
         self.partial: list[DTensor] = []
-        self.owners: dict[int, Owner] = {}  # By the object's id.
+        self.statefuls: dict[int, Restorable] = {}  # By the object's id.
         self.warnings: list[str] = []
         # Whether a load cannot tell how some optimizer's state should be sharded.
         self.lacks_placements = False
         self._root = state
-        self._enclosing: list[object] = []  # The owners whose state is being described.
+        self._enclosing: list[object] = []  # The objects whose state is being described.
         self._layouts = _shards.Layouts()
         self._refused: list[str] = []
         self._open: set[int] = set()
@@ -140,8 +140,8 @@ class Description:
         kind = type(value)
         if kind in (list, tuple, set, frozenset):
             return kind(self._items(value, path))
-        if kind is not dict and _is_owner(value):
-            return self._owner(value, path)
+        if kind is not dict and _is_stateful(value):
+            return self._stateful(value, path)
         if isinstance(value, Mapping):
             return self._mapping(value, path)
         if kind is PerRank:
@@ -197,7 +197,7 @@ class Description:
         if isinstance(mapping, _full.OnRankZero):
             self._request(path, LoadMode.NOTHING)
         elif isinstance(mapping, OptimizerStateDict):
-            self._request_optimizer(mapping.origin, path)
+            self._request_optimizer(mapping.layouts, path)
         elif private.versions_of(mapping) is not None:
             self._request(path, LoadMode.OWN_KEYS if mapping else LoadMode.AS_SAVED)
         elif isinstance(mapping, Counter):
@@ -208,68 +208,70 @@ class Description:
             self._request(path, LoadMode.AS_SAVED if self._enclosing else LoadMode.SAVED_KEYS)
         elif options := [k for k in mapping if type(k) is str and k.startswith("param_groups.")]:
             names = {key.partition(".")[2].rpartition(".")[0] for key in options}
-            if (origin := self._merged_origin(names)) is not None:
-                self._request_optimizer(origin, path)
+            if (layouts := self._merged_layouts(names)) is not None:
+                self._request_optimizer(layouts, path)
             else:
                 self._request(path, LoadMode.AS_SAVED)
 
-    def _merged_origin(self, names: set[str]) -> Origin | None:
+    def _merged_layouts(self, names: set[str]) -> ParamLayouts | None:
         """For the flattened state dicts that an object merged. None unless its optimizers account
         for every parameter's name, each in one way."""
-        merged = Origin({}, flat=True)
+        merged = ParamLayouts({}, flat=True)
         for optimizer in _optimizers_in(self._enclosing[-1:], depth=5):
-            origin = vars(optimizer).get(_optimizer.LAST_ORIGIN)
-            if origin is None or not origin.flat or not origin.parameters.keys() <= names:
+            layouts = vars(optimizer).get(_optimizer.LAST_LAYOUTS)
+            if layouts is None or not layouts.flat or not layouts.parameters.keys() <= names:
                 continue
-            for name, parameter in origin.parameters.items():
+            for name, parameter in layouts.parameters.items():
                 if merged.parameters.setdefault(name, parameter)[0] is not parameter[0]:
                     return None
         return merged if merged.parameters.keys() == names else None
 
-    def _request_optimizer(self, origin: Origin, path: Path) -> None:
+    def _request_optimizer(self, layouts: ParamLayouts, path: Path) -> None:
         parameters = [
             # A meta parameter cannot be given memory while the engine refers to it.
             (name, self._tensor(p.detach() if p.is_meta else p, path), elementwise)
-            for name, (p, elementwise) in origin.parameters.items()
+            for name, (p, elementwise) in layouts.parameters.items()
         ]
         if not self._refused:
-            self.out.request_optimizer(path, origin.flat, parameters)
+            self.out.request_optimizer(path, layouts.flat, parameters)
 
-    def _owner(self, value: Any, path: Path) -> Any:
-        if id(value) not in self.owners:
-            self.owners[id(value)] = self._owner_of(value, path)
+    def _stateful(self, value: Any, path: Path) -> Any:
+        if id(value) not in self.statefuls:
+            self.statefuls[id(value)] = self._stateful_of(value, path)
         if not isinstance(value, nn.Module):
             self._request(path, LoadMode.AS_SAVED)
         self._enclosing.append(value)
-        node = self._node(self.owners[id(value)].state, path)
+        node = self._node(self.statefuls[id(value)].state, path)
         self._enclosing.pop()
         return node
 
-    def _owner_of(self, value: Any, path: Path) -> Owner:
+    def _stateful_of(self, value: Any, path: Path) -> Restorable:
         if isinstance(value, nn.Module):
-            return Owner(
+            return Restorable(
                 _model.note_roles(value, _model.detached_state(value)),
                 lambda loaded: partial(_model_load.load_state, value, loaded, True, set()),
                 self.loading and _model_load.may_refuse_state(value),
             )
         if isinstance(value, torch.Generator):
-            return Owner(value.get_state(), partial(_prepare_generator, value, path), False)
+            return Restorable(value.get_state(), partial(_prepare_generator, value, path), False)
         own = value.state_dict()
         if isinstance(value, Optimizer) and _optimizer.has_stock_layout(value, own):
-            return self._owner_of_optimizer(value, own)
+            return self._stateful_of_optimizer(value, own)
         only_assigns = getattr(type(value), "load_state_dict", None) is LRScheduler.load_state_dict
-        return Owner(own, lambda loaded: partial(value.load_state_dict, loaded), not only_assigns)
+        return Restorable(
+            own, lambda loaded: partial(value.load_state_dict, loaded), not only_assigns
+        )
 
-    def _owner_of_optimizer(self, optimizer: Optimizer, own: dict[str, Any]) -> Owner:
-        scopes = [self._root, *(self.owners[id(owner)].state for owner in self._enclosing)]
+    def _stateful_of_optimizer(self, optimizer: Optimizer, own: dict[str, Any]) -> Restorable:
+        scopes = [self._root, *(self.statefuls[id(stateful)].state for stateful in self._enclosing)]
         names = _optimizer.Names(dict(itertools.chain(*map(_modules_in, scopes))), [optimizer])
         if unnamed := names.unnamed:
             if self.rank == 0:
                 self.warnings.append(_BY_POSITION.format(len(unnamed), list(unnamed[0].shape)))
             names = _optimizer.Names({}, [optimizer])
         state = OptimizerStateDict(_optimizer.keyed_by_name(names, own))
-        state.origin = names.origin()
-        return Owner(
+        state.layouts = names.layouts()
+        return Restorable(
             state, lambda loaded: Assignment(names, loaded, True).apply, has_own_loader(optimizer)
         )
 

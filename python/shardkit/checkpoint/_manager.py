@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from shardkit import _C
 from shardkit.checkpoint._objects import engine_state
-from shardkit.checkpoint._ranks import lock_of, mesh_for, together, warn
+from shardkit.checkpoint._ranks import fail_together, lock_of, mesh_for, warn
 
 
 class Manager:
@@ -75,7 +75,7 @@ class Manager:
         Later steps in the folder are abandoned: they stay there, but are no longer part of the run.
         """
         with engine_state(state, self._mesh, self._allow_pickle) as objects:
-            with together(self._mesh, "save"):
+            with fail_together(self._mesh, "save"):
                 step = operator.index(step)
                 numbers = {name: float(value) for name, value in (metrics or {}).items()}
             self._native.save(objects, step, numbers)

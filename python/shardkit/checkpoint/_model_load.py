@@ -21,7 +21,7 @@ from shardkit.checkpoint._model import (
     plain_modules,
     unwrap,
 )
-from shardkit.checkpoint._ranks import together
+from shardkit.checkpoint._ranks import fail_together
 from shardkit.checkpoint._values import copy_tree
 
 
@@ -260,7 +260,7 @@ def load_state(
     """With a mesh, a failure on one of its ranks is a failure on all."""
     loader = _Loader(model, state)
     try:
-        with together(mesh, "set_state_dict") if mesh else contextlib.nullcontext():
+        with fail_together(mesh, "set_state_dict") if mesh else contextlib.nullcontext():
             loader.load(model, loader.given, "")
             loader.raise_problems(strict, may_lack)
     except Exception:

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from shardkit import _C
 from shardkit import _torch_private as private
 from shardkit.checkpoint import _model, _shards, _values
-from shardkit.checkpoint._describe import Change, Description, Owner, in_visiting_order
+from shardkit.checkpoint._describe import Change, Description, Restorable, in_visiting_order
 from shardkit.checkpoint._optimizer_load import unowned
 from shardkit.checkpoint._ranks import collector_paused, lock_of, reason_of
 from shardkit.checkpoint._values import SCALARS, Path, PerRank, copy_tree
@@ -57,7 +57,7 @@ class Objects:
         self._described = Description(self._state, out, rank, loading, self._allow_pickle)
         for line in () if loading else self._described.warnings:
             warnings.warn(f"save: {line}", stacklevel=4)
-        return any(owner.runs_user_code for owner in self._described.owners.values())
+        return any(stateful.runs_user_code for stateful in self._described.statefuls.values())
 
     @collector_paused()
     def plan(self, loaded: _C.StateDict) -> list[str]:
@@ -69,7 +69,7 @@ class Objects:
             tensors.append(unowned(tensor))
             if asked.partial and isinstance(tensor, DTensor):
                 asked.partial.append(tensor)
-        self._restoration = Restoration(asked.owners, self._allow_pickle)
+        self._restoration = Restoration(asked.statefuls, self._allow_pickle)
         if self._restoration.build(loaded.tree(tensors), self._state, (), True) is not self._state:
             raise _C.Error("the state must be a dict or a Stateful, and so must the checkpoint's")
         if not asked.lacks_placements:
@@ -98,9 +98,9 @@ def _refill(mapping: MutableMapping[Any, Any], entries: dict[Any, Any]) -> None:
         mapping[key] = value
 
 
-def _plan_undo(owner: Owner) -> Change:
-    present = copy_tree(owner.state)  # That may be the object's own members, which will change.
-    return lambda: owner.prepare(present)()  # noqa: PLW0108 (it must prepare late)
+def _plan_undo(stateful: Restorable) -> Change:
+    present = copy_tree(stateful.state)  # That may be the object's own members, which will change.
+    return lambda: stateful.prepare(present)()  # noqa: PLW0108 (it must prepare late)
 
 
 class Restoration:
@@ -109,11 +109,11 @@ class Restoration:
 
     def __init__(
         self,
-        owners: Mapping[int, Owner],
+        statefuls: Mapping[int, Restorable],
         allow_pickle: bool,
         tensor_for: Callable[[Any], Any] = lambda tensor: tensor,
     ) -> None:
-        self._owners, self._allow_pickle, self._tensor_for = owners, allow_pickle, tensor_for
+        self._statefuls, self._allow_pickle, self._tensor_for = statefuls, allow_pickle, tensor_for
         self._refilled: set[int] = set()
         self.changes: list[Change] = []
         # Called before any change has run, each returns what takes one back.
@@ -129,9 +129,9 @@ class Restoration:
         The caller's own mappings are refilled. An object's state gets new ones, since those that it
         gave may be its members, and its `load_state_dict` may clear them before it reads.
         """
-        if (owner := self._owners.get(id(fresh))) is not None:
-            self.changes.append(owner.prepare(self.build(node, owner.state, path)))
-            self.undo_planners.append(partial(_plan_undo, owner))
+        if (stateful := self._statefuls.get(id(fresh))) is not None:
+            self.changes.append(stateful.prepare(self.build(node, stateful.state, path)))
+            self.undo_planners.append(partial(_plan_undo, stateful))
             return fresh
         kind = type(node)
         if kind in SCALARS:

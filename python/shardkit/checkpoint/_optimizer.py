@@ -18,7 +18,7 @@ _ELEMENTWISE = {"Adam", "AdamW", "Adamax", "NAdam", "RAdam", "SparseAdam", "SGD"
 _ELEMENTWISE |= {"Adadelta", "Adagrad", "Muon", "RMSprop", "Rprop"}
 
 
-class Origin(NamedTuple):
+class ParamLayouts(NamedTuple):
     """What a load and a setter need to know of the optimizers that a state dict came from."""
 
     # By name: a tensor that is sharded as the state must be, and `is_elementwise`.
@@ -28,11 +28,11 @@ class Origin(NamedTuple):
 
 
 class OptimizerStateDict(_full.GettersDict):
-    origin: Origin
+    layouts: ParamLayouts
 
 
-# An optimizer's attribute for the origin of its last state dict, which a copy of that lacks.
-LAST_ORIGIN = "_shardkit_origin"
+# An optimizer's attribute for the layouts of its last state dict, which a copy of that lacks.
+LAST_LAYOUTS = "_shardkit_layouts"
 
 
 def is_elementwise(optimizer: Optimizer) -> bool:
@@ -100,14 +100,14 @@ class Names:
             )
         return names
 
-    def origin(self, full: bool = False) -> Origin:
+    def layouts(self, full: bool = False) -> ParamLayouts:
         parameters = {}
         for optimizer in self.optimizers:
             elementwise = is_elementwise(optimizer)
             for p in parameters_of([optimizer]):
                 pattern = torch.empty(p.shape, dtype=p.dtype, device="meta") if full else p
                 parameters[self.by_id[id(p)]] = (pattern, elementwise)
-        return Origin(parameters)
+        return ParamLayouts(parameters)
 
 
 def keyed_by_name(names: Names, given: dict[str, Any] | None) -> dict[str, Any]:
@@ -153,9 +153,11 @@ def get_state_dict(
             k: dict(v) if isinstance(v, dict) else v for k, v in nested["state"].items()
         }
     state = OptimizerStateDict(_C.flatten(nested) if flat else nested)
-    state.origin = names.origin(form.full)._replace(flat=flat, watched=WatchedOption.add_to(state))
+    state.layouts = names.layouts(form.full)._replace(
+        flat=flat, watched=WatchedOption.add_to(state)
+    )
     # If it has state, the caller may rebuild the dict by hand, so a missing note proves nothing.
-    last = state.origin._replace(watched=None) if nested["state"] else state.origin
+    last = state.layouts._replace(watched=None) if nested["state"] else state.layouts
     for optimizer in optimizers:
-        setattr(optimizer, LAST_ORIGIN, last)
+        setattr(optimizer, LAST_LAYOUTS, last)
     return state

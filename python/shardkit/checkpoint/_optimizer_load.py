@@ -13,9 +13,10 @@ from torch.optim import Optimizer
 
 from shardkit import _C
 from shardkit import _torch_private as private
+from shardkit._mesh import placed_as
 from shardkit.checkpoint import _full, _shards
-from shardkit.checkpoint._optimizer import LAST_ORIGIN, Names, is_elementwise, parameters_of
-from shardkit.checkpoint._ranks import together
+from shardkit.checkpoint._optimizer import LAST_LAYOUTS, Names, is_elementwise, parameters_of
+from shardkit.checkpoint._ranks import fail_together
 from shardkit.checkpoint._values import copy_tree
 
 # Options that C++ and older releases of torch may not have saved.
@@ -87,7 +88,7 @@ class _Placer:
         else:
             pattern = value
         if isinstance(value, DTensor) and isinstance(pattern, DTensor):
-            alike = _shards.same_placement(value, pattern)
+            alike = placed_as(value, private.spec_of(pattern))
         else:
             alike = not isinstance(value, DTensor) and not isinstance(pattern, DTensor)
         if alike and value.dtype == dtype and value.device == device and _claim(value):
@@ -207,11 +208,11 @@ def assign(
     from_rank_0: bool,
 ) -> Assignment:
     names = Names.in_model(model, optimizers, "set_state_dict")
-    origins = [getattr(state, "origin", None), *(vars(o).get(LAST_ORIGIN) for o in optimizers[:1])]
-    filled_by_dcp = any(o and o.watched and o.watched.was_replaced(state or {}) for o in origins)
+    known = [getattr(state, "layouts", None), *(vars(o).get(LAST_LAYOUTS) for o in optimizers[:1])]
+    filled_by_dcp = any(o and o.watched and o.watched.was_replaced(state or {}) for o in known)
     if from_rank_0:
         broadcast = _full.Broadcast((dict(state or {}), filled_by_dcp))
-        with together(broadcast.mesh, "set_state_dict"):
+        with fail_together(broadcast.mesh, "set_state_dict"):
             outline = Assignment(names, broadcast.outline[0], strict)
             targets = _shards_to_receive(outline, broadcast.device)
         state, filled_by_dcp = broadcast.receive(targets)

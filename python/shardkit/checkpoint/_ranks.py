@@ -30,7 +30,7 @@ def reason_of(error: BaseException) -> bytes:
 
 
 @contextlib.contextmanager
-def together(mesh: _C.Mesh, operation: str) -> Iterator[None]:
+def fail_together(mesh: _C.Mesh, operation: str) -> Iterator[None]:
     """If the block raises on any rank, all raise the lowest such rank's reason."""
     try:
         yield

@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor
 
 from shardkit import _C
 from shardkit import _torch_private as private
-from shardkit._mesh import full_tensor
+from shardkit._mesh import full_tensor, placed_as
 
 Run = tuple[int, int]  # An offset and a size.
 Part = tuple[list[int], list[int], list[int]]  # Offsets, sizes, and offsets in the local tensor.
@@ -90,13 +90,6 @@ class Layouts:
         return layout
 
 
-def same_placement(a: DTensor, b: DTensor) -> bool:
-    if private.spec_of(a) is private.spec_of(b):
-        return True
-    same_mesh = a.device_mesh is b.device_mesh or a.device_mesh == b.device_mesh
-    return same_mesh and a.placements == b.placements
-
-
 def keep_one_term(tensor: DTensor) -> None:
     """Makes a partial tensor, of which every rank holds the total, reduce to that total."""
     coordinate = tensor.device_mesh.get_coordinate()
@@ -109,7 +102,7 @@ def keep_one_term(tensor: DTensor) -> None:
 def copy_into(target: torch.Tensor, source: torch.Tensor) -> None:
     """Copies a tensor of equal full shape, under `no_grad`. Only unlike DTensors communicate."""
     if isinstance(source, DTensor) and not (
-        isinstance(target, DTensor) and same_placement(source, target)
+        isinstance(target, DTensor) and placed_as(source, private.spec_of(target))
     ):
         source = full_tensor(source)
     if not isinstance(target, DTensor):

@@ -5,11 +5,11 @@ It stands in for `torch.distributed.checkpoint.state_dict`, and never takes an o
 """
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions
 from torch.optim import Optimizer
 
 from shardkit import _torch_private as private
@@ -26,31 +26,6 @@ __all__ = [
     "set_optimizer_state_dict",
     "set_state_dict",
 ]
-
-
-@dataclass
-class StateDictOptions:
-    """
-    Attributes:
-        full_state_dict: Getters gather full tensors. Setters take them with or without it.
-        cpu_offload: Getters return tensors on the CPU; with `full_state_dict`, on rank 0 alone.
-        ignore_frozen_params: The model's state dict leaves out, and may lack, frozen parameters.
-        keep_submodule_prefixes: With `submodules`, whether keys keep those modules' prefixes.
-        strict: Setters raise for missing and unexpected keys.
-        broadcast_from_rank0: Setters take rank 0's full state dict and ignore other ranks'.
-        flatten_optimizer_state_dict: Getters give "state.NAME.KEY" and "param_groups.NAME.KEY".
-            Setters take either form.
-        dsd_fqn_modifiers: Not needed: keys that a module's hooks rename are followed as they are.
-    """
-
-    full_state_dict: bool = False
-    cpu_offload: bool = False
-    ignore_frozen_params: bool = False
-    keep_submodule_prefixes: bool = True
-    strict: bool = True
-    broadcast_from_rank0: bool = False
-    flatten_optimizer_state_dict: bool = False
-    dsd_fqn_modifiers: str = "_fqn_modifiers"
 
 
 def _listed(optimizers: Optimizer | Iterable[Optimizer]) -> list[Optimizer]:

@@ -4,14 +4,13 @@ import weakref
 from collections.abc import Iterator
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor, Shard
 
-from .. import _C, _mesh, _torch_private
+from .. import _C, _mesh
 from .._torch_private import hide_from_compiler
 from . import _build, _row_views, _superseded
-from ._param import FSDPParam, fsdp_param_of, has_placements_of
+from ._param import FSDPParam, fsdp_param_of
 from ._scan import ModuleScan
 from ._state import UnitOptions, UnitState
 
@@ -41,7 +40,7 @@ def register_sharded_for_unsharded(
 
 
 def _states_to_run(state: UnitState, caller: _C.Caller) -> Iterator[UnitState]:
-    follow_changes(state, may_shard=caller != _C.Caller.COMPILED_GRAPH)
+    rescan(state, may_shard=caller != _C.Caller.COMPILED_GRAPH)
     yield state
     for reference in state.children:
         if (child := reference()) is not None:
@@ -49,14 +48,14 @@ def _states_to_run(state: UnitState, caller: _C.Caller) -> Iterator[UnitState]:
 
 
 @hide_from_compiler
-def follow_changes(state: UnitState, may_shard: bool = True) -> None:
+def rescan(state: UnitState, may_shard: bool = True) -> None:
     """Every rank must call it if the unit has gained or lost a parameter."""
     if state.is_unchanged():
         return
     state.unit.keep_writes()
     for owner in (state, *state.tied_owners):
         for fsdp_param in owner.params:
-            fsdp_param.follow_replacement()
+            fsdp_param.take_replacement()
     roots = [root for reference in state.roots if (root := reference()) is not None]
     scan = ModuleScan(roots, (), state.living_ignored_places())
     new = [found for found in scan.found.values() if fsdp_param_of(found.param) is None]
@@ -112,35 +111,17 @@ def _plan_added(param: nn.Parameter, options: UnitOptions) -> _build.Plan:
     return _build.plan_for(_blank_like(param), options)
 
 
-def _over_ranks(tensor: torch.Tensor, options: UnitOptions, mean: bool) -> torch.Tensor:
-    """The ranks' mean of a tensor that is not sharded, or else the first rank's."""
-    mesh = options.layout.mesh
-    local = _torch_private.local_of(tensor).detach()
-    if local.is_meta:
-        return tensor
-    moving = local.to(_mesh.device_of(mesh), copy=True, memory_format=torch.contiguous_format)
-    for group in mesh.get_all_groups():
-        if mean:
-            dist.all_reduce(moving.div_(group.size()), group=group)
-        else:
-            dist.broadcast(moving, group=group, group_src=0)
-    local.copy_(moving)
-    return tensor
-
-
 @torch.inference_mode(False)
 @torch.no_grad()
 def _shard_added(param: nn.Parameter, plan: _build.Plan, state: UnitState) -> FSDPParam:
-    options = state.options
+    options, mesh = state.options, state.options.layout.mesh
     if not _lies_on_shards(param, options):
         # Ranks may well have other seeds by now, and a gradient so far is each rank's own.
-        fsdp_param = _build.make_param(
-            _over_ranks(param, options, mean=False), plan, options, state.mesh
-        )
+        fsdp_param = _build.make_param(_mesh.over_ranks(param, mesh), plan, options, state.mesh)
         if state.mesh.any("fully_shard", param.grad is not None):
             grad = torch.zeros_like(param) if param.grad is None else param.grad
-            fsdp_param.sharded.grad = fsdp_param.cut(_over_ranks(grad, options, mean=True))
-    elif isinstance(param, DTensor) and has_placements_of(param, plan[0]):
+            fsdp_param.sharded.grad = fsdp_param.cut(_mesh.over_ranks(grad, mesh, mean=True))
+    elif isinstance(param, DTensor) and _mesh.placed_as(param, plan[0]):
         return _build.make_param(_blank_like(param), plan, options, state.mesh, sharded=param)
     else:
         full = nn.Parameter(_mesh.full_tensor(param), param.requires_grad)

@@ -67,7 +67,7 @@ def _install() -> None:
 def _get_data(tensor: DTensor) -> torch.Tensor:
     """Edits of the result count for nothing in autograd, but the engine must see them."""
     alias: torch.Tensor = _torch_private.TENSOR_DATA.__get__(tensor)
-    _C.follow_alias(alias, _torch_private.local_of(tensor))
+    _C.watch_alias(alias, _torch_private.local_of(tensor))
     return alias
 
 

@@ -176,19 +176,11 @@ class Setup:
                     self._tied[meta] = _torch_private.parameters_of(module)[name]
                 setattr(module, name, self._tied[meta])
 
-    @torch.no_grad()
     def _broadcast(self, module: nn.Module, mesh: DeviceMesh) -> None:
         for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
-            if (
-                isinstance(tensor, DTensor)
-                or tensor in self._ignored_params
-                or fsdp_param_of(tensor)
-            ):
-                continue
-            values = tensor.to(_mesh.device_of(mesh)).contiguous()
-            for group in mesh.get_all_groups():
-                dist.broadcast(values, group=group, group_src=0)
-            tensor.copy_(values)
+            sharded = isinstance(tensor, DTensor) or fsdp_param_of(tensor)
+            if not sharded and tensor not in self._ignored_params:
+                _mesh.over_ranks(tensor, mesh)
 
     def _cast_buffers(self, module: nn.Module, prefix: str, dtype: torch.dtype | None) -> None:
         for name, buffer in module.named_buffers(recurse=False):

@@ -17,7 +17,7 @@ from .. import _C, _torch_private
 from .._torch_private import CHECKPOINT_WRAPPED, traced_only_inline
 from . import _calls, _row_views
 from ._build import build_unit
-from ._changes import before_pass, follow_changes, register_sharded_for_unsharded
+from ._changes import before_pass, register_sharded_for_unsharded, rescan
 from ._direct_calls import unwind_interrupted
 from ._param import fsdp_param_of
 from ._state import STATE, UnitState, state_of, states_in
@@ -183,11 +183,11 @@ class FSDPModule(_Base):  # type: ignore[misc, valid-type]
     def _get_fsdp_state(self) -> TorchState:
         return TorchState(self._shardkit_state)
 
-    def _follow_changes(self) -> None:
+    def _rescan(self) -> None:
         """A state dict must hold the tensors that will be trained."""
         unwind_interrupted()
         if self._shardkit_state.unit.is_idle:
-            follow_changes(self._shardkit_state)
+            rescan(self._shardkit_state)
         self.reshard()
         _row_views.write_back()
 
@@ -219,12 +219,12 @@ class FSDPModule(_Base):  # type: ignore[misc, valid-type]
         return result
 
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self._follow_changes()
+        self._rescan()
         super()._save_to_state_dict(*args, **kwargs)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         """Full tensors load as well as DTensors; each rank takes its part."""
-        self._follow_changes()
+        self._rescan()
         for name, param in self.named_parameters(remove_duplicate=False):
             fsdp_param = fsdp_param_of(param)
             # A checkpoint wrapper puts its name into the keys only when its own turn comes.
@@ -240,7 +240,7 @@ class FSDPModule(_Base):  # type: ignore[misc, valid-type]
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
         """An independent sharded model. Every rank must make the copy."""
         for state in states_in(self):
-            follow_changes(state)
+            rescan(state)
             _calls.reshard(state)
         for param in self.parameters():
             if id(param) not in memo and (fsdp_param := fsdp_param_of(param)) is not None:

@@ -7,7 +7,6 @@ an uncompiled call does.
 
 import hashlib
 import json
-from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -100,14 +99,6 @@ def _blank_token(handle: Tensor, call: int = 0, with_gradients: bool = False) ->
     return handle.new_empty(1, dtype=torch.uint8)
 
 
-def _fake_close_pass(token: Tensor, after: Sequence[Tensor]) -> None:
-    pass
-
-
-def _fake_stamp(handle: Tensor, call: int, after: Tensor | None) -> Tensor:
-    return handle.new_empty(1, dtype=torch.int64)
-
-
 def _fake_gather(
     handle: Tensor,
     stamp: Tensor,
@@ -123,12 +114,10 @@ def _fake_gather(
     ]
 
 
-def _fake_reduce(handle: Tensor, call: int, gradients: Sequence[Tensor | None]) -> Tensor:
-    return torch.empty_like(handle)
-
-
 torch.library.register_fake("shardkit::open_pass", _blank_token)
-torch.library.register_fake("shardkit::close_pass", _fake_close_pass)
-torch.library.register_fake("shardkit::stamp", _fake_stamp)
+torch.library.register_fake("shardkit::close_pass", lambda token, after: None)
+torch.library.register_fake(
+    "shardkit::stamp", lambda handle, *_: handle.new_empty(1, dtype=torch.int64)
+)
 torch.library.register_fake("shardkit::gather", _fake_gather)
-torch.library.register_fake("shardkit::reduce", _fake_reduce)
+torch.library.register_fake("shardkit::reduce", lambda handle, *_: torch.empty_like(handle))

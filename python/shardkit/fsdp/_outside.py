@@ -47,9 +47,9 @@ def awaits_gradients(wrapper: nn.Module | None) -> bool:
         for found in scan.found.values()
         if type(found.param) is nn.Parameter and found.param.requires_grad
     }
-    if mesh.all_say("step", repr(sums)):
+    if mesh.all_equal("step", repr(sums)):
         return not any(sums.values())
-    name = next((name for name in sums if not mesh.all_say("step", repr(sums[name]))), "")
+    name = next((name for name in sums if not mesh.all_equal("step", repr(sums[name]))), "")
     raise RuntimeError(
         f"step: ranks have different gradients for {name!r} of a {type(wrapper).__name__}, since "
         "it lies in no unit. Call fully_shard on that module too, and list in ignored_params what "

@@ -124,7 +124,7 @@ class FSDPParam:
         if not isinstance(tensor, torch.Tensor) or tensor.shape != self.sharded.shape:
             return False
         if isinstance(tensor, DTensor):
-            return self.tp_spec is not None and has_placements_of(tensor, self.tp_spec)
+            return self.tp_spec is not None and _mesh.placed_as(tensor, self.tp_spec)
         return self.tp_spec is None
 
     def clone(self) -> "FSDPParam":
@@ -201,7 +201,7 @@ class FSDPParam:
             unit.keep_writes()
             unit.shows_attribute(self.index)
 
-    def follow_replacement(self) -> None:
+    def take_replacement(self) -> None:
         """Takes a DTensor of the same shape and placements that the user has put in all its
         places, as a load with ``assign=True`` does.
 
@@ -220,7 +220,7 @@ class FSDPParam:
             isinstance(tensor, DTensor)
             and fsdp_param_of(tensor) is None
             and tensor.shape == self.sharded.shape
-            and has_placements_of(tensor, _torch_private.spec_of(self.sharded))
+            and _mesh.placed_as(tensor, _torch_private.spec_of(self.sharded))
         )
 
     def move_sharded_into(self, param: nn.Parameter) -> None:
@@ -239,7 +239,7 @@ class FSDPParam:
         if self.is_full(value):
             return self.cut(value)
         spec = _torch_private.spec_of(self.sharded)
-        if isinstance(value, DTensor) and not has_placements_of(value, spec):
+        if isinstance(value, DTensor) and not _mesh.placed_as(value, spec):
             return value.redistribute(spec.mesh, spec.placements).detach()
         return value
 
@@ -268,10 +268,6 @@ def _run_hooks_on_full_gradient(
         if (result := hook(full)) is not None:
             full = result
     return full if fsdp_param.tp_spec is not None else fsdp_param.cut(full)
-
-
-def has_placements_of(tensor: DTensor, spec: Spec) -> bool:
-    return tensor.device_mesh == spec.mesh and tensor.placements == spec.placements
 
 
 def _parameter(values: torch.Tensor, like: torch.Tensor) -> nn.Parameter:

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from .._torch_private import hide_from_compiler
 from . import _outside, _superseded
-from ._changes import follow_changes
+from ._changes import rescan
 from ._param import FSDPParam, fsdp_param_of
 from ._state import UnitState, living_states, owner_of
 
@@ -77,7 +77,7 @@ def _shard_if_added(params: list[torch.Tensor]) -> bool:
         return False
     changed = [s for s in living_states() if s.unit.is_idle and s.may_have_gained(params)]
     for state in changed:
-        follow_changes(state)
+        rescan(state)
     return bool(changed)
 
 

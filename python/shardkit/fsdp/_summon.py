@@ -11,7 +11,7 @@ from torch.distributed.tensor import distribute_tensor
 from .._mesh import full_tensor
 from .._torch_private import FSDP1_WRAPPED, local_of, version_of
 from . import _calls
-from ._changes import follow_changes
+from ._changes import rescan
 from ._param import FSDPParam
 from ._state import UnitState, owner_of, state_of
 
@@ -82,17 +82,12 @@ def summon(
                 )
 
     for state in states:
-        follow_changes(state)
+        rescan(state)
         _calls.reshard(state)
     for state in states:
         state.summons.append(functools.partial(show_edits, state))
     try:
-        for fsdp_param in [
-            fsdp_param
-            for state in states
-            for fsdp_param in state.params
-            if fsdp_param.summoned is None
-        ]:
+        for fsdp_param in [p for state in states for p in state.params if p.summoned is None]:
             full = nn.Parameter(gather(fsdp_param.sharded), fsdp_param.sharded.requires_grad)
             if with_grads and fsdp_param.sharded.grad is not None:
                 full.grad = gather(fsdp_param.sharded.grad)
@@ -111,7 +106,7 @@ def summon(
         try:
             if writeback:
                 for state in states:
-                    follow_changes(state)  # While their full tensors are still known as such.
+                    rescan(state)  # While their full tensors are still known as such.
         finally:
             for each in shown:
                 each.end(writeback)

@@ -25,7 +25,7 @@ from torch.distributed.tensor import DTensor
 
 from .. import _mesh, _torch_private, optim
 from .._mesh import full_tensor
-from ..checkpoint import _fsdp1
+from ..checkpoint import _full, _optimizer, _optimizer_load
 from ._fsdp1_setup import Arguments, Setup
 from ._state import STATE, UnitState, states_in
 from ._summon import apply_to_full_params, summon
@@ -62,12 +62,14 @@ def _settings(
     )
 
 
-def _optim_config(model: nn.Module, group: object) -> OptimStateDictConfig:
+def _optim_form(model: nn.Module, group: object) -> _full.Form:
     """Each parameter knows its own mesh; only "rank 0" depends on the group."""
     config = FullyShardedDataParallel.get_state_dict_type(model).optim_state_dict_config
-    if getattr(config, "rank0_only", False) and group not in (None, torch.distributed.group.WORLD):
+    rank0_only = getattr(config, "rank0_only", False)
+    if rank0_only and group not in (None, torch.distributed.group.WORLD):
         raise NotImplementedError("shardkit supports rank0_only on the default group alone")
-    return config
+    full = isinstance(config, FullOptimStateDictConfig)
+    return _full.Form(full, config.offload_to_cpu, rank0_only)
 
 
 class FullyShardedDataParallel(nn.Module):
@@ -133,13 +135,7 @@ class FullyShardedDataParallel(nn.Module):
         self._stand_in_for(module)
 
     def _stand_in_for(self, module: nn.Module) -> None:
-        shared = (
-            "_modules",
-            "_buffers",
-            "_non_persistent_buffers_set",
-            "training",
-            STATE,
-        )
+        shared = ("_modules", "_buffers", "_non_persistent_buffers_set", "training", STATE)
         vars(self).update(
             {name: vars(module)[name] for name in shared},
             _parameters=_torch_private.parameters_of(module),
@@ -298,8 +294,8 @@ class FullyShardedDataParallel(nn.Module):
         group: torch.distributed.ProcessGroup | None = None,
     ) -> dict[str, Any]:
         """By name, in the form that ``state_dict_type`` has set. Every rank must call it."""
-        config = _optim_config(model, group)
-        return _fsdp1.optim_state_dict(model, optim, optim_state_dict, config)
+        form = _optim_form(model, group)
+        return _optimizer.get_state_dict(model, [optim], form, own=optim_state_dict)
 
     @staticmethod
     def optim_state_dict_to_load(
@@ -313,8 +309,9 @@ class FullyShardedDataParallel(nn.Module):
         """The reverse: what ``optim.load_state_dict`` takes. Every rank must call it."""
         if is_named_optimizer:
             raise NotImplementedError("shardkit does not support is_named_optimizer")
-        config = _optim_config(model, group)
-        state = _fsdp1.optim_state_dict_to_load(model, optim, optim_state_dict, config)
+        form = _optim_form(model, group)
+        assignment = _optimizer_load.assign(model, [optim], optim_state_dict, True, form.rank0_only)
+        state = assignment.by_position(optim)
         if load_directly:
             optim.load_state_dict(state)
         return state

@@ -90,14 +90,14 @@ bool Channel::any(std::string_view operation, bool mine) {
   return !combine(operation, mine ? "1" : "", first_present).empty();
 }
 
-bool Channel::all_say(std::string_view operation, std::string_view mine) {
+bool Channel::all_equal(std::string_view operation, std::string_view mine) {
   const auto if_equal = [](std::string_view lower, std::string_view higher) {
     return std::string(lower == higher ? lower : std::string_view());
   };
   return !combine(operation, mine, if_equal).empty();
 }
 
-void Channel::together(std::string_view operation, const std::function<void()>& work) {
+void Channel::fail_together(std::string_view operation, const std::function<void()>& work) {
   std::string reason;
   std::exception_ptr interrupt;
   const int interrupts = interrupts_so_far();

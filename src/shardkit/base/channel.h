@@ -44,11 +44,11 @@ class Channel {
   /// Whether any rank passed true.
   bool any(std::string_view operation, bool mine);
   /// Whether all ranks passed the same text, and it is not empty.
-  bool all_say(std::string_view operation, std::string_view mine);
+  bool all_equal(std::string_view operation, std::string_view mine);
 
   /// Runs `work` here. If it threw on any rank, all throw "OPERATION: rank R: REASON" for the
   /// lowest such rank.
-  void together(std::string_view operation, const std::function<void()>& work);
+  void fail_together(std::string_view operation, const std::function<void()>& work);
 
  protected:
   /// `combine` for a merge that does not throw.
@@ -59,10 +59,10 @@ class Channel {
   int size_;
 };
 
-/// The channel of a job with one rank.
+/// The channel of a job with one rank, or with others that are only simulated and always agree.
 class SoloChannel final : public Channel {
  public:
-  SoloChannel() : Channel(0, 1) {}
+  explicit SoloChannel(int rank = 0, int size = 1) : Channel(rank, size) {}
 
  private:
   std::string fold(std::string mine, const Merge& /*merge*/) override { return mine; }

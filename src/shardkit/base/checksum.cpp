@@ -1,6 +1,9 @@
 #include "shardkit/base/checksum.h"
 
+#include <iomanip>
+
 #include "shardkit/base/checksum_kernel.h"
+#include "shardkit/base/fail.h"
 
 namespace shardkit {
 namespace {
@@ -15,8 +18,6 @@ ChecksumKernel widest_checksum_kernel() {
   return checksum_baseline;
 }
 
-constexpr std::string_view kHexDigits = "0123456789abcdef";
-
 }  // namespace
 
 uint64_t checksum(const void* data, size_t size) {
@@ -25,20 +26,13 @@ uint64_t checksum(const void* data, size_t size) {
 }
 
 std::string to_hex(uint64_t number) {
-  std::string digits(16, '0');
-  for (size_t i = digits.size(); i-- > 0; number /= 16) digits[i] = kHexDigits[number % 16];
-  return digits;
+  return concat(std::hex, std::setfill('0'), std::setw(16), number);
 }
 
 std::optional<uint64_t> from_hex(std::string_view digits) {
-  if (digits.size() != 16) return std::nullopt;
-  uint64_t number = 0;
-  for (const char c : digits) {
-    const size_t digit = kHexDigits.find(c);
-    if (digit == std::string_view::npos) return std::nullopt;
-    number = (number * 16) + digit;
-  }
-  return number;
+  if (digits.size() != 16 || digits.find_first_not_of("0123456789abcdef") != std::string::npos)
+    return std::nullopt;
+  return std::stoull(std::string(digits), nullptr, 16);
 }
 
 }  // namespace shardkit

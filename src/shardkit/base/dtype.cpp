@@ -1,45 +1,47 @@
 #include "shardkit/base/dtype.h"
 
+#include <algorithm>
 #include <array>
 
 namespace shardkit {
 namespace {
 
-struct DTypeFacts {
-  std::string_view name;
-  int64_t size;
-};
-
 /// In the order of the enumeration.
 constexpr std::array<DTypeFacts, kDTypeCount> kDTypeFacts{{
-    {"bool", 1},           {"uint8", 1},
-    {"int8", 1},           {"uint16", 2},
-    {"int16", 2},          {"uint32", 4},
-    {"int32", 4},          {"uint64", 8},
-    {"int64", 8},          {"float4_e2m1fn_x2", 1},
-    {"float8_e4m3fn", 1},  {"float8_e4m3fnuz", 1},
-    {"float8_e5m2", 1},    {"float8_e5m2fnuz", 1},
-    {"float8_e8m0fnu", 1}, {"float16", 2},
-    {"bfloat16", 2},       {"float32", 4},
-    {"float64", 8},        {"complex32", 4},
-    {"complex64", 8},      {"complex128", 16},
+    {"bool", 1, "BOOL", "BoolStorage"},
+    {"uint8", 1, "U8", "ByteStorage"},
+    {"int8", 1, "I8", "CharStorage"},
+    {"uint16", 2, "U16"},
+    {"int16", 2, "I16", "ShortStorage"},
+    {"uint32", 4, "U32"},
+    {"int32", 4, "I32", "IntStorage"},
+    {"uint64", 8, "U64"},
+    {"int64", 8, "I64", "LongStorage"},
+    {"float4_e2m1fn_x2", 1, "F4"},
+    {"float8_e4m3fn", 1, "F8_E4M3"},
+    {"float8_e4m3fnuz", 1, "F8_E4M3FNUZ"},
+    {"float8_e5m2", 1, "F8_E5M2"},
+    {"float8_e5m2fnuz", 1, "F8_E5M2FNUZ"},
+    {"float8_e8m0fnu", 1, "F8_E8M0"},
+    {"float16", 2, "F16", "HalfStorage"},
+    {"bfloat16", 2, "BF16", "BFloat16Storage"},
+    {"float32", 4, "F32", "FloatStorage"},
+    {"float64", 8, "F64", "DoubleStorage"},
+    {"complex32", 4},
+    {"complex64", 8, "C64", "ComplexFloatStorage"},
+    {"complex128", 16, "", "ComplexDoubleStorage"},
 }};
 
 }  // namespace
 
-int64_t dtype_size(DType dtype) {
-  return kDTypeFacts.at(static_cast<size_t>(dtype)).size;
+const DTypeFacts& facts_of(DType dtype) {
+  return kDTypeFacts.at(static_cast<size_t>(dtype));
 }
 
-std::string_view dtype_name(DType dtype) {
-  return kDTypeFacts.at(static_cast<size_t>(dtype)).name;
-}
-
-std::optional<DType> dtype_from_name(std::string_view name) {
-  for (size_t i = 0; i < kDTypeFacts.size(); ++i) {
-    if (kDTypeFacts[i].name == name) return static_cast<DType>(i);
-  }
-  return std::nullopt;
+std::optional<DType> dtype_from_name(std::string_view name, std::string_view DTypeFacts::* kind) {
+  const auto* found = std::ranges::find(kDTypeFacts, name, kind);
+  if (name.empty() || found == kDTypeFacts.end()) return std::nullopt;
+  return static_cast<DType>(found - kDTypeFacts.begin());
 }
 
 bool is_floating(DType dtype) {

@@ -35,12 +35,25 @@ enum class DType : uint8_t {
 
 inline constexpr int kDTypeCount = static_cast<int>(DType::kComplex128) + 1;
 
-/// Bytes per element.
-int64_t dtype_size(DType dtype);
+/// A format that has no name for a dtype has an empty one here.
+struct DTypeFacts {
+  std::string_view name;  ///< torch's, without its prefix: "float32".
+  int64_t size = 0;       ///< Bytes per element.
+  std::string_view safetensors_name;
+  std::string_view storage_class;  ///< In torch.save's pickles.
+};
 
-/// torch's name without its prefix: "float32", "float8_e4m3fn".
-std::string_view dtype_name(DType dtype);
-std::optional<DType> dtype_from_name(std::string_view name);
+const DTypeFacts& facts_of(DType dtype);
+std::optional<DType> dtype_from_name(std::string_view name,
+                                     std::string_view DTypeFacts::* kind = &DTypeFacts::name);
+
+inline int64_t dtype_size(DType dtype) {
+  return facts_of(dtype).size;
+}
+
+inline std::string_view dtype_name(DType dtype) {
+  return facts_of(dtype).name;
+}
 
 /// Whether the elements are real floating-point numbers.
 bool is_floating(DType dtype);

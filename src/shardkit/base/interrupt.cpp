@@ -5,22 +5,18 @@
 namespace shardkit {
 namespace {
 
-std::atomic<void (*)()>& installed_check() {
-  static std::atomic<void (*)()> check{nullptr};
-  return check;
-}
-
+std::atomic<void (*)()> installed_check = nullptr;
 thread_local int interrupts = 0;
 
 }  // namespace
 
 void set_interrupt_check(void (*check)()) {
-  installed_check() = check;
+  installed_check = check;
 }
 
 void check_interrupt() {
   try {
-    if (const auto check = installed_check().load()) check();
+    if (const auto check = installed_check.load()) check();
   } catch (...) {
     ++interrupts;
     throw;

@@ -6,6 +6,7 @@
 #include <string_view>
 #include <type_traits>
 #include <utility>
+#include <vector>
 
 #include "shardkit/base/fail.h"
 
@@ -19,6 +20,13 @@ class WireWriter {
   WireWriter& put(T value) {
     bytes_.append(reinterpret_cast<const char*>(&value), sizeof value);
     return *this;
+  }
+
+  /// For items that have no padding.
+  template <typename T>
+    requires std::has_unique_object_representations_v<T>
+  WireWriter& put(const std::vector<T>& items) {
+    return put_bytes({reinterpret_cast<const char*>(items.data()), items.size() * sizeof(T)});
   }
 
   WireWriter& put_bytes(std::string_view bytes) {
@@ -43,6 +51,14 @@ class WireReader {
     T value{};
     std::memcpy(&value, next(sizeof value).data(), sizeof value);
     return value;
+  }
+
+  template <typename T = int64_t>
+  std::vector<T> get_list() {
+    const std::string_view bytes = get_bytes();
+    std::vector<T> items(bytes.size() / sizeof(T));
+    bytes.copy(reinterpret_cast<char*>(items.data()), items.size() * sizeof(T));
+    return items;
   }
 
   std::string_view get_bytes() { return next(get<uint64_t>()); }

@@ -68,7 +68,7 @@ Reads plan_reads(const state::Match& match, const store::Source& source, bool in
       if (part.box.empty()) continue;
       at::Tensor view = target.view(part, part.box);
       reads.all.push_back({.tensor = fill.stored, .box = part.box});
-      store::ReadRequest request{.tensor = fill.stored, .box = part.box, .rehearsed = !into_new};
+      store::ReadRequest request{.tensor = fill.stored, .box = part.box, .verified = !into_new};
       if (same_dtype && tensor::is_plain_memory(view)) {
         request.target = static_cast<std::byte*>(view.mutable_data_ptr());
         reads.direct.push_back(std::move(request));
@@ -89,14 +89,14 @@ void run_reads(const Reads& reads, store::Source& source) {
 void read_fills(const state::Match& match, store::Source& source, Channel& channel) {
   const at::NoGradGuard no_grad;
   Reads in_place;
-  channel.together("load", [&] {
+  channel.fail_together("load", [&] {
     in_place = plan_reads(match, source, /*into_new=*/false);
     const Reads fresh = plan_reads(match, source, /*into_new=*/true);
     source.check(fresh.all);
-    source.rehearse(in_place.all);
+    source.verify_reads(in_place.all);
     run_reads(fresh, source);
   });
-  channel.together("load", [&] {
+  channel.fail_together("load", [&] {
     for (const state::Fill& fill : match.fills) {
       // Autograd, and caches of gathered weights, must learn that the values changed.
       const at::Tensor& target = match.loaded.tensors[fill.target].local;
@@ -148,7 +148,7 @@ void load_from(const State& state, store::Source& source, const Mesh& mesh,
   state::Restore restore{match.loaded};
 
   // 1. Describe the state, match it with the checkpoint, and plan how its objects get the result.
-  channel.together("load", [&] {
+  channel.fail_together("load", [&] {
     restorer = describe_root(state, walk);
     match = state::match(walk.out, source, channel.rank(), channel.size());
     restore.findings = std::move(match.findings);
@@ -163,13 +163,13 @@ void load_from(const State& state, store::Source& source, const Mesh& mesh,
   // 3. Plan the way back, if any rank's objects may still refuse their state.
   state::Change undo;
   if (channel.any("load", walk.has_own_setters))
-    channel.together("load", [&] { undo = plan_undo(restorer, walk.out); });
+    channel.fail_together("load", [&] { undo = plan_undo(restorer, walk.out); });
 
   // 4. Verify the bytes, and read them.
   read_fills(match, source, channel);
 
   // 5. Give the objects their state, or on all ranks their old one.
-  state::apply_or_undo([&] { channel.together("load", [&] { restore.apply(); }); }, undo);
+  state::apply_or_undo([&] { channel.fail_together("load", [&] { restore.apply(); }); }, undo);
 }
 
 void load(const State& state, const std::string& path, const Options& options) {

@@ -50,7 +50,7 @@ Manager::Manager(const std::string& root, Mesh mesh, ManagerOptions options)
   Run& run = *run_;
   Saver::of(run.mesh).settle("Manager");
   std::string trouble;
-  run.channel().together("Manager", [&] {
+  run.channel().fail_together("Manager", [&] {
     if (root.empty()) fail("the path of the run's folder is empty");
     run.keeper = std::make_shared<store::StepKeeper>(
         io::absolute_path(root), retention_of(run.options), run.mesh.state()->timeout);
@@ -90,7 +90,7 @@ void Manager::save(const State& state, int64_t step, const Metrics& metrics) {
   Run& run = *run_;
   SaveTask task{.metrics = metrics};
   // The channel compares the operations, and so the steps.
-  run.channel().together(concat("the save of step ", step), [&] { task.path = path(step); });
+  run.channel().fail_together(concat("the save of step ", step), [&] { task.path = path(step); });
   const std::string root = io::parent_path(task.path);
   task.before_writing = [root, step](io::FileSystem& files) {
     static_cast<void>(store::StepFolders(root, files).path_to_save(step));

@@ -69,7 +69,7 @@ std::vector<std::string> write_snapshot(const SaveTask& task, const store::Snaps
                                         store::PlanCache& plans) {
   if (task.before_writing) {
     store::WatchedFiles files(io::posix_file_system(), channel, timeout);
-    files.together("save", [&] {
+    files.fail_together("save", [&] {
       if (channel.rank() == 0) task.before_writing(files);
     });
   }
@@ -148,7 +148,7 @@ std::vector<std::string> Saver::save(const State& state, const SaveTask& task) {
   return save_despite(untold_failure("save"), "save", "is complete", [&] {
     Staging staging;
     store::Snapshot snapshot;
-    mesh_.channel->together("save", [&] {
+    mesh_.channel->fail_together("save", [&] {
       snapshot = staging.take(describe_to_save(state, *mesh_.channel), /*copy_all=*/false);
       staging.wait_for_devices();
     });
@@ -165,7 +165,7 @@ std::shared_ptr<SaveJob> Saver::start_thread(const State& state, SaveTask task) 
   if (mesh_.channel->any("async_save", !reused_->channel)) reused_->channel = mesh_.open_channel();
   store::Snapshot snapshot;
   const std::string subject = concat("the background save to ", quote(task.path), " failed: ");
-  mesh_.channel->together("async_save", [&] {
+  mesh_.channel->fail_together("async_save", [&] {
     task.path = io::absolute_path(task.path);  // The working directory may change meanwhile.
     snapshot = reused_->staging.take(describe_to_save(state, *mesh_.channel), /*copy_all=*/true);
   });
@@ -176,7 +176,7 @@ std::shared_ptr<SaveJob> Saver::start_thread(const State& state, SaveTask task) 
                timeout = mesh_.timeout, snapshot = std::move(snapshot)]() mutable {
     SaveJob::Failure failure;
     try {
-      reused->channel->together("async_save", [&] { reused->staging.wait_for_devices(); });
+      reused->channel->fail_together("async_save", [&] { reused->staging.wait_for_devices(); });
       for (const std::string& warning :
            write_snapshot(task, snapshot, *reused->channel, timeout, reused->plans)) {
         std::cerr << concat("shardkit: warning: async_save: ", warning, "\n");

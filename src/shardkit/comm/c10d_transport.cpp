@@ -117,7 +117,8 @@ class C10dExchange final : public ShardExchange {
         keep_across_(spec.keep_across),
         transport_(std::move(transport)),
         shards_(spec.params.size()),
-        origin_{std::make_shared<std::vector<ParamSpec>>(std::move(spec.params)), std::move(pool)} {
+        context_{std::make_shared<std::vector<ParamSpec>>(std::move(spec.params)),
+                 std::move(pool)} {
     if (keep_across_ > 0) transport_->neighbours(keep_across_);
   }
 
@@ -139,20 +140,20 @@ class C10dExchange final : public ShardExchange {
     if (purpose == GatherFor::kBackward && kept_) return gather_from_neighbours();
     if (purpose == GatherFor::kForward && keep_across_ > 0) return gather_and_keep_slices();
     kept_.reset();
-    const std::shared_ptr<GatherBucket> bucket = transport_->filling(origin_.pool, home_);
-    return std::make_unique<BucketedGather>(bucket, bucket->add(origin_.specs, shards_));
+    const std::shared_ptr<GatherBucket> bucket = transport_->filling(context_.pool, home_);
+    return std::make_unique<BucketedGather>(bucket, bucket->add(context_.specs, shards_));
   }
 
   void start_reduce(Reduction reduction) override {
-    transport_->reducer().add(origin_, std::move(reduction));
+    transport_->reducer().add(context_, std::move(reduction));
   }
 
  private:
   /// Slices are cut from a bucket of this unit alone.
   std::shared_ptr<GatherBucket> own_bucket() const {
     auto bucket =
-        std::make_shared<GatherBucket>(transport_->position(), transport_->device(), origin_.pool);
-    bucket->add(origin_.specs, shards_);
+        std::make_shared<GatherBucket>(transport_->position(), transport_->device(), context_.pool);
+    bucket->add(context_.specs, shards_);
     return bucket;
   }
 
@@ -176,7 +177,7 @@ class C10dExchange final : public ShardExchange {
   int keep_across_;
   std::shared_ptr<C10dTransport> transport_;
   std::vector<at::Tensor> shards_;
-  Reducer::Origin origin_;
+  Reducer::Context context_;
   std::shared_ptr<RowSets> kept_;  ///< This rank's slices of the last forward's gather.
 };
 

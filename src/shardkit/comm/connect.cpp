@@ -49,15 +49,6 @@ std::string describe_request(const Connection& connection, TransportKind kind) {
                 ')');
 }
 
-/// Every other rank agrees with this one.
-class SimulatedChannel final : public Channel {
- public:
-  using Channel::Channel;
-
- private:
-  std::string fold(std::string mine, const Merge& /*merge*/) override { return mine; }
-};
-
 }  // namespace
 
 std::shared_ptr<MeshState> connect(Connection connection) {
@@ -73,7 +64,7 @@ std::shared_ptr<MeshState> connect(Connection connection) {
   state->device = connection.device;
   state->timeout = peers.timeout;
   if (connection.simulated) {
-    state->channel = std::make_shared<SimulatedChannel>(peers.rank, peers.size());
+    state->channel = std::make_shared<SoloChannel>(peers.rank, peers.size());
     state->transport = make_c10d_transport(connection, nullptr);
     return state;
   }

@@ -3,7 +3,6 @@
 #include <ATen/ATen.h>
 #include <ATen/DeviceAccelerator.h>
 
-#include <cstring>
 #include <mutex>
 #include <vector>
 
@@ -14,6 +13,7 @@
 #include "shardkit/comm/mesh_state.h"
 #include "shardkit/comm/rendezvous.h"
 #include "shardkit/tensor/dtype.h"
+#include "shardkit/tensor/memory.h"
 
 namespace shardkit {
 namespace {
@@ -31,19 +31,14 @@ LivingMeshes& living_meshes() {
 using Fold = at::Tensor (*)(const at::Tensor&, const at::Tensor&);
 
 at::Tensor fold_values(Channel& channel, const char* name, const at::Tensor& value, Fold fold) {
-  const at::Tensor mine = value.detach().cpu().contiguous();
-  const auto encode = [](const at::Tensor& t) {
-    return std::string(static_cast<const char*>(t.const_data_ptr()), t.nbytes());
-  };
   const auto decode = [&](std::string_view bytes) {
-    at::Tensor t = at::empty_like(mine);
-    if (!bytes.empty()) std::memcpy(t.mutable_data_ptr(), bytes.data(), t.nbytes());
-    return t;
+    return tensor::from_bytes(bytes, value.scalar_type()).view(value.sizes());
   };
   // The channel compares the operations, and so the shapes and dtypes too.
   const std::string all = channel.combine(
-      concat(name, " of ", tensor::type_name(mine.scalar_type()), ' ', mine.sizes()), encode(mine),
-      [&](std::string_view a, std::string_view b) { return encode(fold(decode(a), decode(b))); });
+      concat(name, " of ", tensor::type_name(value.scalar_type()), ' ', value.sizes()),
+      tensor::to_bytes(value),
+      [&](auto a, auto b) { return tensor::to_bytes(fold(decode(a), decode(b))); });
   return decode(all).to(value.device());
 }
 

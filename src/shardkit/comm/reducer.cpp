@@ -11,9 +11,9 @@
 
 namespace shardkit::comm {
 
-void Reducer::add(const Origin& origin, Reduction reduction) {
+void Reducer::add(const Context& context, Reduction reduction) {
   for (Reduction::Item& item : reduction.items) {
-    const ParamSpec& spec = (*origin.specs)[item.param];
+    const ParamSpec& spec = (*context.specs)[item.param];
     auto bucket = std::ranges::find_if(filling_, [&](const Bucket& candidate) {
       return candidate.dtype == spec.reduce_dtype &&
              candidate.across_replicas == reduction.across_replicas;
@@ -21,7 +21,7 @@ void Reducer::add(const Origin& origin, Reduction reduction) {
     if (bucket == filling_.end()) {
       bucket = filling_.insert(bucket, {spec.reduce_dtype, reduction.across_replicas});
     }
-    bucket->entries.push_back({.origin = origin,
+    bucket->entries.push_back({.context = context,
                                .item = std::move(item),
                                .scale = reduction.scale,
                                .numel = spec.split.numel(position_.shard())});
@@ -71,7 +71,7 @@ void Reducer::scatter(Bucket& bucket) {
       entry.offset = std::exchange(shared_size, shared_size + entry.split().row_size());
     }
   }
-  tensor::Pool& pool = *bucket.entries.front().origin.pool;
+  tensor::Pool& pool = *bucket.entries.front().context.pool;
   sets[0] = pool.empty({position_.shards, shared_size}, bucket.dtype, device_);
   for (Entry& entry : bucket.entries) {
     const at::Tensor full = std::move(entry.item.gradient);
@@ -101,7 +101,7 @@ at::Tensor Reducer::rows_for(Entry& entry, at::ScalarType dtype) const {
       full.numel() == shape[0] * shape[1]) {
     return full.view(shape);
   }
-  at::Tensor rows = entry.origin.pool->empty(shape, dtype, device_);
+  at::Tensor rows = entry.context.pool->empty(shape, dtype, device_);
   full.defined() ? entry.split().pack(full, rows) : static_cast<void>(rows.zero_());
   return rows;
 }
@@ -142,13 +142,14 @@ void Reducer::Entry::add_up(const Addends& sums, const at::Tensor& target, bool 
 void Reducer::start_all_reduce(const Bucket& bucket, const std::vector<Addends>& sums) {
   int64_t size = 0;
   for (const Entry& entry : bucket.entries) size += entry.numel;
-  const at::Tensor total = bucket.entries.front().origin.pool->empty({size}, bucket.dtype, device_);
+  const at::Tensor total =
+      bucket.entries.front().context.pool->empty({size}, bucket.dtype, device_);
   Bucket next{.dtype = bucket.dtype};
   int64_t offset = 0;
   for (const Entry& entry : bucket.entries) {
     const at::Tensor sum = total.narrow(0, offset, entry.numel);
     entry.add_up(sums[entry.set], sum, /*accumulate=*/false);
-    next.entries.push_back({entry.origin, entry.item, 1, 0, offset, entry.numel});
+    next.entries.push_back({entry.context, entry.item, 1, 0, offset, entry.numel});
     offset += entry.numel;
     if (!entry.item.target.defined()) continue;
     at::Tensor& held_back = *entry.item.held_back;
@@ -174,7 +175,7 @@ void Reducer::finish(const Bucket& bucket, const std::vector<Addends>& sums) {
       continue;
     }
     offloaded.entries.push_back(
-        {entry.origin, entry.item, entry.scale, copies.size(), 0, entry.numel});
+        {entry.context, entry.item, entry.scale, copies.size(), 0, entry.numel});
     const at::Tensor copy = at::empty({entry.numel}, at::dtype(bucket.dtype).pinned_memory(true));
     copy.copy_(sum.terms[0].narrow(0, entry.offset, entry.numel), /*non_blocking=*/true);
     copies.push_back({{copy}, sum.scale});

@@ -21,7 +21,7 @@ namespace shardkit::comm {
 class Reducer {
  public:
   /// What a reduction needs of its exchange.
-  struct Origin {
+  struct Context {
     GatherBucket::Specs specs;
     std::shared_ptr<tensor::Pool> pool;
   };
@@ -30,14 +30,14 @@ class Reducer {
           Collectives& across_replicas)
       : position_(position), device_(device), within_(within_replica), across_(across_replicas) {}
 
-  void add(const Origin& origin, Reduction reduction);
+  void add(const Context& context, Reduction reduction);
   void send_if_full();
   void wait_for_reductions();
   void forget_targets();
 
  private:
   struct Entry {
-    Origin origin;
+    Context context;
     Reduction::Item item;
     double scale = 1;
     size_t set = 0;      ///< Set 0 is the shared buffer.
@@ -46,7 +46,7 @@ class Reducer {
 
     /// `target` is contiguous, and lies where the sums do.
     void add_up(const Addends& sums, const at::Tensor& target, bool accumulate) const;
-    [[nodiscard]] const tensor::Split& split() const { return (*origin.specs)[item.param].split; }
+    [[nodiscard]] const tensor::Split& split() const { return (*context.specs)[item.param].split; }
   };
 
   struct Bucket {

@@ -35,11 +35,11 @@ Segment::~Segment() {
 std::unique_ptr<Segment> Segment::share(Channel& channel, std::string_view operation,
                                         size_t bytes) {
   std::unique_ptr<Segment> segment;
-  channel.together(operation, [&] {
+  channel.fail_together(operation, [&] {
     if (channel.rank() == 0) segment = std::make_unique<Segment>(bytes);
   });
   const std::string address = channel.broadcast(operation, segment ? segment->address() : "");
-  channel.together(operation, [&] {
+  channel.fail_together(operation, [&] {
     if (!segment) segment = std::make_unique<Segment>(address, bytes);
   });
   return segment;

@@ -125,7 +125,7 @@ ShmChannel::ShmChannel(Peers peers, std::unique_ptr<Segment> segment)
 std::shared_ptr<ShmChannel> ShmChannel::sibling() {
   auto segment = Segment::share(*this, "opening a channel", segment_bytes(size()));
   std::shared_ptr<ShmChannel> channel;
-  together("opening a channel",
+  fail_together("opening a channel",
            [&] { channel = std::make_shared<ShmChannel>(peers_, std::move(segment)); });
   return channel;
 }

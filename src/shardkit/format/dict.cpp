@@ -22,10 +22,6 @@ size_t Dict::size() const {
   return entries_.size();
 }
 
-bool Dict::empty() const {
-  return entries_.empty();
-}
-
 const Dict::Entry* Dict::begin() const {
   return entries_.data();
 }
@@ -35,11 +31,6 @@ const Dict::Entry* Dict::end() const {
 }
 
 const Value* Dict::find(const Value& key) const {
-  const size_t position = position_of(key);
-  return position == size() ? nullptr : &entries_[position].value;
-}
-
-Value* Dict::find(const Value& key) {
   const size_t position = position_of(key);
   return position == size() ? nullptr : &entries_[position].value;
 }

@@ -12,7 +12,7 @@ namespace shardkit::format {
 /// strings must be valid UTF-8.
 using Json = nlohmann::ordered_json;
 
-/// What `append_tree_json` writes.
+/// What `encode_tree` writes.
 Json tree_to_json(const Value& tree);
 
 }  // namespace shardkit::format

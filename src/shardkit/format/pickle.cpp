@@ -18,10 +18,6 @@ std::string_view name_pickle_kind(PickleNode::Kind kind) {
 
 }  // namespace
 
-bool PickleNode::is_call_of(std::string_view name) const {
-  return is(Kind::kCall) && callee() == name;
-}
-
 const PickleNode& PickleNode::as(Kind kind) const {
   if (kind_ != kind) refuse(name_pickle_kind(kind));
   return *this;
@@ -30,18 +26,6 @@ const PickleNode& PickleNode::as(Kind kind) const {
 const PickleNode& PickleNode::as_call_of(std::string_view name) const {
   if (!is_call_of(name)) refuse(name);
   return *this;
-}
-
-bool PickleNode::boolean() const {
-  return std::get<int64_t>(as(Kind::kBool).content_) != 0;
-}
-
-int64_t PickleNode::integer() const {
-  return std::get<int64_t>(as(Kind::kInt).content_);
-}
-
-double PickleNode::real() const {
-  return std::get<double>(as(Kind::kFloat).content_);
 }
 
 std::string_view PickleNode::text() const {
@@ -72,18 +56,6 @@ layout::Shape PickleNode::shape() const {
   shape.reserve(sizes.size());
   for (const PickleNode* size : sizes) shape.push_back(size->integer());
   return shape;
-}
-
-std::string_view PickleNode::callee() const {
-  return std::get<Children>(as(Kind::kCall).content_)[0]->text();
-}
-
-const PickleNode& PickleNode::arguments() const {
-  return *std::get<Children>(as(Kind::kCall).content_)[1];
-}
-
-const PickleNode& PickleNode::state() const {
-  return *std::get<Children>(as(Kind::kCall).content_)[2];
 }
 
 const PickleNode& PickleNode::attribute(std::string_view name) const {

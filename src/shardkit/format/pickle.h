@@ -44,15 +44,17 @@ class PickleNode {
 
   [[nodiscard]] Kind kind() const { return kind_; }
   [[nodiscard]] bool is(Kind kind) const { return kind_ == kind; }
-  [[nodiscard]] bool is_call_of(std::string_view name) const;
+  [[nodiscard]] bool is_call_of(std::string_view name) const {
+    return is(Kind::kCall) && callee() == name;
+  }
 
   /// This node, if it is of that kind.
   [[nodiscard]] const PickleNode& as(Kind kind) const;
   [[nodiscard]] const PickleNode& as_call_of(std::string_view name) const;
 
-  [[nodiscard]] bool boolean() const;
-  [[nodiscard]] int64_t integer() const;
-  [[nodiscard]] double real() const;
+  [[nodiscard]] bool boolean() const { return std::get<int64_t>(as(Kind::kBool).content_) != 0; }
+  [[nodiscard]] int64_t integer() const { return std::get<int64_t>(as(Kind::kInt).content_); }
+  [[nodiscard]] double real() const { return std::get<double>(as(Kind::kFloat).content_); }
   [[nodiscard]] std::string_view text() const;
   [[nodiscard]] std::string_view string() const { return as(Kind::kString).text(); }
   [[nodiscard]] Items items() const;
@@ -63,9 +65,9 @@ class PickleNode {
 
   /// Of a call: the function or class as "module.name", the tuple that it is given, and what
   /// `__setstate__` would receive (None if nothing).
-  [[nodiscard]] std::string_view callee() const;
-  [[nodiscard]] const PickleNode& arguments() const;
-  [[nodiscard]] const PickleNode& state() const;
+  [[nodiscard]] std::string_view callee() const { return call_parts()[0]->text(); }
+  [[nodiscard]] const PickleNode& arguments() const { return *call_parts()[1]; }
+  [[nodiscard]] const PickleNode& state() const { return *call_parts()[2]; }
 
   /// Of a call whose state is a dict: the attribute of that name, or None.
   [[nodiscard]] const PickleNode& attribute(std::string_view name) const;
@@ -80,6 +82,7 @@ class PickleNode {
   static constexpr size_t kCallParts = 3;
 
   [[noreturn]] void refuse(std::string_view expected) const;
+  [[nodiscard]] Items call_parts() const { return std::get<Children>(as(Kind::kCall).content_); }
 
   Kind kind_ = Kind::kNone;
   std::variant<int64_t, double, std::string_view, Children> content_;

@@ -171,39 +171,31 @@ class PickleMachine {
     using enum PickleOp;
     switch (op) {
       case kProto:
-        number(1);
-        break;
       case kFrame:
-        number(8);
-        break;
+        number(op == kProto ? 1 : 8);
+        return true;
       case kMark:
         marks_.push_back(stack_.size());
-        break;
+        return true;
       case kPop:
         pop();
-        break;
+        return true;
       case kPopMark:
         take_to_mark();
-        break;
+        return true;
       case kMemoize:
-        remember(memo_.size());
-        break;
+        return remember(memo_.size());
       case kBinPut:
-        remember(number(1));
-        break;
+        return remember(number(1));
       case kLongBinPut:
-        remember(number(4));
-        break;
+        return remember(number(4));
       case kBinGet:
-        recall(number(1));
-        break;
+        return recall(number(1));
       case kLongBinGet:
-        recall(number(4));
-        break;
+        return recall(number(4));
       default:
         return false;
     }
-    return true;
   }
 
   PickleOp next() { return static_cast<PickleOp>(number(1)); }
@@ -351,18 +343,20 @@ class PickleMachine {
     return taken;
   }
 
-  void remember(uint64_t slot) {
+  bool remember(uint64_t slot) {
     // Writers number their slots in turn, from 0 or 1; a jump would only make us allocate.
     if (slot > memo_.size() + 1) fail("the pickle's memo jumps to slot ", slot);
     if (slot >= memo_.size()) memo_.resize(slot + 1);
     memo_[slot] = &top();
+    return true;
   }
 
-  void recall(uint64_t slot) {
+  bool recall(uint64_t slot) {
     if (slot >= memo_.size() || memo_[slot] == nullptr) {
       fail("the pickle refers to memo slot ", slot, ", which it has not filled");
     }
     stack_.push_back(memo_[slot]);
+    return true;
   }
 
   Pickle& pickle_;

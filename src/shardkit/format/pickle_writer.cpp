@@ -7,7 +7,6 @@
 #include "shardkit/format/little_endian.h"
 #include "shardkit/format/pickle.h"
 #include "shardkit/format/pickle_bytes.h"
-#include "shardkit/format/torch_tensor.h"
 #include "shardkit/format/tree.h"
 #include "shardkit/format/value_tags.h"
 
@@ -50,7 +49,7 @@ PickleWriter& PickleWriter::torch_size(const layout::Shape& sizes) {
 }
 
 PickleWriter& PickleWriter::tensor(DType dtype, const layout::Shape& shape, size_t storage) {
-  const std::string_view storage_class = torch_storage_class(dtype);
+  const std::string_view storage_class = facts_of(dtype).storage_class;
   const bool typed = !storage_class.empty();
   layout::Shape strides(shape.size(), 1);
   for (size_t d = shape.size(); d > 1; --d) {

@@ -1,28 +1,14 @@
 #include "shardkit/format/python_str.h"
 
 #include <algorithm>
-#include <array>
-#include <charconv>
-#include <cmath>
 
 namespace shardkit::format {
 namespace {
 
-std::string python_float_repr(double number) {
-  if (std::isnan(number)) return "nan";
-  const double size = std::abs(number);
-  const bool fixed = size == 0 || (size >= 1e-4 && size < 1e16);
-  const auto notation = fixed ? std::chars_format::fixed : std::chars_format::scientific;
-  std::array<char, 32> buffer{};
-  std::string text(buffer.data(),
-                   std::to_chars(buffer.begin(), buffer.end(), number, notation).ptr);
-  return fixed && text.find('.') == std::string::npos ? text + ".0" : text;
-}
-
 std::optional<std::string> python_repr(const Value& value) {
   using enum Value::Kind;
-  if (value.is(kNone) || value.is(kBool) || value.is(kInt)) return to_string(value);
-  if (value.is(kFloat)) return python_float_repr(value.as_float());
+  if (value.is(kNone) || value.is(kBool) || value.is(kInt) || value.is(kFloat))
+    return to_string(value);
   if (value.is(kString)) {
     const auto is_plain = [](char c) { return c >= ' ' && c <= '~' && c != '\'' && c != '\\'; };
     if (!std::ranges::all_of(value.as_string(), is_plain)) return std::nullopt;

@@ -15,36 +15,8 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little, "files hold little-endian numbers");
 
-struct SafetensorsDType {
-  std::string_view name;
-  DType dtype;
-};
-
-constexpr std::array<SafetensorsDType, 20> kSafetensorsDTypes{{
-    {"F32", DType::kFloat32},
-    {"BF16", DType::kBFloat16},
-    {"F16", DType::kFloat16},
-    {"F64", DType::kFloat64},
-    {"BOOL", DType::kBool},
-    {"U8", DType::kUInt8},
-    {"I8", DType::kInt8},
-    {"U16", DType::kUInt16},
-    {"I16", DType::kInt16},
-    {"U32", DType::kUInt32},
-    {"I32", DType::kInt32},
-    {"U64", DType::kUInt64},
-    {"I64", DType::kInt64},
-    {"F4", DType::kFloat4E2M1FnX2},
-    {"F8_E4M3", DType::kFloat8E4M3Fn},
-    {"F8_E4M3FNUZ", DType::kFloat8E4M3Fnuz},
-    {"F8_E5M2", DType::kFloat8E5M2},
-    {"F8_E5M2FNUZ", DType::kFloat8E5M2Fnuz},
-    {"F8_E8M0", DType::kFloat8E8M0Fnu},
-    {"C64", DType::kComplex64},
-}};
-
 Json encode_safetensors_entry(DType dtype, layout::Shape shape, int64_t begin, int64_t end) {
-  if (!safetensors_has(dtype)) {
+  if (facts_of(dtype).safetensors_name.empty()) {
     dtype = dtype == DType::kComplex32 ? DType::kFloat16 : DType::kFloat64;
     shape.push_back(2);
   } else if (dtype == DType::kFloat4E2M1FnX2) {
@@ -52,7 +24,7 @@ Json encode_safetensors_entry(DType dtype, layout::Shape shape, int64_t begin, i
     if (shape.empty()) shape.push_back(1);
     shape.back() = checked_mul(shape.back(), 2);
   }
-  return {{"dtype", std::ranges::find(kSafetensorsDTypes, dtype, &SafetensorsDType::dtype)->name},
+  return {{"dtype", facts_of(dtype).safetensors_name},
           {"shape", shape},
           {"data_offsets", std::array{begin, end}}};
 }
@@ -63,12 +35,10 @@ int64_t entry_bytes(const SafetensorsEntry& entry) {
 
 SafetensorsEntry decode_safetensors_entry(const std::string& name, const Dict& fields) {
   const Value& dtype = fields.at("dtype");
-  const auto* known =
-      std::ranges::find(kSafetensorsDTypes, dtype.as_string(), &SafetensorsDType::name);
-  if (known == kSafetensorsDTypes.end())
-    fail_inconclusive("the dtype ", to_string(dtype), " is not supported");
+  const auto known = dtype_from_name(dtype.as_string(), &DTypeFacts::safetensors_name);
+  if (!known) fail_inconclusive("the dtype ", to_string(dtype), " is not supported");
 
-  SafetensorsEntry entry{.name = name, .dtype = known->dtype};
+  SafetensorsEntry entry{.name = name, .dtype = *known};
   for (const Value& size : fields.at("shape").items()) entry.shape.push_back(size.as_int());
   layout::check_dimensions(entry.shape.size());
   if (entry.dtype == DType::kFloat4E2M1FnX2) {
@@ -88,10 +58,6 @@ SafetensorsEntry decode_safetensors_entry(const std::string& name, const Dict& f
 }
 
 }  // namespace
-
-bool safetensors_has(DType dtype) {
-  return dtype != DType::kComplex32 && dtype != DType::kComplex128;
-}
 
 std::string encode_safetensors_header(const SafetensorsHeader& header) {
   // The names differ, so they are appended without a search.

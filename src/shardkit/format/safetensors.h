@@ -30,9 +30,6 @@ struct SafetensorsHeader {
   std::map<std::string, std::string> metadata;
 };
 
-/// Whether the format can name this dtype. It has no complex32 or complex128.
-bool safetensors_has(DType dtype);
-
 /// Everything that precedes the data, padded to a multiple of 8 bytes. The entries' bytes must
 /// follow in order, with no gaps. A dtype that the format lacks is written as pairs of floats, with
 /// a last dimension of 2.

@@ -1,32 +1,11 @@
 #include "shardkit/format/torch_tensor.h"
 
 #include <algorithm>
-#include <array>
 
 #include "shardkit/base/checked.h"
 
 namespace shardkit::format {
 namespace {
-
-struct StorageClass {
-  std::string_view name;
-  DType dtype;
-};
-
-constexpr std::array<StorageClass, 12> kStorageClasses{{
-    {"FloatStorage", DType::kFloat32},
-    {"BFloat16Storage", DType::kBFloat16},
-    {"HalfStorage", DType::kFloat16},
-    {"DoubleStorage", DType::kFloat64},
-    {"LongStorage", DType::kInt64},
-    {"IntStorage", DType::kInt32},
-    {"ShortStorage", DType::kInt16},
-    {"CharStorage", DType::kInt8},
-    {"ByteStorage", DType::kUInt8},
-    {"BoolStorage", DType::kBool},
-    {"ComplexFloatStorage", DType::kComplex64},
-    {"ComplexDoubleStorage", DType::kComplex128},
-}};
 
 constexpr std::string_view kTorchModule = "torch.";
 constexpr std::string_view kRebuildV1 = "torch._utils._rebuild_tensor";
@@ -48,9 +27,7 @@ std::optional<DType> dtype_of_storage(std::string_view name) {
   // The earliest releases name a GPU's storage by a class of its own.
   const std::string_view module = name.substr(0, name.rfind('.') + 1);
   if (module != kTorchModule && module != "torch.cuda.") return std::nullopt;
-  const auto* found =
-      std::ranges::find(kStorageClasses, name.substr(module.size()), &StorageClass::name);
-  return found == kStorageClasses.end() ? std::nullopt : std::optional(found->dtype);
+  return dtype_from_name(name.substr(module.size()), &DTypeFacts::storage_class);
 }
 
 std::optional<int64_t> element_size_of_storage(std::string_view name) {
@@ -158,11 +135,6 @@ TorchStorages list_torch_storages(const Pickle& pickle, ExpansionBudget& budget)
 std::optional<DType> dtype_of_global(std::string_view name) {
   if (!name.starts_with(kTorchModule)) return std::nullopt;
   return dtype_from_name(name.substr(kTorchModule.size()));
-}
-
-std::string_view torch_storage_class(DType dtype) {
-  const auto* found = std::ranges::find(kStorageClasses, dtype, &StorageClass::dtype);
-  return found == kStorageClasses.end() ? "" : found->name;
 }
 
 }  // namespace shardkit::format

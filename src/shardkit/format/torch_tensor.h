@@ -43,7 +43,4 @@ std::optional<TorchTensor> decode_torch_tensor(const PickleNode& node);
 /// The dtype that a global such as "torch.float32" is.
 std::optional<DType> dtype_of_global(std::string_view name);
 
-/// "FloatStorage", or empty for the newer dtypes, which have no storage class.
-std::string_view torch_storage_class(DType dtype);
-
 }  // namespace shardkit::format

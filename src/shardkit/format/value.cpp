@@ -56,30 +56,6 @@ Value Value::integer_from_hex(std::string_view digits) {
   return {Kind::kBigInt, std::string(negative ? "-" : "").append(magnitude)};
 }
 
-Value Value::bytes(std::string data) {
-  return {Kind::kBytes, std::move(data)};
-}
-
-Value Value::list(List items) {
-  return {Kind::kList, std::move(items)};
-}
-
-Value Value::tuple(List items) {
-  return {Kind::kTuple, std::move(items)};
-}
-
-Value Value::set(List items) {
-  return {Kind::kSet, std::move(items)};
-}
-
-Value Value::frozen_set(List items) {
-  return {Kind::kFrozenSet, std::move(items)};
-}
-
-Value Value::tensor(size_t index) {
-  return {Kind::kTensor, static_cast<int64_t>(index)};
-}
-
 Value Value::per_rank(int rank, Value value) {
   Dict by_rank;
   by_rank.set(rank, std::move(value));
@@ -102,93 +78,8 @@ Value Value::tagged(std::string tag, Value inner) {
   return {Kind::kTagged, std::move(parts)};
 }
 
-void Value::expect(Kind kind) const {
-  if (kind_ != kind) fail("expected ", kind_name(kind), " but found ", to_string(*this));
-}
-
-bool Value::as_bool() const {
-  expect(Kind::kBool);
-  return std::get<int64_t>(data_) != 0;
-}
-
-int64_t Value::as_int() const {
-  expect(Kind::kInt);
-  return std::get<int64_t>(data_);
-}
-
-const std::string& Value::as_hex() const {
-  expect(Kind::kBigInt);
-  return std::get<std::string>(data_);
-}
-
-double Value::as_float() const {
-  expect(Kind::kFloat);
-  return std::get<std::complex<double>>(data_).real();
-}
-
-std::complex<double> Value::as_complex() const {
-  expect(Kind::kComplex);
-  return std::get<std::complex<double>>(data_);
-}
-
-const std::string& Value::as_string() const {
-  expect(Kind::kString);
-  return std::get<std::string>(data_);
-}
-
-const std::string& Value::as_bytes() const {
-  expect(Kind::kBytes);
-  return std::get<std::string>(data_);
-}
-
-const List& Value::items() const {
-  if (!has_items()) expect(Kind::kList);
-  return std::get<List>(data_);
-}
-
-List& Value::items() {
-  if (!has_items()) expect(Kind::kList);
-  return std::get<List>(data_);
-}
-
-const Dict& Value::as_dict() const {
-  expect(Kind::kDict);
-  return std::get<Dict>(data_);
-}
-
-Dict& Value::as_dict() {
-  expect(Kind::kDict);
-  return std::get<Dict>(data_);
-}
-
-size_t Value::tensor_index() const {
-  expect(Kind::kTensor);
-  return static_cast<size_t>(std::get<int64_t>(data_));
-}
-
-const Dict& Value::by_rank() const {
-  expect(Kind::kPerRank);
-  return std::get<Dict>(data_);
-}
-
-Dict& Value::by_rank() {
-  expect(Kind::kPerRank);
-  return std::get<Dict>(data_);
-}
-
-const std::string& Value::tag() const {
-  expect(Kind::kTagged);
-  return std::get<List>(data_)[0].as_string();
-}
-
-const Value& Value::inner() const {
-  expect(Kind::kTagged);
-  return std::get<List>(data_)[1];
-}
-
-Value& Value::inner() {
-  expect(Kind::kTagged);
-  return std::get<List>(data_)[1];
+void Value::refuse(Kind expected) const {
+  fail("expected ", kind_name(expected), " but found ", to_string(*this));
 }
 
 bool Value::operator==(const Value& other) const {

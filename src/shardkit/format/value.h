@@ -33,13 +33,13 @@ class Dict {
   ~Dict();
 
   [[nodiscard]] size_t size() const;
-  [[nodiscard]] bool empty() const;
+  [[nodiscard]] bool empty() const { return size() == 0; }
   [[nodiscard]] const Entry* begin() const;
   [[nodiscard]] const Entry* end() const;
 
   /// Null if the key is absent. Pointers and references last until the next insertion or erasure.
   [[nodiscard]] const Value* find(const Value& key) const;
-  Value* find(const Value& key);
+  Value* find(const Value& key) { return const_cast<Value*>(std::as_const(*this).find(key)); }
   /// Throws if the key is absent.
   [[nodiscard]] const Value& at(const Value& key) const;
   /// The value of the entry at a position in the order of insertion.
@@ -103,12 +103,12 @@ class Value {
 
   /// An integer of any size from "1f" or "-1f". It is a kInt if it fits.
   static Value integer_from_hex(std::string_view digits);
-  static Value bytes(std::string data);
-  static Value list(List items);
-  static Value tuple(List items);
-  static Value set(List items);
-  static Value frozen_set(List items);
-  static Value tensor(size_t index);
+  static Value bytes(std::string data) { return {Kind::kBytes, std::move(data)}; }
+  static Value list(List items) { return {Kind::kList, std::move(items)}; }
+  static Value tuple(List items) { return {Kind::kTuple, std::move(items)}; }
+  static Value set(List items) { return {Kind::kSet, std::move(items)}; }
+  static Value frozen_set(List items) { return {Kind::kFrozenSet, std::move(items)}; }
+  static Value tensor(size_t index) { return {Kind::kTensor, static_cast<int64_t>(index)}; }
   /// What `rank`, the caller's own, puts in its snapshot. Tensors inside it are its alone.
   static Value per_rank(int rank, Value value);
   /// What a checkpoint holds: a mapping from each rank that had the value to what it saved.
@@ -117,39 +117,51 @@ class Value {
 
   [[nodiscard]] Kind kind() const { return kind_; }
   [[nodiscard]] bool is(Kind kind) const { return kind_ == kind; }
+  [[nodiscard]] bool is_sequence() const { return is(Kind::kList) || is(Kind::kTuple); }
   /// A list, tuple, set or frozenset.
   [[nodiscard]] bool has_items() const { return kind_ >= Kind::kList && kind_ <= Kind::kFrozenSet; }
 
-  [[nodiscard]] bool as_bool() const;
-  [[nodiscard]] int64_t as_int() const;
+  [[nodiscard]] bool as_bool() const { return get<int64_t>(Kind::kBool) != 0; }
+  [[nodiscard]] int64_t as_int() const { return get<int64_t>(Kind::kInt); }
   /// A kBigInt, as `integer_from_hex` takes it.
-  [[nodiscard]] const std::string& as_hex() const;
-  [[nodiscard]] double as_float() const;
-  [[nodiscard]] std::complex<double> as_complex() const;
-  [[nodiscard]] const std::string& as_string() const;
-  [[nodiscard]] const std::string& as_bytes() const;
-  [[nodiscard]] const List& items() const;
-  List& items();
-  [[nodiscard]] const Dict& as_dict() const;
-  Dict& as_dict();
-  [[nodiscard]] size_t tensor_index() const;
-  [[nodiscard]] const Dict& by_rank() const;
-  Dict& by_rank();
-  [[nodiscard]] const std::string& tag() const;
-  [[nodiscard]] const Value& inner() const;
-  Value& inner();
+  [[nodiscard]] const std::string& as_hex() const { return get<std::string>(Kind::kBigInt); }
+  [[nodiscard]] double as_float() const { return get<Complex>(Kind::kFloat).real(); }
+  [[nodiscard]] std::complex<double> as_complex() const { return get<Complex>(Kind::kComplex); }
+  [[nodiscard]] const std::string& as_string() const { return get<std::string>(Kind::kString); }
+  [[nodiscard]] const std::string& as_bytes() const { return get<std::string>(Kind::kBytes); }
+  [[nodiscard]] const List& items() const { return get<List>(has_items() ? kind_ : Kind::kList); }
+  List& items() { return get<List>(has_items() ? kind_ : Kind::kList); }
+  [[nodiscard]] const Dict& as_dict() const { return get<Dict>(Kind::kDict); }
+  Dict& as_dict() { return get<Dict>(Kind::kDict); }
+  [[nodiscard]] size_t tensor_index() const { return get<int64_t>(Kind::kTensor); }
+  [[nodiscard]] const Dict& by_rank() const { return get<Dict>(Kind::kPerRank); }
+  Dict& by_rank() { return get<Dict>(Kind::kPerRank); }
+  [[nodiscard]] const std::string& tag() const { return get<List>(Kind::kTagged)[0].as_string(); }
+  [[nodiscard]] const Value& inner() const { return get<List>(Kind::kTagged)[1]; }
+  Value& inner() { return get<List>(Kind::kTagged)[1]; }
 
   /// Kinds must match, floats compare by their bits, and sets and mappings ignore order.
   bool operator==(const Value& other) const;
   [[nodiscard]] uint64_t hash() const;
 
  private:
+  using Complex = std::complex<double>;
   /// A bool and a tensor are held as integers, a float as a complex number, and a tagged value as
   /// the list {tag, inner}.
-  using Data = std::variant<int64_t, std::complex<double>, std::string, List, Dict>;
+  using Data = std::variant<int64_t, Complex, std::string, List, Dict>;
 
   Value(Kind kind, Data data);
-  void expect(Kind kind) const;
+  [[noreturn]] void refuse(Kind expected) const;
+
+  template <typename T>
+  [[nodiscard]] const T& get(Kind kind) const {
+    if (kind_ != kind) refuse(kind);
+    return std::get<T>(data_);
+  }
+  template <typename T>
+  T& get(Kind kind) {
+    return const_cast<T&>(std::as_const(*this).get<T>(kind));
+  }
 
   Kind kind_ = Kind::kNone;
   Data data_;

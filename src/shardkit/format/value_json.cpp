@@ -126,8 +126,12 @@ Json tree_to_json(const Value& tree) {
   return nullptr;
 }
 
-void append_tree_json(std::string& out, const Value& tree) {
-  out += tree_to_json(tree).dump();
+std::string encode_tree(const Value& tree) {
+  return tree_to_json(tree).dump();
+}
+
+Value decode_tree(std::string_view json) {
+  return tree_from_json(parse_json(json, kTreeJsonLimits));
 }
 
 Value tree_from_json(const Value& json) {

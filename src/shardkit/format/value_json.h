@@ -11,8 +11,9 @@ namespace shardkit::format {
 inline constexpr JsonLimits kTreeJsonLimits{.max_depth = (2 * kMaxDepth) + 8,
                                             .max_values = int64_t{1} << 26};
 
-/// Appends a tree as JSON that keeps every kind and every bit. docs/format.md has the encoding.
-void append_tree_json(std::string& out, const Value& tree);
+/// A tree as JSON that keeps every kind and every bit. docs/format.md has the encoding.
+std::string encode_tree(const Value& tree);
+Value decode_tree(std::string_view json);
 
 /// The tree that parsed JSON stands for. It does not replace `check_tree`.
 Value tree_from_json(const Value& json);

@@ -1,6 +1,7 @@
 // Values as people read them, in messages and in the tool.
 #include <array>
 #include <charconv>
+#include <cmath>
 
 #include "shardkit/base/fail.h"
 #include "shardkit/format/value.h"
@@ -8,10 +9,16 @@
 namespace shardkit::format {
 namespace {
 
+/// As Python's repr.
 std::string float_text(double number) {
+  if (std::isnan(number)) return "nan";
+  const double size = std::abs(number);
+  const bool fixed = size == 0 || (size >= 1e-4 && size < 1e16);
+  const auto notation = fixed ? std::chars_format::fixed : std::chars_format::scientific;
   std::array<char, 32> buffer{};
-  std::string text(buffer.data(), std::to_chars(buffer.begin(), buffer.end(), number).ptr);
-  return text.find_first_of(".en") == std::string::npos ? text + ".0" : text;
+  std::string text(buffer.data(),
+                   std::to_chars(buffer.begin(), buffer.end(), number, notation).ptr);
+  return fixed && text.find('.') == std::string::npos ? text + ".0" : text;
 }
 
 /// Stops early, so that the cost depends on the limit and not on the value.

@@ -4,6 +4,7 @@
 #include <memory>
 #include <mutex>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "shardkit/comm/mesh_state.h"
@@ -95,6 +96,31 @@ class Engine : public std::enable_shared_from_this<Engine> {
   /// The calls whose forward is running. In a backward they are being recomputed.
   std::vector<RunningCall> calls_;
   uint64_t clock_ = 0;
+};
+
+/// A call that a front has entered. One that is dropped while it is open is given up: Ctrl-C can
+/// strike before any `try` does, and a compiled graph has none.
+class OpenCall {
+ public:
+  OpenCall(std::shared_ptr<Unit> unit, std::shared_ptr<Call> call)
+      : unit_(std::move(unit)), call_(std::move(call)) {}
+  OpenCall(const OpenCall&) = delete;
+  OpenCall& operator=(const OpenCall&) = delete;
+  ~OpenCall() {
+    if (call_) unit_->engine().give_up(call_);
+  }
+
+  // After either, both do nothing.
+  void leave(const Outputs& outputs) {
+    if (call_) std::exchange(unit_, {})->engine().leave(std::exchange(call_, {}), outputs);
+  }
+  void unwind() {
+    if (call_) std::exchange(unit_, {})->engine().unwind(std::exchange(call_, {}));
+  }
+
+ private:
+  std::shared_ptr<Unit> unit_;
+  std::shared_ptr<Call> call_;
 };
 
 }  // namespace shardkit::fsdp

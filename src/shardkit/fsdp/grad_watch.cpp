@@ -31,10 +31,10 @@ GradWatch::GradWatch(const ShardedParam& shard)
     watch_.watch_memory();
     return;
   }
-  refusal_ =
-      concat("shardkit: the gradient of ", shard.title, " was read after a backward without sync, ",
-             "so most of it is still on the ranks. Turn sync on for the last backward "
-             "before you clip or step");
+  refusal_ = concat("shardkit: the gradient of ", shard.full_name,
+                    " was read after a backward without sync, ",
+                    "so most of it is still on the ranks. Turn sync on for the last backward "
+                    "before you clip or step");
   tensor::forbid_reading(local_, refusal_);
 }
 

@@ -59,7 +59,7 @@ void Gradient::begin_backward(bool cleared) {
 void Gradient::collect(at::Tensor gradient) {
   if (!in_reductions_) {
     if (!shard_.tensor().requires_grad()) return;
-    fail("backward: ", shard_.title,
+    fail("backward: ", shard_.full_name,
          " was frozen when this forward began, or in an earlier backward of it; run forward again");
   }
   gradient = with_real_bytes(shard_.binding->plain_gradient(shard_.index, std::move(gradient)));
@@ -160,10 +160,11 @@ void Gradient::refuse_steps_on_unsharded() {
   if (!poisoned_grad_.defined() || poisoned_grad_.dtype() != tensor.dtype()) {
     poisoned_grad_ =
         tensor::over(at::DataPtr(nullptr, tensor.device()), tensor.sizes(), tensor.scalar_type());
-    tensor::release(poisoned_grad_,
-                    concat("shardkit: the gradient of ", shard_.title, " is in its shard, not in ",
-                           "the module's member. Build the optimizer after sharding, from the "
-                           "sharded model's parameters()"));
+    tensor::release(
+        poisoned_grad_,
+        concat("shardkit: the gradient of ", shard_.full_name, " is in its shard, not in ",
+               "the module's member. Build the optimizer after sharding, from the "
+               "sharded model's parameters()"));
   }
   tensor.mutable_grad() = poisoned_grad_;
 }

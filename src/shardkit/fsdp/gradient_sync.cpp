@@ -25,7 +25,7 @@ void GradientSync::check_synced(const std::vector<size_t>& params) const {
   if (state_ == State::kSynced) return;
   for (const size_t i : params) {
     if (!parts_.at(i)->is_pending() || parts_[i]->status() == GradStatus::kCleared) continue;
-    fail("the gradient of ", shards_[i].title, " is incomplete, since the last backward ran ",
+    fail("the gradient of ", shards_[i].full_name, " is incomplete, since the last backward ran ",
          "without sync. Turn sync and the all-reduce on for the last backward before you clip or "
          "step, or drop what has been accumulated with zero_grad()");
   }
@@ -36,11 +36,13 @@ void GradientSync::flag_cleared(PassFlags& flags) const {
   for (size_t i = 0; i < parts_.size(); ++i) {
     const GradStatus status = parts_[i]->status();
     if (status == GradStatus::kEdited) {
-      fail("the gradient of ", shards_[i].title, " was edited in place while a part of it was not ",
+      fail("the gradient of ", shards_[i].full_name,
+           " was edited in place while a part of it was not ",
            "yet synced. Clip and scale only after a backward with sync; zero_grad() starts afresh");
     }
     if (status == GradStatus::kLost) {
-      fail("the gradient of ", shards_[i].title, " is incomplete, since a backward failed while ",
+      fail("the gradient of ", shards_[i].full_name,
+           " is incomplete, since a backward failed while ",
            "earlier ones were not yet synced; zero_grad() starts afresh");
     }
     flags[first_flag_ + i] = status == GradStatus::kCleared;

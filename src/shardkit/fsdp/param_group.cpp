@@ -34,7 +34,7 @@ void ParamGroup::set_name(const std::string& name) {
 
 ShardStore::Changes ParamGroup::inspect(std::string& signature) {
   unsharded.apply_local_writes();
-  unsharded.follow_freezing();
+  unsharded.sync_requires_grad();
   gradients.begin_forward(signature);
   ShardStore::Changes found = shards.inspect(signature);
   // An optimizer of any kind may have stepped. On a CPU it costs little to make sure.
@@ -46,7 +46,7 @@ ShardStore::Changes ParamGroup::inspect(std::string& signature) {
 void ParamGroup::adopt() {
   const InternalScope internal;
   unsharded.drop();
-  shards.follow_specs();
+  shards.update_specs();
   unsharded.make_tensors();
   shards.adopt();
 }

@@ -200,10 +200,10 @@ void PassExecutor::start_regather(size_t line, ParamGroup& group) {
     group.unsharded.notice_writes();
     const std::string operation = concat("gathering unit ", quote(group.name()), " afresh");
     channel_.barrier(operation);
-    channel_.together(operation, [&] { group.shards.follow_edits(); });
+    channel_.fail_together(operation, [&] { group.shards.take_edits(); });
     return;
   }
-  group.shards.follow_edits();
+  group.shards.take_edits();
   // Slices that were kept for backward are as old as the forward.
   const auto purpose =
       purpose_ == comm::GatherFor::kBackward ? comm::GatherFor::kInference : purpose_;

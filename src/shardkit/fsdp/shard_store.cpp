@@ -45,7 +45,7 @@ void ShardStore::set_params(const ParamList& list) {
 
 void ShardStore::set_name(const std::string& name) {
   name_ = name;
-  for (const auto& p : params_) p->title = concat(quote(p->name), " of unit ", quote(name_));
+  for (const auto& p : params_) p->full_name = concat(quote(p->name), " of unit ", quote(name_));
 }
 
 bool ShardStore::is_on_meta() const {
@@ -73,7 +73,7 @@ ShardStore::Changes ShardStore::inspect(std::string& signature) {
 }
 
 void ShardStore::check_local(const ShardedParam& param) const {
-  const std::string& who = param.title;
+  const std::string& who = param.full_name;
   const at::Tensor& local = param.local();
   if (local.is_meta()) {
     fail(who, " is still on the meta device; call to_empty() and then initialise or load it");
@@ -85,18 +85,18 @@ void ShardStore::check_local(const ShardedParam& param) const {
   }
 }
 
-void ShardStore::follow_specs() {
+void ShardStore::update_specs() {
   bool changed = !exchange_;
   std::string formats = "formats";
   for (const auto& param : params_) {
     const tensor::DimOrder before = param->order();
-    param->follow_format();
+    param->update_order();
     binding_->restore_hooks(param->index);
     changed |= param->order() != before || param->tensor().scalar_type() != param->spec.dtype;
     for (const int64_t dim : param->order().dims()) formats += concat(' ', dim);
     formats += ',';
   }
-  if (changed && !mesh_.channel->all_say("fully_shard", formats)) {
+  if (changed && !mesh_.channel->all_equal("fully_shard", formats)) {
     fail("ranks differ in the memory formats of the parameters of unit ", quote(name_));
   }
   if (changed) allocate();
@@ -142,7 +142,8 @@ void ShardStore::check_shards_differ(bool drawn) const {
     WireReader b(higher);
     for (size_t i = 0; !a.done() && !b.done(); ++i) {
       if (const auto head = a.get_bytes(); b.get_bytes() != head || head.empty()) continue;
-      fail("ranks 0 and 1 drew the same random numbers into their shards of ", params_[i]->title,
+      fail("ranks 0 and 1 drew the same random numbers into their shards of ",
+           params_[i]->full_name,
            ". Give each rank a seed of its own while it initialises shards, or initialise before "
            "sharding. If the rows are meant to repeat, call the model again");
     }
@@ -174,12 +175,12 @@ bool ShardStore::was_aliased() const {
   return std::ranges::any_of(params_, [](const auto& p) { return p->edit_watch().saw_alias(); });
 }
 
-void ShardStore::follow_edits() {
+void ShardStore::take_edits() {
   for (const auto& param : params_) {
     if (!param->has_same_memory()) {
       check_local(*param);
       if (param->local().scalar_type() != param->spec.dtype) {
-        fail(param->title, " was given another dtype inside a forward; do that between steps");
+        fail(param->full_name, " was given another dtype inside a forward; do that between steps");
       }
       take_memory(*param);
     }

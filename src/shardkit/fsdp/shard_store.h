@@ -55,7 +55,7 @@ class ShardStore {
  public:
   ShardStore(MeshContext mesh, GroupOptions options) : mesh_(std::move(mesh)), options_(options) {}
 
-  /// `follow_specs` must follow.
+  /// `update_specs` must follow.
   void set_params(const ParamList& list);
   void set_name(const std::string& name);
 
@@ -79,7 +79,7 @@ class ShardStore {
   [[nodiscard]] bool is_outdated() const { return outdated_; }
   void acknowledge_edits() { outdated_ = false; }
   /// Takes the parameters' dtypes and memory formats. Every rank must call it, and then `adopt`.
-  void follow_specs();
+  void update_specs();
   /// Takes the parameters' memory as the shards, and makes replicas and scalars agree.
   void adopt();
   /// Has the next `inspect` ask for adoption, since users often initialise after sharding.
@@ -99,7 +99,7 @@ class ShardStore {
   [[nodiscard]] bool was_edited() const;
   [[nodiscard]] bool was_aliased() const;
   /// Takes the shards as they now are, to gather them again. It does not communicate.
-  void follow_edits();
+  void take_edits();
 
  private:
   enum class State : uint8_t { kAwaitingFirstPass, kInUse };

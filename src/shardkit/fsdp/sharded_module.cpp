@@ -188,7 +188,7 @@ void ShardedModuleBase::take_parameters(const Mesh& mesh) {
   Module::operator=(*inner_);
 }
 
-void ShardedModuleBase::follow_changes() {
+void ShardedModuleBase::rescan() {
   if (!unit_->engine().is_idle()) return;
   if (!snapshots_.front().fits(*this)) {
     fail("a parameter or module was registered on the sharded ", quote(unit_->name()),
@@ -203,13 +203,13 @@ void ShardedModuleBase::follow_changes() {
     take_parameters(mesh());
   }
   for (const auto& weak : inner_units_) {
-    if (const auto inner = weak.lock()) inner->follow_changes();
+    if (const auto inner = weak.lock()) inner->rescan();
   }
 }
 
 Shards ShardedModuleBase::parameters(bool recurse) const {
   // An optimizer that is built from the result must get shards.
-  const_cast<ShardedModuleBase*>(this)->follow_changes();
+  const_cast<ShardedModuleBase*>(this)->rescan();
   std::unordered_set<const c10::TensorImpl*> seen;
   Shards all{Module::parameters(recurse)};
   std::erase_if(all,
@@ -344,7 +344,7 @@ std::vector<torch::nn::AnyValue> ShardedModuleBase::_forward_populate_default_ar
 }
 
 ShardedModuleBase::Scope::Scope(ShardedModuleBase& module) : unit_(*module.unit_) {
-  module.follow_changes();
+  module.rescan();
   call_ = unit_.engine().enter(unit_);
 }
 

@@ -108,7 +108,7 @@ class ShardedModuleBase : public torch::nn::Module {
   /// Shards what is not sharded yet. Every rank must call it.
   void take_parameters(const Mesh& mesh);
   /// Does so here and in the units inside, wherever a module has changed.
-  void follow_changes();
+  void rescan();
 
   /// Cloneable modules call it on their children.
   void clone_(Module& other, const std::optional<torch::Device>& device) override;

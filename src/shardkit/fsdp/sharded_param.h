@@ -27,7 +27,7 @@ class ShardedParam {
   /// Takes the local shard's present memory, and page-locks it if asked.
   void take_memory(bool pin);
   /// Takes the parameter's present memory format. `take_memory` must follow.
-  void follow_format() { order_ = tensor::DimOrder(binding->pattern(index)); }
+  void update_order() { order_ = tensor::DimOrder(binding->pattern(index)); }
   [[nodiscard]] const tensor::DimOrder& order() const { return order_; }
   /// The local shard in memory order. Writes to it do not count as the user's.
   [[nodiscard]] const at::Tensor& values() const { return values_; }
@@ -55,7 +55,7 @@ class ShardedParam {
   ModuleBinding* binding = nullptr;
   size_t index = 0;
   std::string name;                 ///< Within the unit.
-  std::string title;                ///< With the unit's name, for errors.
+  std::string full_name;            ///< With the unit's name, for errors.
   comm::ParamSpec spec;             ///< In memory order.
   bool set_after_sharding = false;  ///< And before the first forward.
 

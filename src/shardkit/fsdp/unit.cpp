@@ -31,7 +31,7 @@ std::string merge_descriptions(std::string_view lower, std::string_view higher) 
 void Unit::check_same_everywhere(const Mesh& mesh, const std::vector<std::string>& lines,
                                  const std::string& problem) {
   Channel& channel = *mesh.state()->channel;
-  channel.together("fully_shard", [&] {
+  channel.fail_together("fully_shard", [&] {
     if (!problem.empty()) fail(problem);
   });
   WireWriter out;

@@ -35,7 +35,7 @@ void UnshardedParam::make(at::Device device) {
 
 void UnshardedParam::rename() {
   message_ =
-      concat("shardkit: ", shard_.title, " was used while it is not gathered. Call the unit ",
+      concat("shardkit: ", shard_.full_name, " was used while it is not gathered. Call the unit ",
              "itself, not a module or method inside it. If the loss uses a tensor that the unit "
              "stores, return that tensor too, or set reshard_after_forward to false. If an "
              "optimizer holds it, build that after sharding, from the model's parameters()");
@@ -99,7 +99,7 @@ void UnshardedParam::release() {
   state_ = State::kReleased;
 }
 
-void UnshardedParam::follow_freezing() {
+void UnshardedParam::sync_requires_grad() {
   if (!tensor_.defined()) return;
   const at::Tensor& sharded = shard_.tensor();
   // `linear.weight.requires_grad_(False)` reaches whichever the module shows.
@@ -110,12 +110,12 @@ void UnshardedParam::follow_freezing() {
   }
 }
 
-void UnshardedParam::follow_version() {
+void UnshardedParam::sync_version() {
   const int64_t version = tensor::version_of(shard_.tensor());
   if (std::exchange(version_, version) != version) torch::autograd::impl::bump_version(tensor_);
 }
 
-bool UnshardedParam::follow_assignment() {
+bool UnshardedParam::take_assigned_data() {
   if (!tensor_.defined()) return true;
   if (tensor_.key_set().has(c10::DispatchKey::Python)) local_ = shard_.binding->local_of(tensor_);
   const at::IntArrayRef shape = shard_.split().shape();

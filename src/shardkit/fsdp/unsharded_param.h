@@ -40,12 +40,12 @@ class UnshardedParam {
   void release();
 
   /// Freezing either form of the parameter freezes both.
-  void follow_freezing();
+  void sync_requires_grad();
   /// Has autograd object, as ever, to a graph whose weights have changed since forward.
-  void follow_version();
+  void sync_version();
   /// Takes in the values of `weight.data = other`, which gives the tensor other memory. Returns
   /// false if they have another shape, and are lost.
-  bool follow_assignment();
+  bool take_assigned_data();
 
   /// A transport must not change the gathered memory between a write and this call.
   bool is_written();

@@ -86,8 +86,8 @@ void UnshardedParams::connect_gradients(bool with_gradients) {
   shards_.binding().batched([&] {
     for (const auto& param : params_) {
       if (param->collector && (pins_ > 0 || resting_view_ != View::kSharded)) continue;
-      param->follow_freezing();
-      param->follow_version();
+      param->sync_requires_grad();
+      param->sync_version();
       const at::Tensor& sharded = param->shard().tensor();
       if (!with_gradients || !sharded.requires_grad()) continue;
       param->collector = divert_gradient(param->tensor(), sharded, param->sink);
@@ -104,7 +104,7 @@ void UnshardedParams::pin(bool with_gradients) {
 void UnshardedParams::unpin() {
   if (--pins_ > 0) return;
   update_view();
-  follow_assignments();
+  take_assigned_data();
 }
 
 void UnshardedParams::hold() {
@@ -137,18 +137,18 @@ void UnshardedParams::update_view_after_backward() {
 
 bool UnshardedParams::shows_attribute(size_t param) {
   if (resting_view_ != View::kUnshardedAttributes) return false;
-  params_.at(param)->follow_freezing();
+  params_.at(param)->sync_requires_grad();
   return is_gathered() && !shards_.is_outdated() && !shards_[param].was_edited() &&
          shards_[param].has_same_memory();
 }
 
-void UnshardedParams::follow_freezing() {
-  for (const auto& param : params_) param->follow_freezing();
+void UnshardedParams::sync_requires_grad() {
+  for (const auto& param : params_) param->sync_requires_grad();
 }
 
-void UnshardedParams::follow_assignments() {
+void UnshardedParams::take_assigned_data() {
   for (const auto& param : params_) {
-    if (!param->follow_assignment()) reshaped_ = param->shard().title;
+    if (!param->take_assigned_data()) reshaped_ = param->shard().full_name;
     if (param->is_filled()) state_ = std::max(state_, State::kPartlyReleased);
   }
 }
@@ -159,7 +159,7 @@ void UnshardedParams::reset(UnshardedParam& param, const std::optional<Write>& w
 }
 
 bool UnshardedParams::find_writes() {
-  if (is_gathered()) follow_assignments();
+  if (is_gathered()) take_assigned_data();
   if (!reshaped_.empty()) {
     fail(std::exchange(reshaped_, {}), " was given another shape through .data while it was ",
          "gathered; assign a new parameter to the module instead");
@@ -177,7 +177,7 @@ bool UnshardedParams::find_writes() {
 }
 
 void UnshardedParams::note_earlier_writes() {
-  if (is_gathered()) follow_assignments();
+  if (is_gathered()) take_assigned_data();
   written_before_pass_ = is_gathered() && std::ranges::any_of(params_, &UnshardedParam::is_written);
 }
 
@@ -190,7 +190,7 @@ void UnshardedParams::merge_writes() {
   for (const auto& param : params_) {
     ShardedParam& shard = param->shard();
     const std::optional<Write> write =
-        Write::merge(*mesh.channel, shard.title, param->find_write(), shard.spec.compute_dtype);
+        Write::merge(*mesh.channel, shard.full_name, param->find_write(), shard.spec.compute_dtype);
     if (!write) continue;
     reset(*param, write);
     // The unsharded parameter has this write already, so it must not count as outdated.
@@ -202,7 +202,7 @@ void UnshardedParams::merge_writes() {
 }
 
 void UnshardedParams::apply_local_writes() {
-  follow_assignments();
+  take_assigned_data();
   if (state_ == State::kReleased) return;
   for (const auto& param : params_) {
     if (!param->is_written()) continue;
@@ -213,7 +213,7 @@ void UnshardedParams::apply_local_writes() {
     ShardedParam& shard = param->shard();
     write->apply_to_shard(shard.values(), shard.spec.split, shards_.mesh().position.shard());
     shard.note_unpublished();
-    write_record_ += concat(shard.title, ' ', to_hex(write->fingerprint()), '\n');
+    write_record_ += concat(shard.full_name, ' ', to_hex(write->fingerprint()), '\n');
   }
 }
 

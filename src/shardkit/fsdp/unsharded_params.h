@@ -60,7 +60,7 @@ class UnshardedParams {
   void update_view_after_backward();
   /// Whether the modules show this one as an attribute, and nothing has outdated it.
   bool shows_attribute(size_t param);
-  void follow_freezing();
+  void sync_requires_grad();
 
   // Writes to them, which belong in the shards.
 
@@ -98,7 +98,7 @@ class UnshardedParams {
   enum class Hold : uint8_t { kNone, kHeld, kEnded };
 
   void connect_gradients(bool with_gradients);
-  void follow_assignments();
+  void take_assigned_data();
   void reset(UnshardedParam& param, const std::optional<Write>& write) const;
 
   ShardStore& shards_;
@@ -110,7 +110,7 @@ class UnshardedParams {
   Hold hold_ = Hold::kNone;
   View resting_view_ = View::kSharded;
   View view_ = View::kSharded;
-  std::string reshaped_;  ///< The title of a parameter that `.data` gave another shape.
+  std::string reshaped_;  ///< The full name of a parameter that `.data` gave another shape.
   std::string write_record_;
   bool written_before_pass_ = false;
 };

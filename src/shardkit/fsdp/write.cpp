@@ -41,7 +41,7 @@ std::optional<Write> Write::merge(Channel& channel, const std::string& name,
                                   const std::optional<Write>& mine, at::ScalarType dtype) {
   const std::string operation = "keeping a write to " + name;
   // Mostly all ranks write the same, as a mask or a constraint does, and then nothing travels.
-  if (channel.all_say(operation, mine ? to_hex(mine->fingerprint()) : "none")) return mine;
+  if (channel.all_equal(operation, mine ? to_hex(mine->fingerprint()) : "none")) return mine;
 
   const auto unite = [&](std::string_view lower, std::string_view higher) {
     if (lower.empty() || higher.empty()) return first_present(lower, higher);

@@ -1,4 +1,3 @@
-#include <dirent.h>
 #include <fcntl.h>
 #include <sys/file.h>
 #include <sys/mman.h>
@@ -11,6 +10,7 @@
 #include <chrono>
 #include <climits>
 #include <cstdio>
+#include <filesystem>
 #include <system_error>
 #include <utility>
 
@@ -236,20 +236,14 @@ class PosixFileSystem final : public FileSystem {
   }
 
   std::vector<std::string> list(const std::string& folder) override {
-    const auto close = [](DIR* stream) { ::closedir(stream); };
-    const std::unique_ptr<DIR, decltype(close)> stream(::opendir(system_path(folder)), close);
-    if (!stream && errno == ENOENT) return {};
-    if (!stream) fail_on("list", folder);
     std::vector<std::string> names;
-    while (true) {
-      errno = 0;
-      // NOLINTNEXTLINE(concurrency-mt-unsafe): no other thread has this stream
-      const dirent* entry = ::readdir(stream.get());
-      if (entry == nullptr) break;
-      const std::string_view name = entry->d_name;
-      if (name != "." && name != "..") names.emplace_back(name);
+    std::error_code error;
+    for (std::filesystem::directory_iterator entry(system_path(folder), error), end;
+         !error && entry != end; entry.increment(error)) {
+      names.push_back(entry->path().filename());
     }
-    if (errno != 0) fail_on("list", folder);
+    errno = error.value();
+    if (error && errno != ENOENT) fail_on("list", folder);
     std::ranges::sort(names);
     return names;
   }

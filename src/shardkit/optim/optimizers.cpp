@@ -80,7 +80,7 @@ bool check_plain_gradients(const torch::optim::Optimizer& optimizer) {
   for (const at::Tensor& param : plain) {
     if (param.grad().defined()) sum += param.grad().abs().sum().item<double>();
   }
-  if (mesh->channel->all_say("step", WireWriter().put(sum).take())) return sum != 0;
+  if (mesh->channel->all_equal("step", WireWriter().put(sum).take())) return sum != 0;
   fail("step: ranks have different gradients for parameters that lie in no unit, the first of ",
        plain[0].sizes(), ". Call fully_shard on the module that holds them, and list in `ignored` ",
        "what each rank is to train by itself");

@@ -62,7 +62,7 @@ void bind_saving_and_loading(py::module_& module) {
   module.def(
       "agree",
       [](const Mesh& mesh, const std::string& operation, const std::optional<std::string>& reason) {
-        mesh.state()->channel->together(operation, [&] {
+        mesh.state()->channel->fail_together(operation, [&] {
           if (reason) fail(*reason);
         });
       },

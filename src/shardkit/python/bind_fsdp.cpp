@@ -4,6 +4,7 @@
 namespace shardkit::python {
 namespace {
 
+using fsdp::OpenCall;
 using fsdp::Unit;
 using Settings = fsdp::GradientSync::Settings;
 using UnitPtr = std::shared_ptr<Unit>;
@@ -20,32 +21,6 @@ fsdp::ParamList to_params(const Mesh& mesh, BindingPtr binding, const ParamArgum
   }
   return list;
 }
-
-/// A call that Python has entered. Ctrl-C can strike before any `try` does, so one that is dropped
-/// while it is open is given up.
-class OpenCall {
- public:
-  explicit OpenCall(UnitPtr unit) : unit_(std::move(unit)), call_(unit_->engine().enter(*unit_)) {}
-  OpenCall(const OpenCall&) = delete;
-  OpenCall& operator=(const OpenCall&) = delete;
-  ~OpenCall() {
-    if (!call_) return;
-    const py::gil_scoped_release no_gil;
-    unit_->engine().give_up(call_);
-  }
-
-  void leave(const fsdp::Outputs& outputs) {
-    unit_->engine().leave(std::exchange(call_, nullptr), outputs);
-  }
-  /// It does nothing after `leave`.
-  void unwind() {
-    if (call_) unit_->engine().unwind(std::exchange(call_, nullptr));
-  }
-
- private:
-  UnitPtr unit_;
-  std::shared_ptr<fsdp::Call> call_;
-};
 
 /// An exception of the function's becomes an Error, which the engine can tell the other ranks.
 void set_before_pass(Unit& unit, const py::function& function) {
@@ -94,7 +69,7 @@ void def_setting(py::class_<Unit, UnitPtr>& unit, const char* name, T Settings::
 }  // namespace
 
 void bind_fsdp(py::module_& module) {
-  py::class_<OpenCall>(module, "Call")
+  py::class_<OpenCall>(module, "Call", py::release_gil_before_calling_cpp_dtor())
       .def("leave",
            torch::wrap_pybind_function_no_gil(
                [](OpenCall& self, const std::vector<at::Tensor>& tensors, bool may_hide_more,
@@ -169,7 +144,10 @@ void bind_fsdp(py::module_& module) {
           "keep_writes", [](Unit& self) { self.engine().keep_writes(self.group()); }, ReleaseGil())
       .def("finish_backward", &Unit::finish_backward, ReleaseGil())
       .def(
-          "enter", [](const UnitPtr& self) { return std::make_unique<OpenCall>(self); },
+          "enter",
+          [](const UnitPtr& self) {
+            return std::make_unique<OpenCall>(self, self->engine().enter(*self));
+          },
           ReleaseGil())
       .def(
           "unshard", [](Unit& self) { self.engine().unshard(self); }, ReleaseGil())
@@ -180,7 +158,7 @@ void bind_fsdp(py::module_& module) {
   def_setting(unit, "zeros_for_unused", &Settings::zeros_for_unused);
   def_setting(unit, "divide_factor", &Settings::divide_factor);
 
-  module.def("follow_alias", &tensor::EditWatch::follow_alias);
+  module.def("watch_alias", &tensor::EditWatch::watch_alias);
   module.def("report_edit", &tensor::EditWatch::report_edit);
   module.def("copy_in_format", &copy_in_format);
   module.def("shard_of", [](const at::Tensor& full, int64_t dim, const Mesh& mesh) {

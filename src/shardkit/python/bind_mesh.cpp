@@ -48,9 +48,9 @@ void bind_mesh(py::module_& module) {
           },
           ReleaseGil())
       .def(
-          "all_say",
+          "all_equal",
           [](const Mesh& self, const std::string& operation, const std::string& mine) {
-            return self.state()->channel->all_say(operation, mine);
+            return self.state()->channel->all_equal(operation, mine);
           },
           ReleaseGil());
 }

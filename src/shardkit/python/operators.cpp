@@ -68,36 +68,23 @@ class Handle {
   fsdp::NodePtr node_;
 };
 
-/// A call that a graph has entered, carried by a tensor. A graph has no handlers for exceptions, so
-/// if the tensor dies before the call is left, the call is given up.
-class CallToken {
- public:
-  CallToken(std::shared_ptr<fsdp::Unit> unit, std::shared_ptr<fsdp::Call> call)
-      : unit_(std::move(unit)), call_(std::move(call)) {}
-  CallToken(const CallToken&) = delete;
-  CallToken& operator=(const CallToken&) = delete;
-  ~CallToken() {
-    if (call_) unit_->engine().give_up(call_);
-  }
-
+/// A call that a graph has entered, carried by a tensor.
+struct CallToken {
   static at::Tensor issue(std::shared_ptr<fsdp::Unit> unit, std::shared_ptr<fsdp::Call> call) {
-    auto* token = new CallToken(std::move(unit), std::move(call));
-    return tensor::over({token->room_.data(), token, destroy, at::kCPU}, {1}, at::kByte);
+    auto* token = new CallToken{{}, {std::move(unit), std::move(call)}};
+    return tensor::over({token->room.data(), token, destroy, at::kCPU}, {1}, at::kByte);
   }
 
   static void leave(const at::Tensor& tensor, const fsdp::Outputs& outputs) {
     auto* token = tensor.storage().data_ptr().cast_context<CallToken>(destroy);
     if (token == nullptr) fail("the compiler has copied the token of a sharded call");
-    const std::shared_ptr<fsdp::Unit> unit = std::move(token->unit_);
-    if (const auto call = std::move(token->call_)) unit->engine().leave(call, outputs);
+    token->call.leave(outputs);
   }
 
- private:
   static void destroy(void* token) { delete static_cast<CallToken*>(token); }
 
-  alignas(64) std::array<std::byte, 64> room_{};  ///< Inductor may reuse the tensor.
-  std::shared_ptr<fsdp::Unit> unit_;
-  std::shared_ptr<fsdp::Call> call_;
+  alignas(64) std::array<std::byte, 64> room;  ///< Inductor may reuse the tensor.
+  fsdp::OpenCall call;
 };
 
 at::Tensor open_pass(const at::Tensor& handle, int64_t /*call*/, bool with_gradients) {

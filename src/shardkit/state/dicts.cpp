@@ -170,7 +170,7 @@ class Setter {
     const at::Tensor buffer = at::empty({0}, at::kByte);
     for (size_t i = 0; i < sources_.size(); ++i)
       broadcast_full(sources_[i], targets[i], send_over(channel()), buffer);
-    channel().together(kSet, [&] { apply_all(restore_.changes); });
+    channel().fail_together(kSet, [&] { apply_all(restore_.changes); });
   }
 
   const torch::nn::Module& model_;

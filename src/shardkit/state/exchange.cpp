@@ -2,11 +2,10 @@
 
 #include <ATen/ATen.h>
 
-#include <cstring>
-
 #include "shardkit/base/wire.h"
 #include "shardkit/format/value_json.h"
 #include "shardkit/layout/geometry.h"
+#include "shardkit/tensor/memory.h"
 
 namespace shardkit::state {
 namespace {
@@ -30,28 +29,18 @@ LocalTensor room_for(const layout::Box& box, const LocalTensor& pattern, at::Dev
   return as_box(at::empty(box.sizes, pattern.local.options().device(device)), box, pattern);
 }
 
-std::string_view bytes_in(const at::Tensor& tensor) {
-  return {static_cast<const char*>(tensor.const_data_ptr()), tensor.nbytes()};
-}
-
 void put_box(WireWriter& out, const layout::Box& box, const LocalTensor& source) {
   const LocalTensor room = room_for(box, source, at::kCPU);
   room.copy_from(source);
-  out.put_bytes(bytes_in(room.local));
-  for (const int64_t offset : box.offsets) out.put(offset);
-  for (const int64_t size : box.sizes) out.put(size);
+  out.put(box.offsets).put(box.sizes).put_bytes(tensor::to_bytes(room.local));
 }
 
 void take_boxes(std::string_view message, const LocalTensor& target) {
   for (WireReader in(message); !in.done();) {
-    const std::string_view bytes = in.get_bytes();
-    layout::Box box = layout::Box::whole(target.shape);
-    for (int64_t& offset : box.offsets) offset = in.get<int64_t>();
-    for (int64_t& size : box.sizes) size = in.get<int64_t>();
-    const LocalTensor room = room_for(box, target, at::kCPU);
-    if (bytes.size() != room.local.nbytes()) fail("the ranks hold a tensor in different dtypes");
-    std::memcpy(room.local.mutable_data_ptr(), bytes.data(), bytes.size());
-    target.copy_from(room);
+    const layout::Box box{in.get_list(), in.get_list()};
+    const at::Tensor values = tensor::from_bytes(in.get_bytes(), target.local.scalar_type());
+    if (values.numel() != box.numel()) fail("the ranks hold a tensor in different dtypes");
+    target.copy_from(as_box(values.view(box.sizes), box, target));
   }
 }
 
@@ -76,7 +65,7 @@ at::Tensor gather_full(const LocalTensor& tensor, Channel& channel, bool keep, a
 
 SendBytes send_over(Channel& channel) {
   return [&channel](const at::Tensor& bytes) {
-    channel.broadcast(kBroadcast, bytes_in(bytes))
+    channel.broadcast(kBroadcast, tensor::to_bytes(bytes))
         .copy(static_cast<char*>(bytes.mutable_data_ptr()), bytes.nbytes());
   };
 }
@@ -97,28 +86,23 @@ void broadcast_full(const at::Tensor& full, std::span<const LocalTensor> targets
 StateDict broadcast_outline(const StateDict& dict, Channel& channel) {
   StateDict own;
   WireWriter out;
-  channel.together(kBroadcast, [&] {
+  channel.fail_together(kBroadcast, [&] {
     if (channel.rank() != 0) return;
     own.tree = own.adopt(dict.tree, dict);
-    std::string tree;
-    format::append_tree_json(tree, own.tree);
-    out.put_bytes(tree);
+    out.put_bytes(format::encode_tree(own.tree));
     for (const LocalTensor& tensor : own.tensors) {
       if (tensor.sharded || tensor.local.is_meta())
         fail("broadcast_from_rank0 needs a full state dict, with its values");
-      out.put(tensor.local.scalar_type()).put(tensor.shape.size());
-      for (const int64_t size : tensor.shape) out.put(size);
+      out.put(tensor.local.scalar_type()).put(tensor.shape);
     }
   });
   const std::string message = channel.broadcast(kBroadcast, out.take());
   if (channel.rank() == 0) return own;
   WireReader in(message);
-  own.tree = format::tree_from_json(format::parse_json(in.get_bytes(), format::kTreeJsonLimits));
+  own.tree = format::decode_tree(in.get_bytes());
   while (!in.done()) {
     const auto dtype = in.get<at::ScalarType>();
-    layout::Shape shape(in.get<size_t>());
-    for (int64_t& size : shape) size = in.get<int64_t>();
-    own.add(LocalTensor::full(at::empty(shape, at::dtype(dtype).device(at::kMeta))));
+    own.add(LocalTensor::full(at::empty(in.get_list(), at::dtype(dtype).device(at::kMeta))));
   }
   return own;
 }

@@ -45,10 +45,6 @@ struct Place {
   }
 };
 
-bool is_sequence(const Value& value) {
-  return value.is(Kind::kList) || value.is(Kind::kTuple);
-}
-
 /// The entry of a mapping, or None if it is absent.
 const Value& entry_of(const Dict& mapping, const Value& key) {
   static const Value none;
@@ -128,7 +124,7 @@ class Matcher {
     by_path_.try_emplace(path, &node);
     if (node.is(Kind::kDict)) {
       for (const auto& [key, value] : node.as_dict()) index_paths(value, child_path(path, key));
-    } else if (is_sequence(node)) {
+    } else if (node.is_sequence()) {
       int64_t position = 0;
       for (const Value& item : node.items()) index_paths(item, child_path(path, position++));
     }
@@ -177,11 +173,12 @@ class Matcher {
                  ? saved_entries(wanted.as_dict(), saved.as_dict(), place)
                  : own_entries(wanted.as_dict(), saved.as_dict(), place);
     }
-    if (is_sequence(saved) && is_sequence(wanted)) return visit_items(wanted.items(), saved, place);
+    if (saved.is_sequence() && wanted.is_sequence())
+      return visit_items(wanted.items(), saved, place);
     if (!takes_anything(wanted, place)) return report_kind(wanted, saved, place.path);
     if (saved.is(Kind::kTensor)) return allocate(saved.tensor_index(), place, at::kCPU);
     if (saved.is(Kind::kDict)) return saved_entries({}, saved.as_dict(), place);
-    return is_sequence(saved) ? visit_items({}, saved, place) : saved;
+    return saved.is_sequence() ? visit_items({}, saved, place) : saved;
   }
 
   /// Whether the tensor must have been saved, and with its shape.

@@ -32,12 +32,8 @@ using BufferSurvey = std::map<BufferBox, BoxHolders>;
 std::string encode_survey(const BufferSurvey& survey) {
   WireWriter out;
   for (const auto& [box, holders] : survey) {
-    out.put(box.number).put(box.dtype).put(box.shape.size());
-    for (size_t d = 0; d < box.shape.size(); ++d) {
-      out.put(box.shape[d]).put(box.offsets[d]).put(box.sizes[d]);
-    }
-    out.put(holders.checksum).put(holders.differ).put(holders.ranks.size());
-    for (const layout::Range& run : holders.ranks) out.put(run.offset).put(run.size);
+    out.put(box.number).put(box.dtype).put(box.shape).put(box.offsets).put(box.sizes);
+    out.put(holders.checksum).put(holders.differ).put(holders.ranks);
   }
   return out.take();
 }
@@ -45,17 +41,12 @@ std::string encode_survey(const BufferSurvey& survey) {
 /// Adds the message of ranks that are higher than any in `survey`.
 void add_to_survey(BufferSurvey& survey, std::string_view message) {
   for (WireReader in(message); !in.done();) {
-    BufferBox box{in.get<int64_t>(), in.get<DType>()};
-    for (auto dimensions = in.get<size_t>(); dimensions > 0; --dimensions) {
-      for (layout::Shape* list : {&box.shape, &box.offsets, &box.sizes})
-        list->push_back(in.get<int64_t>());
-    }
+    BufferBox box{in.get<int64_t>(), in.get<DType>(), in.get_list(), in.get_list(), in.get_list()};
     const auto sum = in.get<uint64_t>();
     BoxHolders& holders = survey.try_emplace(std::move(box), BoxHolders{sum}).first->second;
     holders.differ |= in.get<bool>() || holders.checksum != sum;
     std::vector<layout::Range>& ranks = holders.ranks;
-    for (auto runs = in.get<size_t>(); runs > 0; --runs) {
-      const layout::Range run{in.get<int64_t>(), in.get<int64_t>()};
+    for (const layout::Range& run : in.get_list<layout::Range>()) {
       if (!ranks.empty() && ranks.back().offset + ranks.back().size == run.offset) {
         ranks.back().size += run.size;
       } else {

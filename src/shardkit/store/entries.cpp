@@ -13,14 +13,10 @@
 namespace shardkit::store {
 namespace {
 
-bool is_list_or_tuple(const format::Value& value) {
-  return value.is(format::Value::Kind::kList) || value.is(format::Value::Kind::kTuple);
-}
-
 bool has_structure(const format::Value& value) {
   using Kind = format::Value::Kind;
   const format::Value& bare = without_tags(value);
-  if (is_list_or_tuple(bare)) return std::ranges::any_of(bare.items(), has_structure);
+  if (bare.is_sequence()) return std::ranges::any_of(bare.items(), has_structure);
   return bare.is(Kind::kTensor) || bare.is(Kind::kDict) || bare.is(Kind::kPerRank);
 }
 
@@ -62,7 +58,7 @@ class Selector {
     }
     if (kept.empty()) return std::nullopt;
     if (value.is(Kind::kPerRank)) return format::Value::per_rank(std::move(kept));
-    if (!is_list_or_tuple(value) || kept.size() < branches.size()) return kept;
+    if (!value.is_sequence() || kept.size() < branches.size()) return kept;
     format::List items;
     for (size_t i = 0; i < kept.size(); ++i) items.push_back(std::move(kept.value_at(i)));
     return value.is(Kind::kList) ? format::Value::list(std::move(items))
@@ -143,7 +139,7 @@ std::vector<Branch> branches_of(const format::Value& value) {
   } else if (bare.is(format::Value::Kind::kPerRank)) {
     for (const auto& [rank, child] : bare.by_rank())
       branches.push_back({format::rank_key(rank), &child});
-  } else if (is_list_or_tuple(bare) && has_structure(bare)) {
+  } else if (bare.is_sequence() && has_structure(bare)) {
     for (const format::Value& item : bare.items())
       branches.push_back({std::ssize(branches), &item});
   }

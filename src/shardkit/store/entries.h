@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "shardkit/format/value.h"
-#include "shardkit/store/selection.h"
 
 namespace shardkit::store {
 
@@ -30,6 +29,15 @@ struct Entry {
 
 /// In the tree's order. Two entries may have the same key: {"a.b": 1, "a": {"b": 2}}.
 std::vector<Entry> list_entries(const format::Value& tree);
+
+/// Which entries to keep, and under what keys. A pattern is a shell glob; it matches a key, or the
+/// part of a key before a dot, so "model" and "*.bias" both match "model.head.bias".
+struct Selection {
+  std::vector<std::string> include;  ///< If empty, everything.
+  std::vector<std::string> exclude;
+  /// Taken, with the dot after it, from the keys that begin so. Patterns see the keys before that.
+  std::string strip_prefix;
+};
 
 struct Selected {
   format::Value tree;               ///< Its tensor leaves keep their numbers.

@@ -28,6 +28,7 @@
 #include "shardkit/store/folder.h"
 
 #include <algorithm>
+#include <iomanip>
 #include <map>
 #include <optional>
 #include <random>
@@ -128,8 +129,7 @@ std::string manifest_path(const std::string& folder) {
 }
 
 std::string data_file_path(const std::string& folder, uint64_t id, int64_t number) {
-  std::string digits = std::to_string(number);
-  digits.insert(0, kFileNumberDigits - std::min(digits.size(), kFileNumberDigits), '0');
+  const std::string digits = concat(std::setfill('0'), std::setw(kFileNumberDigits), number);
   return io::join_path(folder, concat(kSavePrefix, to_hex(id), "-", digits, kDataSuffix));
 }
 

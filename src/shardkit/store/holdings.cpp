@@ -9,30 +9,19 @@ namespace shardkit::store {
 namespace {
 
 void put_holding(WireWriter& out, const Holding& holding) {
-  out.put(holding.number).put(holding.dtype).put(holding.sameness);
-  out.put(holding.shape.size()).put(holding.grids.size());
-  for (const int64_t size : holding.shape) out.put(size);
-  for (const layout::Grid& grid : holding.grids) {
-    out.put(grid.owner).put(grid.copies).put(grid.copy_step);
-    for (const layout::Axis& axis : grid.axes) {
-      out.put(axis.offset).put(axis.size).put(axis.count).put(axis.step);
-    }
-  }
+  out.put(holding.number).put(holding.dtype).put(holding.sameness).put(holding.shape);
+  out.put(holding.grids.size());
+  for (const layout::Grid& grid : holding.grids)
+    out.put(grid.owner).put(grid.copies).put(grid.copy_step).put(grid.axes);
 }
 
 Holding get_holding(WireReader& in) {
-  Holding holding{in.get<int64_t>(), in.get<DType>(), in.get<Sameness>()};
-  holding.shape.resize(in.get<size_t>());
+  Holding holding{in.get<int64_t>(), in.get<DType>(), in.get<Sameness>(), in.get_list()};
   holding.grids.resize(in.get<size_t>());
-  for (int64_t& size : holding.shape) size = in.get<int64_t>();
   for (layout::Grid& grid : holding.grids) {
-    grid.owner = in.get<int64_t>();
-    grid.copies = in.get<int64_t>();
-    grid.copy_step = in.get<int64_t>();
-    grid.axes.resize(holding.shape.size());
-    for (layout::Axis& axis : grid.axes) {
-      axis = {in.get<int64_t>(), in.get<int64_t>(), in.get<int64_t>(), in.get<int64_t>()};
-    }
+    for (int64_t* number : {&grid.owner, &grid.copies, &grid.copy_step})
+      *number = in.get<int64_t>();
+    grid.axes = in.get_list<layout::Axis>();
   }
   return holding;
 }

@@ -12,20 +12,6 @@ using format::Dict;
 using format::Value;
 using Kind = Value::Kind;
 
-std::string tree_message(const Value& tree) {
-  std::string message;
-  format::append_tree_json(message, tree);
-  return message;
-}
-
-Value tree_of_message(std::string_view message) {
-  return format::tree_from_json(format::parse_json(message, format::kTreeJsonLimits));
-}
-
-bool is_sequence(const Value& value) {
-  return value.is(Kind::kList) || value.is(Kind::kTuple);
-}
-
 /// Adds `higher` to `lower`. Tensor leaves match whatever their indices, which are set afterwards.
 void merge_into(Value& lower, const Value& higher, const std::string& path) {
   const bool same_kind = lower.kind() == higher.kind();
@@ -39,7 +25,7 @@ void merge_into(Value& lower, const Value& higher, const std::string& path) {
     }
   } else if (same_kind && lower.is(Kind::kPerRank)) {
     for (const auto& [rank, value] : higher.by_rank()) lower.by_rank().set(rank, value);
-  } else if (same_kind && is_sequence(lower) && lower.items().size() == higher.items().size()) {
+  } else if (same_kind && lower.is_sequence() && lower.items().size() == higher.items().size()) {
     for (int64_t i = 0; i < std::ssize(lower.items()); ++i) {
       if (lower.items()[i] == higher.items()[i]) continue;
       merge_into(lower.items()[i], higher.items()[i], format::child_path(path, i));
@@ -54,9 +40,9 @@ void merge_into(Value& lower, const Value& higher, const std::string& path) {
 
 std::string merge_tree_messages(std::string_view lower, std::string_view higher) {
   if (lower == higher) return std::string(lower);
-  Value tree = tree_of_message(lower);
-  merge_into(tree, tree_of_message(higher), "");
-  return tree_message(tree);
+  Value tree = format::decode_tree(lower);
+  merge_into(tree, format::decode_tree(higher), "");
+  return format::encode_tree(tree);
 }
 
 /// Walks this rank's tree and the merged one, which contains it, side by side.
@@ -73,7 +59,7 @@ void match_leaves(const Value& mine, const Value& merged, const Snapshot& snapsh
     for (const auto& [rank, value] : mine.by_rank()) {
       match_leaves(value, merged.by_rank().at(rank), snapshot, leaves);
     }
-  } else if (is_sequence(mine)) {
+  } else if (mine.is_sequence()) {
     for (size_t i = 0; i < mine.items().size(); ++i) {
       match_leaves(mine.items()[i], merged.items().at(i), snapshot, leaves);
     }
@@ -88,10 +74,10 @@ MergedTree merge_trees(const Snapshot& snapshot, Channel& channel) {
   // Numbered in order, equal trees give equal messages, which merge without being parsed.
   MergedTree merged{.tree = snapshot.tree};
   format::renumber_tensors(merged.tree);
-  const std::string mine = tree_message(merged.tree);
+  const std::string mine = format::encode_tree(merged.tree);
   const std::string all = channel.combine("save", mine, merge_tree_messages);
   if (all != mine) {
-    merged.tree = tree_of_message(all);
+    merged.tree = format::decode_tree(all);
     format::renumber_tensors(merged.tree);
   }
   match_leaves(snapshot.tree, merged.tree, snapshot, merged.leaves);

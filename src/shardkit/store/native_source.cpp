@@ -125,7 +125,7 @@ class NativeSource final : public Source {
     if (!shared) return;
     layout::for_each_run(*shared, stored, request.box, [&](int64_t from, int64_t to, int64_t run) {
       std::byte* target = request.target == nullptr ? nullptr : request.target + (to * size);
-      reader.read(*overlap.piece, from * size, run * size, target, /*verify=*/!request.rehearsed);
+      reader.read(*overlap.piece, from * size, run * size, target, /*verify=*/!request.verified);
     });
   }
 

@@ -29,11 +29,11 @@ std::unique_ptr<Source> open(const std::string& path, Channel& channel, io::File
   for (int attempt = 0; attempt < kAttempts; ++attempt) {
     std::unique_ptr<Source> source;
     std::string identity;
-    channel.together("load", [&] {
+    channel.fail_together("load", [&] {
       source = open(path, files);
       identity = to_hex(source->identity());
     });
-    if (channel.all_say("load", identity)) return source;
+    if (channel.all_equal("load", identity)) return source;
   }
   fail("load: the ranks found different checkpoints; all must be given the same path, in a file ",
        "system that they share");

@@ -32,23 +32,23 @@ std::shared_ptr<const SavePlan> agree_on_plan(const MergedTree& merged,
   const bool stands = cached && cached->rank == channel.rank() &&
                       cached->world_size == channel.size() && cached->own_holdings == own &&
                       std::ranges::equal(cached->tensors, names, {}, &format::StoredTensor::name);
-  if (channel.all_say(kSave, stands ? to_hex(cached->all_holdings_checksum) : "")) return cached;
+  if (channel.all_equal(kSave, stands ? to_hex(cached->all_holdings_checksum) : "")) return cached;
 
   const std::string all =
       channel.combine(kSave, own, [&](std::string_view lower, std::string_view higher) {
         return merge_holdings(lower, higher, names);
       });
   auto plan = std::make_shared<SavePlan>();
-  channel.together(
+  channel.fail_together(
       kSave, [&] { *plan = plan_save(all, names, merged.leaves, channel.rank(), channel.size()); });
   plan->own_holdings = std::move(own);
   return plan;
 }
 
 std::string add_checksum_sums(std::string_view lower, std::string_view higher) {
-  WireWriter out;
-  for (WireReader a(lower), b(higher); !a.done();) out.put(a.get<uint64_t>() + b.get<uint64_t>());
-  return out.take();
+  std::vector<uint64_t> sums = WireReader(lower).get_list<uint64_t>();
+  std::ranges::transform(sums, WireReader(higher).get_list<uint64_t>(), sums.begin(), std::plus());
+  return WireWriter().put(sums).take();
 }
 
 /// Costs one number per tensor on the wire, however many ranks and boxes there are.
@@ -61,17 +61,14 @@ void check_replicas(const SavePlan& plan, std::span<const Leaf> leaves, Channel&
     WireWriter digest;
     digest.put(checksum(bytes.data(), bytes.size()));
     const Leaf& leaf = leaves[place.leaf];
-    for (const int64_t offset : leaf.tensor->pieces[place.piece].box.offsets) digest.put(offset);
+    digest.put(leaf.tensor->pieces[place.piece].box.offsets);
     sums[leaf.number] += checksum(digest.take()) * static_cast<uint64_t>(weight);
   }
-  WireWriter out;
-  for (const uint64_t sum : sums) out.put(sum);
-  const std::string totals = channel.combine(kSave, out.take(), add_checksum_sums);
-
+  sums = WireReader(channel.combine(kSave, WireWriter().put(sums).take(), add_checksum_sums))
+             .get_list<uint64_t>();
   std::vector<std::string_view> differing;
-  WireReader in(totals);
-  for (const format::StoredTensor& tensor : plan.tensors) {
-    if (in.get<uint64_t>() != 0) differing.emplace_back(tensor.name);
+  for (size_t i = 0; i < sums.size(); ++i) {
+    if (sums[i] != 0) differing.emplace_back(plan.tensors[i].name);
   }
   if (differing.empty()) return;
   fail("save: the tensor ", quote(differing.front()),
@@ -130,7 +127,7 @@ std::map<int64_t, format::FileRecord> gather_records(const format::FileRecord& m
 SaveResult save(const std::string& path, const Snapshot& snapshot, Channel& channel,
                 const SaveOptions& options) {
   const int rank = channel.rank();
-  channel.together(kSave, [&] { check_snapshot(snapshot, rank); });
+  channel.fail_together(kSave, [&] { check_snapshot(snapshot, rank); });
   MergedTree merged = merge_trees(snapshot, channel);
   std::vector<std::string> names = format::name_tensors(merged.tree);
   BufferStacks stacks = stack_differing_buffers(merged.leaves, names, channel);
@@ -144,7 +141,7 @@ SaveResult save(const std::string& path, const Snapshot& snapshot, Channel& chan
 
   WatchedFiles files(*options.files, channel, options.timeout);
   std::optional<Claim> claim;
-  files.together(kSave, [&] {
+  files.fail_together(kSave, [&] {
     if (rank == 0) claim.emplace(files, path);
   });
   try {
@@ -152,13 +149,13 @@ SaveResult save(const std::string& path, const Snapshot& snapshot, Channel& chan
     const auto id = WireReader(channel.broadcast(kSave, id_message)).get<uint64_t>();
 
     format::FileRecord record;
-    files.together(kSave, [&] {
+    files.fail_together(kSave, [&] {
       if (plan->writes.empty()) return;
       record = write_data_file(files, path, id, rank, *plan, merged.leaves);
     });
     std::map<int64_t, format::FileRecord> records = gather_records(record, *plan, channel);
 
-    files.together(kSave, [&] {
+    files.fail_together(kSave, [&] {
       if (!claim) return;
       result.warnings = claim->commit({.id = id,
                                        .world_size = channel.size(),
@@ -172,7 +169,7 @@ SaveResult save(const std::string& path, const Snapshot& snapshot, Channel& chan
     throw;
   } catch (const Error&) {
     // All ranks are here, and must not go on to wait for rank 0 while it deletes the files.
-    files.together(kSave, [&] { claim.reset(); });
+    files.fail_together(kSave, [&] { claim.reset(); });
     throw;
   }
   return result;

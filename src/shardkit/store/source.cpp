@@ -21,10 +21,7 @@ int64_t Source::bytes() const {
 uint64_t Source::identity() const {
   WireWriter out;
   out.put_bytes(format_name()).put(tree().hash());
-  for (const TensorInfo& tensor : tensors()) {
-    out.put_bytes(tensor.name).put(tensor.dtype);
-    for (const int64_t size : tensor.shape) out.put(size);
-  }
+  for (const auto& [name, dtype, shape] : tensors()) out.put_bytes(name).put(dtype).put(shape);
   return checksum(out.take());
 }
 
@@ -76,7 +73,7 @@ ReadRequest Source::from_own_row(const ReadRequest& request) const {
         layout::intersect(own.box, request.box) != request.box) {
       continue;
     }
-    ReadRequest moved{own.stack, {{own.row}, {1}}, request.target, request.rehearsed};
+    ReadRequest moved{own.stack, {{own.row}, {1}}, request.target, request.verified};
     for (size_t d = 0; d < own.box.sizes.size(); ++d) {
       moved.box.offsets.push_back(request.box.offsets[d] - own.box.offsets[d]);
       moved.box.sizes.push_back(request.box.sizes[d]);
@@ -90,7 +87,7 @@ ReadRequest Source::from_own_row(const ReadRequest& request) const {
        "; shard it as it was when saved");
 }
 
-void Source::rehearse(std::span<const ReadRequest> requests) {
+void Source::verify_reads(std::span<const ReadRequest> requests) {
   const std::vector<ReadRequest> kept = in_bounds(requests);
   check_files(kept);
   verify_boxes(kept);

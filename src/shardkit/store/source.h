@@ -16,9 +16,11 @@
 #include "shardkit/format/value.h"
 #include "shardkit/io/file_system.h"
 #include "shardkit/layout/geometry.h"
-#include "shardkit/store/progress.h"
 
 namespace shardkit::store {
+
+/// Told the bytes done so far and in all. It may throw to stop the work.
+using Progress = std::function<void(int64_t done, int64_t total)>;
 
 struct TensorInfo {
   std::string name;
@@ -33,7 +35,7 @@ struct ReadRequest {
   layout::Box box;
   /// Room for the box, row-major, in the stored dtype. `check` does not use it.
   std::byte* target = nullptr;
-  bool rehearsed = false;  ///< `Source::rehearse` has just verified it, so `read` need not.
+  bool verified = false;  ///< `Source::verify_reads` has just verified it, so `read` need not.
 };
 
 struct VerifyOptions {
@@ -105,7 +107,7 @@ class Source {
   void read(std::span<const ReadRequest> requests);
 
   /// Throws as `read` would, but writes no target. It takes bounded memory.
-  void rehearse(std::span<const ReadRequest> requests);
+  void verify_reads(std::span<const ReadRequest> requests);
 
   /// Reads every byte, in bounded memory, and throws at the first damage.
   virtual void verify(const VerifyOptions& options) = 0;

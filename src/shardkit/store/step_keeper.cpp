@@ -121,7 +121,7 @@ NewestStep StepKeeper::resume(Channel& channel) {
 void StepKeeper::adopt(int64_t step, const std::map<std::string, double>& metrics, Channel& channel,
                        bool loaded_a_step) {
   WatchedFiles files(*files_, channel, timeout_);
-  files.together("save", [&] {
+  files.fail_together("save", [&] {
     if (channel.rank() != 0) return;
     const StepFolders folders(root_, files);
     const StepNames names = folders.names();
@@ -181,7 +181,7 @@ StepKeeper::Choice StepKeeper::choose(int64_t latest) const {
 bool StepKeeper::check_step(int64_t step, uint64_t stamp, WatchedFiles& files, Pruned& pruned) {
   StepVerdict verdict = folders_.verify(step, files, kPruning);
   bool changed = false;
-  files.together(kPruning, [&] {
+  files.fail_together(kPruning, [&] {
     const std::optional<uint64_t> opened =
         verdict.source ? std::optional(verdict.source->identity()) : std::nullopt;
     verdict.source.reset();
@@ -208,7 +208,7 @@ Pruned StepKeeper::prune(int64_t latest, Channel& channel) {
   std::set<int64_t> checked;
   while (true) {
     WireWriter unverified;
-    files.together(kPruning, [&] {
+    files.fail_together(kPruning, [&] {
       if (channel.rank() != 0) return;
       refresh(latest, files);
       const Choice choice = choose(latest);

@@ -123,7 +123,7 @@ StepVerdict StepFolders::verify(int64_t step, WatchedFiles& files,
   Channel& channel = files.channel();
   const auto agree_on_damage = [&](const std::function<void()>& read) {
     std::string damage;
-    files.together(operation, [&] {
+    files.fail_together(operation, [&] {
       try {
         damage = find_damage(read);
       } catch (const InconclusiveError& error) {
@@ -137,8 +137,8 @@ StepVerdict StepFolders::verify(int64_t step, WatchedFiles& files,
   verdict.damage =
       agree_on_damage([&] { verdict.source = open_step(folder, files.for_sources()); });
   // All have read the same files, so what only some see is not the step's fault.
-  if (!channel.all_say(operation,
-                       verdict.source ? to_hex(verdict.source->identity()) : "damaged")) {
+  if (!channel.all_equal(operation,
+                         verdict.source ? to_hex(verdict.source->identity()) : "damaged")) {
     fail(operation, ": the ranks found different things in ", quote(folder),
          "; all must be given the same path, in a file system that they share",
          verdict.damage.empty() ? "" : ": ", verdict.damage);
@@ -151,7 +151,7 @@ StepVerdict StepFolders::verify(int64_t step, WatchedFiles& files,
 
 NewestStep StepFolders::newest_intact(Channel& channel) const {
   WireWriter listing;
-  channel.together("resume", [&] {
+  channel.fail_together("resume", [&] {
     if (channel.rank() != 0) return;
     const StepNames found = names();
     for (const int64_t step : found.live) {

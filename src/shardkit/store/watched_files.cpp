@@ -167,8 +167,8 @@ WatchedFiles::Ranks WatchedFiles::report(bool at_work) {
   return {.any_at_work = states != "waiting", .any_waiting = states != "working"};
 }
 
-void WatchedFiles::together(std::string_view operation, const std::function<void()>& work) {
-  if (!worker_) return channel_->together(operation, work);
+void WatchedFiles::fail_together(std::string_view operation, const std::function<void()>& work) {
+  if (!worker_) return channel_->fail_together(operation, work);
   const auto work_and_wait = [&] {
     std::exception_ptr failure;
     operation_ = operation;
@@ -184,7 +184,7 @@ void WatchedFiles::together(std::string_view operation, const std::function<void
     if (failure) std::rethrow_exception(failure);
   };
   try {
-    channel_->together(operation, work_and_wait);
+    channel_->fail_together(operation, work_and_wait);
   } catch (const PeerError&) {
     if (lost_contact_) std::rethrow_exception(lost_contact_);
     throw;
@@ -193,7 +193,7 @@ void WatchedFiles::together(std::string_view operation, const std::function<void
 
 void WatchedFiles::run_on_worker(const std::string& path, std::function<void()> call) {
   if (!worker_) return call();
-  // Callers take most errors for damage, so `together` is left to throw the real one.
+  // Callers take most errors for damage, so `fail_together` is left to throw the real one.
   if (lost_contact_ && !operation_.empty()) fail_inconclusive("another rank cannot be reached");
   if (!stall_.empty()) fail_inconclusive(stall_);
   std::packaged_task<void()> task(std::move(call));

@@ -26,8 +26,8 @@ class WatchedFiles final : public io::FileSystem {
   WatchedFiles& operator=(const WatchedFiles&) = delete;
   ~WatchedFiles() override;
 
-  /// `Channel::together`, for work on these files. Every rank must call it.
-  void together(std::string_view operation, const std::function<void()>& work);
+  /// `Channel::fail_together`, for work on these files. Every rank must call it.
+  void fail_together(std::string_view operation, const std::function<void()>& work);
   [[nodiscard]] Channel& channel() const { return *channel_; }
   /// What to open a source on. If operations are only passed on, it may outlive this object.
   [[nodiscard]] io::FileSystem& for_sources() { return worker_ ? *this : *files_; }
@@ -72,7 +72,7 @@ class WatchedFiles final : public io::FileSystem {
   Channel* channel_;
   std::chrono::milliseconds timeout_;
   std::shared_ptr<Worker> worker_;  ///< Null if operations are passed on.
-  std::string_view operation_;      ///< Empty outside `together`.
+  std::string_view operation_;      ///< Empty outside `fail_together`.
   Clock::time_point next_report_;
   std::exception_ptr lost_contact_;
   std::string stall_;

@@ -80,7 +80,7 @@ bool EditWatch::saw_alias() const {
   return aliases_ && aliases_->made != aliases_seen_;
 }
 
-void EditWatch::follow_alias(const at::Tensor& alias, const at::Tensor& local) {
+void EditWatch::watch_alias(const at::Tensor& alias, const at::Tensor& local) {
   const Aliases* aliases = aliases_of(local);
   if (aliases == nullptr || alias.is_inference()) return;
   alias.unsafeGetTensorImpl()->set_version_counter(aliases->edits);

@@ -39,7 +39,7 @@ class EditWatch {
   [[nodiscard]] bool saw_write_access() const;
 
   /// Has the watches on `local` count the edits of `alias`, for as long as that lives.
-  static void follow_alias(const at::Tensor& alias, const at::Tensor& local);
+  static void watch_alias(const at::Tensor& alias, const at::Tensor& local);
   /// Has them see an edit.
   static void report_edit(const at::Tensor& local);
 

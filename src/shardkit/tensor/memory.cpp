@@ -187,7 +187,7 @@ std::string to_bytes(const at::Tensor& tensor) {
 
 at::Tensor from_bytes(std::string_view bytes, at::ScalarType dtype) {
   at::Tensor flat = at::empty(static_cast<int64_t>(bytes.size() / c10::elementSize(dtype)), dtype);
-  if (!bytes.empty()) std::memcpy(flat.mutable_data_ptr(), bytes.data(), bytes.size());
+  bytes.copy(static_cast<char*>(flat.mutable_data_ptr()), flat.nbytes());
   return flat;
 }
 

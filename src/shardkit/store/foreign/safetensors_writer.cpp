@@ -57,7 +57,7 @@ std::vector<std::string> write_safetensors(const std::string& path, Source& sour
   if (source.tensors().empty())
     fail("there are no tensors to write, and safetensors holds nothing else");
   for (const TensorInfo& tensor : source.tensors()) {
-    if (!format::safetensors_has(tensor.dtype)) {
+    if (facts_of(tensor.dtype).safetensors_name.empty()) {
       fail(quote(tensor.name), " is ", dtype_name(tensor.dtype),
            ", which safetensors cannot hold; exclude it, or choose another format");
     }
