@@ -36,7 +36,8 @@ def run(
     call = state.unit.enter()
     try:
         state.running.append(id(module))
-        args, kwargs = _cast_inputs(state, args, kwargs)
+        if state.options.precision.param_dtype is not None:
+            args, kwargs = _cast_inputs(state, args, kwargs)
         return _leave(state, module, call, function(*args, **kwargs))
     except BaseException:
         call.unwind()

@@ -153,20 +153,6 @@ class FSDPModule(_Base):  # type: ignore[misc, valid-type]
         if event is not None:  # A CPU stream records none.
             event.wait()
 
-    def set_all_reduce_hook(self, hook: Any, *, stream: Any = None) -> None:
-        _refuse("set_all_reduce_hook")
-
-    def set_custom_all_gather(self, comm: Any) -> None:
-        _refuse("set_custom_all_gather")
-
-    def set_custom_reduce_scatter(self, comm: Any) -> None:
-        _refuse("set_custom_reduce_scatter")
-
-    def set_reduce_scatter_max_input_buffers(
-        self, max_input_buffers: int, *, recurse: bool = True
-    ) -> None:
-        _refuse("set_reduce_scatter_max_input_buffers")
-
     def set_separate_reduce_scatter_group(
         self, enable: bool = True, *, recurse: bool = True
     ) -> None:
@@ -176,9 +162,6 @@ class FSDPModule(_Base):  # type: ignore[misc, valid-type]
     def set_allocate_memory_from_process_group_for_comm(self, enable: bool) -> None:
         if enable:
             _refuse("set_allocate_memory_from_process_group_for_comm")
-
-    def set_symm_mem_for_comm(self, backend: str = "NCCL") -> None:
-        _refuse("set_symm_mem_for_comm")
 
     def _get_fsdp_state(self) -> TorchState:
         return TorchState(self._shardkit_state)
@@ -259,14 +242,14 @@ class FSDPModule(_Base):  # type: ignore[misc, valid-type]
         return module
 
 
-def _refusing(name: str) -> Callable[..., NoReturn]:
-    return lambda *args, **kwargs: _refuse(name)
+def _refusing(method: Callable[..., Any]) -> Callable[..., NoReturn]:
+    return functools.wraps(method, ["__name__"])(lambda *args, **kwargs: _refuse(method.__name__))
 
 
-# A method that a later torch adds would run on state that is not there.
-for _name, _ in inspect.getmembers(torch_fsdp.FSDPModule, inspect.isfunction):
+# torch's other methods would run on state that is not there.
+for _name, _method in inspect.getmembers(torch_fsdp.FSDPModule, inspect.isfunction):
     if _name not in vars(FSDPModule):
-        setattr(FSDPModule, _name, _refusing(_name))
+        setattr(FSDPModule, _name, _refusing(_method))
 
 
 def _through_unit(method: Callable[..., Any]) -> Callable[..., Any]:

@@ -109,15 +109,8 @@ void read_fills(const state::Match& match, store::Source& source, Channel& chann
   });
 }
 
-struct LoadedFolders {
-  std::mutex mutex;
-  std::set<std::filesystem::path> paths;
-};
-
-LoadedFolders& loaded_folders() {
-  static LoadedFolders folders;
-  return folders;
-}
+std::mutex loaded_folders_mutex;
+std::set<std::filesystem::path> loaded_folders;
 
 std::filesystem::path normal_folder(const std::string& path) {
   return (std::filesystem::absolute(path) / "").lexically_normal();
@@ -129,14 +122,14 @@ std::unique_ptr<store::Source> open_source(const std::string& path, const Mesh& 
   Saver::of(mesh).settle("load");
   wait_for_saves();
   std::unique_ptr<store::Source> source = store::open(path, *mesh.state()->channel);
-  const std::scoped_lock lock(loaded_folders().mutex);
-  loaded_folders().paths.insert(normal_folder(path + "/.."));
+  const std::scoped_lock lock(loaded_folders_mutex);
+  loaded_folders.insert(normal_folder(path + "/.."));
   return source;
 }
 
 bool has_loaded_from(const std::string& folder) {
-  const std::scoped_lock lock(loaded_folders().mutex);
-  return loaded_folders().paths.contains(normal_folder(folder));
+  const std::scoped_lock lock(loaded_folders_mutex);
+  return loaded_folders.contains(normal_folder(folder));
 }
 
 void load_from(const State& state, store::Source& source, const Mesh& mesh,

@@ -1,7 +1,7 @@
 #pragma once
 
-// The commands that work on checkpoints. Each prints its findings, as text or as one JSON object,
-// and returns the status to exit with. Each throws if it cannot do its job.
+// The tool's commands. Each returns the status to exit with, and throws if it cannot do its job.
+// Those that work on checkpoints print their findings, as text or as one JSON object.
 
 #include <optional>
 #include <string>
@@ -14,6 +14,11 @@ namespace shardkit::cli {
 /// As with cmp and grep: 1 is an answer, that of a damaged checkpoint or of two that differ.
 inline constexpr int kExitFinding = 1;
 inline constexpr int kExitTrouble = 2;
+
+/// Runs `command` as `ranks` ranks on this host, until all have ended. Returns the status to exit
+/// with, as a shell would give it: 0, the first failed rank's exit code, 128 plus the signal that
+/// killed it, or 126 or 127 for a program that cannot be run or found.
+int run(int ranks, const std::vector<std::string>& command);
 
 int inspect(const std::string& path, bool json);
 

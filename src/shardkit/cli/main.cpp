@@ -11,7 +11,6 @@
 
 #include "shardkit/cli/commands.h"
 #include "shardkit/cli/output.h"
-#include "shardkit/cli/run.h"
 
 namespace shardkit::cli {
 namespace {

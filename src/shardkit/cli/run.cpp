@@ -1,5 +1,3 @@
-#include "shardkit/cli/run.h"
-
 #include <netinet/in.h>
 #include <sched.h>
 #include <sys/socket.h>
@@ -16,6 +14,7 @@
 #include <iostream>
 
 #include "shardkit/base/fail.h"
+#include "shardkit/cli/commands.h"
 #include "shardkit/cli/rank_processes.h"
 
 namespace shardkit::cli {

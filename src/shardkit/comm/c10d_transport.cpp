@@ -1,5 +1,3 @@
-#include "shardkit/comm/c10d_transport.h"
-
 #include <ATen/ATen.h>
 
 #include <map>
@@ -8,6 +6,7 @@
 #include "shardkit/base/fail.h"
 #include "shardkit/comm/gather_bucket.h"
 #include "shardkit/comm/reducer.h"
+#include "shardkit/comm/transports.h"
 #include "shardkit/tensor/stream.h"
 
 namespace shardkit::comm {

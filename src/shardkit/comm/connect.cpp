@@ -1,13 +1,9 @@
 #include "shardkit/comm/connect.h"
 
 #include "shardkit/comm/address.h"
-#include "shardkit/comm/c10d_transport.h"
 #include "shardkit/comm/environment.h"
-#include "shardkit/comm/gloo_channel.h"
-#include "shardkit/comm/host_collectives.h"
 #include "shardkit/comm/meeting.h"
-#include "shardkit/comm/shm_channel.h"
-#include "shardkit/comm/shm_transport.h"
+#include "shardkit/comm/transports.h"
 
 namespace shardkit::comm {
 namespace {

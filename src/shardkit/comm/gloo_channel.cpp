@@ -1,13 +1,11 @@
-#include "shardkit/comm/gloo_channel.h"
-
 #include <ATen/ATen.h>
 
 #include <algorithm>
 
 #include "shardkit/base/wire.h"
 #include "shardkit/comm/gloo_backend.h"
+#include "shardkit/comm/transports.h"
 #include "shardkit/comm/waiter.h"
-#include "shardkit/tensor/memory.h"
 
 namespace shardkit::comm {
 namespace {
@@ -19,7 +17,7 @@ constexpr size_t kHeadBytes = 1024;
 /// Not from torch's allocator, so that ranks can still agree when it has run out.
 at::Tensor as_tensor(std::string bytes) {
   const auto owner = std::make_shared<std::string>(std::move(bytes));
-  return tensor::over(tensor::borrow(owner->data(), owner), {std::ssize(*owner)}, at::kByte);
+  return at::from_blob(owner->data(), {std::ssize(*owner)}, [owner](void*) {}, at::kByte);
 }
 
 /// Merges up a binomial tree and passes the result down it. A rank has sockets only to its

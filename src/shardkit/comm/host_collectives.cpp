@@ -1,11 +1,9 @@
-#include "shardkit/comm/host_collectives.h"
-
 #include <algorithm>
 #include <cstring>
 #include <numeric>
 #include <utility>
 
-#include "shardkit/comm/shm_channel.h"
+#include "shardkit/comm/transports.h"
 #include "shardkit/tensor/memory.h"
 #include "shardkit/tensor/sum.h"
 

@@ -18,15 +18,8 @@
 namespace shardkit {
 namespace {
 
-struct LivingMeshes {
-  std::mutex mutex;
-  std::vector<std::weak_ptr<comm::MeshState>> states;
-};
-
-LivingMeshes& living_meshes() {
-  static LivingMeshes meshes;
-  return meshes;
-}
+std::mutex living_meshes_mutex;
+std::vector<std::weak_ptr<comm::MeshState>> living_meshes;
 
 using Fold = at::Tensor (*)(const at::Tensor&, const at::Tensor&);
 
@@ -60,18 +53,16 @@ Mesh Mesh::from_environment(const MeshOptions& options) {
   }
   connection.peers = comm::meet(launch, timeout);
   auto state = comm::connect(connection);
-  LivingMeshes& meshes = living_meshes();
-  const std::scoped_lock lock(meshes.mutex);
-  std::erase_if(meshes.states, [](const auto& other) { return other.expired(); });
-  meshes.states.push_back(state);
+  const std::scoped_lock lock(living_meshes_mutex);
+  std::erase_if(living_meshes, [](const auto& other) { return other.expired(); });
+  living_meshes.push_back(state);
   return Mesh(std::move(state));
 }
 
 Mesh comm::default_mesh() {
   {
-    LivingMeshes& meshes = living_meshes();
-    const std::scoped_lock lock(meshes.mutex);
-    for (const auto& candidate : meshes.states) {
+    const std::scoped_lock lock(living_meshes_mutex);
+    for (const auto& candidate : living_meshes) {
       if (auto state = candidate.lock()) return Mesh(std::move(state));
     }
   }

@@ -126,7 +126,7 @@ std::shared_ptr<ShmChannel> ShmChannel::sibling() {
   auto segment = Segment::share(*this, "opening a channel", segment_bytes(size()));
   std::shared_ptr<ShmChannel> channel;
   fail_together("opening a channel",
-           [&] { channel = std::make_shared<ShmChannel>(peers_, std::move(segment)); });
+                [&] { channel = std::make_shared<ShmChannel>(peers_, std::move(segment)); });
   return channel;
 }
 

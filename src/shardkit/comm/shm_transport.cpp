@@ -1,10 +1,9 @@
-#include "shardkit/comm/shm_transport.h"
-
 #include <c10/util/accumulate.h>
 
 #include <utility>
 
 #include "shardkit/comm/shm_ring.h"
+#include "shardkit/comm/transports.h"
 #include "shardkit/tensor/memory.h"
 
 namespace shardkit::comm {

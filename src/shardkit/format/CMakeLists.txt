@@ -13,7 +13,6 @@ shardkit_layer(format
     pickle_numpy.cpp
     pickle_value.cpp
     pickle_writer.cpp
-    python_str.cpp
     safetensors.cpp
     torch_archive.cpp
     torch_legacy.cpp

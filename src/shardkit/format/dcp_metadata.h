@@ -41,6 +41,10 @@ std::vector<DcpEntry> decode_dcp_metadata(std::string bytes);
 
 std::string encode_dcp_metadata(const std::vector<DcpEntry>& entries);
 
+/// Exactly Python's `str(value)`, for a string, None, a bool, a 64-bit integer, a float, or a tuple
+/// of these whose strings are printable ASCII with no quote or backslash. Otherwise nothing.
+std::optional<std::string> python_str(const Value& value);
+
 /// Joins a path as DCP does.
 std::string dcp_key(const List& path);
 

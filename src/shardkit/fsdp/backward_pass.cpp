@@ -38,12 +38,11 @@ BackwardPass::BackwardPass(GroupRegistry& registry, const std::shared_ptr<Unit>&
     key.without_sync += group->gradients.settings.sync ? 0 : 1;
     key.within_replica += group->gradients.reduces_across_replicas() ? 0 : 1;
   }
+  const auto begin = [&](const PassFlags& cleared) {
+    for (const auto& group : groups) group->gradients.begin_backward(cleared);
+  };
   executor_ = std::make_unique<PassExecutor>(registry, "backward", std::move(header),
-                                             root ? root->schedule(key) : nullptr,
-                                             [&](const PassFlags& cleared) {
-                                               for (const auto& group : groups)
-                                                 group->gradients.begin_backward(cleared);
-                                             });
+                                             root ? root->schedule(key) : nullptr, begin);
 }
 
 bool BackwardPass::add_task(int task) {

@@ -1,6 +1,7 @@
 #include "shardkit/fsdp/pass_executor.h"
 
 #include <ATen/record_function.h>
+#include <c10/util/ScopeExit.h>
 
 #include <algorithm>
 #include <chrono>
@@ -13,20 +14,12 @@ namespace {
 
 using schedule::Op;
 
-/// Adds its lifetime to a counter.
-class Stopwatch {
- public:
-  explicit Stopwatch(double& seconds) : seconds_(seconds) {}
-  Stopwatch(const Stopwatch&) = delete;
-  Stopwatch& operator=(const Stopwatch&) = delete;
-  ~Stopwatch() { seconds_ += std::chrono::duration<double>(Clock::now() - start_).count(); }
-
- private:
-  using Clock = std::chrono::steady_clock;
-
-  double& seconds_;
-  Clock::time_point start_ = Clock::now();
-};
+/// Adds the result's lifetime to a counter.
+auto time_into(double& seconds) {
+  return c10::make_scope_exit([&seconds, start = std::chrono::steady_clock::now()] {
+    seconds += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  });
+}
 
 }  // namespace
 
@@ -111,7 +104,7 @@ bool PassExecutor::must_regather(ParamGroup& group) {
 
 void PassExecutor::fill(ParamGroup& group, bool regather) {
   const InternalScope internal;
-  const Stopwatch stopwatch(group.costs.gather_seconds);
+  const auto timer = time_into(group.costs.gather_seconds);
   RECORD_USER_SCOPE("shardkit::gather " + group.name());
   group.unsharded.fill(*obtain(group, purpose_, regather));
   if (regather) uses_[group.id()].gathers = Gathers::kRegathered;
@@ -133,7 +126,7 @@ void PassExecutor::gather(ParamGroup& group) {
 
 std::vector<at::Tensor> PassExecutor::gather_copies(ParamGroup& group) {
   const InternalScope internal;
-  const Stopwatch stopwatch(group.costs.gather_seconds);
+  const auto timer = time_into(group.costs.gather_seconds);
   RECORD_USER_SCOPE("shardkit::gather " + group.name());
   const bool regather = must_regather(group) ||
                         (purpose_ != comm::GatherFor::kBackward && group.shards.may_be_edited());
@@ -143,7 +136,7 @@ std::vector<at::Tensor> PassExecutor::gather_copies(ParamGroup& group) {
 
 void PassExecutor::reduce(ParamGroup& group) {
   if (!group.gradients.needs_reduce()) return;
-  const Stopwatch stopwatch(group.costs.reduce_seconds);
+  const auto timer = time_into(group.costs.reduce_seconds);
   RECORD_USER_SCOPE("shardkit::reduce " + group.name());
   const bool across = group.gradients.reduces_across_replicas();
   need({across ? Op::Kind::kReduce : Op::Kind::kReduceWithinReplica, group.id()}, group);
@@ -160,7 +153,7 @@ PassFlags PassExecutor::close(PassFlags flags) {
   }
   // What is left to wait for is the last reduction.
   double unattributed = 0;
-  const Stopwatch stopwatch(last_reduced_ ? last_reduced_->costs.reduce_seconds : unattributed);
+  const auto timer = time_into(last_reduced_ ? last_reduced_->costs.reduce_seconds : unattributed);
   RECORD_USER_SCOPE("shardkit::close_pass");
   schedule::Pass::Outcome outcome = ending_on_error([&] { return pass_->finish(flags); });
   state_ = State::kOver;

@@ -104,8 +104,7 @@ class Unit : public std::enable_shared_from_this<Unit> {
   std::optional<bool> reshard_after_forward;
   bool gather_in_backward = true;
   int prefetch = 1;
-  std::weak_ptr<Unit>
-      compiled_root;  ///< Of the last forward in which a compiled graph gathered it.
+  std::weak_ptr<Unit> compiled_root;  ///< Of the last compiled forward that gathered it.
 
  private:
   [[nodiscard]] Children children() const;

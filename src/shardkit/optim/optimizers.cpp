@@ -42,27 +42,6 @@ auto first_options(const std::vector<ParamGroup<Options>>& groups) {
   return to_torch(groups[0].options);
 }
 
-template <typename Base, typename Options>
-void add_groups(Base& optimizer, const std::vector<ParamGroup<Options>>& groups) {
-  std::unordered_map<const c10::TensorImpl*, size_t> group_of;
-  for (size_t g = 0; g < groups.size(); ++g) {
-    const auto options = to_torch(groups[g].options);
-    const Base checks_the_options(kNoGroups, options);
-    std::vector<at::Tensor> params;
-    for (const at::Tensor& param : groups[g].params) {
-      const auto [entry, is_new] = group_of.try_emplace(param.unsafeGetTensorImpl(), g);
-      if (entry->second != g)
-        fail("optimizer: a parameter is in groups ", entry->second, " and ", g);
-      if (is_new) params.push_back(param);
-    }
-    optimizer.add_param_group(std::move(params));
-    // Afterwards, since LibTorch would replace a value that equals its default by the first
-    // group's.
-    optimizer.param_groups().back().set_options(
-        std::make_unique<std::remove_const_t<decltype(options)>>(options));
-  }
-}
-
 /// No unit reduces a plain parameter beside the shards, so its copies would drift apart unless the
 /// program does. Returns whether that is settled, which it is not while all gradients are zero.
 bool check_plain_gradients(const torch::optim::Optimizer& optimizer) {
@@ -84,14 +63,6 @@ bool check_plain_gradients(const torch::optim::Optimizer& optimizer) {
   fail("step: ranks have different gradients for parameters that lie in no unit, the first of ",
        plain[0].sizes(), ". Call fully_shard on the module that holds them, and list in `ignored` ",
        "what each rank is to train by itself");
-}
-
-at::Tensor begin_step(const torch::optim::Optimizer& optimizer,
-                      const torch::optim::Optimizer::LossClosure& closure, bool& checked) {
-  const at::AutoGradMode with_gradients(true);
-  at::Tensor loss = closure ? closure() : at::Tensor();
-  checked = checked || check_plain_gradients(optimizer);
-  return loss;
 }
 
 /// The parameters of a group that have gradients, counted as edited, which fused kernels forget.
@@ -121,8 +92,12 @@ bool ensure(at::Tensor& state, const at::Tensor& param) {
   return true;
 }
 
-template <typename Options, typename State>
-void step_adam(torch::optim::Optimizer& optimizer, bool decoupled) {
+template <typename AnyAdam, bool kDecoupled = std::same_as<AnyAdam, torch::optim::AdamW>>
+void step_all(AnyAdam& optimizer) {
+  using Options =
+      std::conditional_t<kDecoupled, torch::optim::AdamWOptions, torch::optim::AdamOptions>;
+  using State =
+      std::conditional_t<kDecoupled, torch::optim::AdamWParamState, torch::optim::AdamParamState>;
   for (const auto& group : optimizer.param_groups()) {
     const auto& options = static_cast<const Options&>(group.options());
     std::vector<AdamTensors> tensors;
@@ -141,58 +116,20 @@ void step_adam(torch::optim::Optimizer& optimizer, bool decoupled) {
                .eps = options.eps(),
                .weight_decay = options.weight_decay(),
                .amsgrad = options.amsgrad(),
-               .decoupled = decoupled},
+               .decoupled = kDecoupled},
               tensors);
   }
 }
 
-}  // namespace
-
-AdamW::AdamW(std::vector<at::Tensor> params, const AdamWOptions& options)
-    : AdamW(std::vector<ParamGroup<AdamWOptions>>{{std::move(params), options}}) {}
-
-AdamW::AdamW(const std::vector<ParamGroup<AdamWOptions>>& groups)
-    : torch::optim::AdamW(kNoGroups, first_options(groups)) {
-  add_groups<torch::optim::AdamW>(*this, groups);
-}
-
-at::Tensor AdamW::step(LossClosure closure) {
-  at::Tensor loss = begin_step(*this, closure, checked_);
-  step_adam<torch::optim::AdamWOptions, torch::optim::AdamWParamState>(*this, /*decoupled=*/true);
-  return loss;
-}
-
-Adam::Adam(std::vector<at::Tensor> params, const AdamOptions& options)
-    : Adam(std::vector<ParamGroup<AdamOptions>>{{std::move(params), options}}) {}
-
-Adam::Adam(const std::vector<ParamGroup<AdamOptions>>& groups)
-    : torch::optim::Adam(kNoGroups, first_options(groups)) {
-  add_groups<torch::optim::Adam>(*this, groups);
-}
-
-at::Tensor Adam::step(LossClosure closure) {
-  at::Tensor loss = begin_step(*this, closure, checked_);
-  step_adam<torch::optim::AdamOptions, torch::optim::AdamParamState>(*this, /*decoupled=*/false);
-  return loss;
-}
-
-SGD::SGD(std::vector<at::Tensor> params, const SGDOptions& options)
-    : SGD(std::vector<ParamGroup<SGDOptions>>{{std::move(params), options}}) {}
-
-SGD::SGD(const std::vector<ParamGroup<SGDOptions>>& groups)
-    : torch::optim::SGD(kNoGroups, first_options(groups)) {
-  add_groups<torch::optim::SGD>(*this, groups);
-}
-
-at::Tensor SGD::step(LossClosure closure) {
-  at::Tensor loss = begin_step(*this, closure, checked_);
-  for (const auto& group : param_groups()) {
+void step_all(torch::optim::SGD& optimizer) {
+  for (const auto& group : optimizer.param_groups()) {
     const auto& options = static_cast<const torch::optim::SGDOptions&>(group.options());
     std::vector<SgdTensors> tensors;
     for (const at::Tensor& param : about_to_step(group)) {
       tensors.push_back({param, param.grad()});
       if (options.momentum() == 0) continue;
-      at::Tensor& buffer = state_of<torch::optim::SGDParamState>(*this, param).momentum_buffer();
+      at::Tensor& buffer =
+          state_of<torch::optim::SGDParamState>(optimizer, param).momentum_buffer();
       tensors.back().first = ensure(buffer, param);
       tensors.back().momentum_buffer = buffer;
     }
@@ -200,7 +137,43 @@ at::Tensor SGD::step(LossClosure closure) {
               options.nesterov()},
              tensors);
   }
+}
+
+}  // namespace
+
+template <typename Base, typename Options>
+Fused<Base, Options>::Fused(const std::vector<ParamGroup<Options>>& groups)
+    : Base(kNoGroups, first_options(groups)) {
+  std::unordered_map<const c10::TensorImpl*, size_t> group_of;
+  for (size_t g = 0; g < groups.size(); ++g) {
+    const auto options = to_torch(groups[g].options);
+    const Base checks_the_options(kNoGroups, options);
+    std::vector<at::Tensor> params;
+    for (const at::Tensor& param : groups[g].params) {
+      const auto [entry, is_new] = group_of.try_emplace(param.unsafeGetTensorImpl(), g);
+      if (entry->second != g)
+        fail("optimizer: a parameter is in groups ", entry->second, " and ", g);
+      if (is_new) params.push_back(param);
+    }
+    this->add_param_group(std::move(params));
+    // Afterwards, since LibTorch would replace a value that equals its default by the first
+    // group's.
+    this->param_groups().back().set_options(
+        std::make_unique<std::remove_const_t<decltype(options)>>(options));
+  }
+}
+
+template <typename Base, typename Options>
+at::Tensor Fused<Base, Options>::step(torch::optim::Optimizer::LossClosure closure) {
+  at::Tensor loss;
+  if (const at::AutoGradMode with_gradients(true); closure) loss = closure();
+  plain_gradients_agree_ = plain_gradients_agree_ || check_plain_gradients(*this);
+  step_all(static_cast<Base&>(*this));
   return loss;
 }
+
+template class Fused<torch::optim::AdamW, AdamWOptions>;
+template class Fused<torch::optim::Adam, AdamOptions>;
+template class Fused<torch::optim::SGD, SGDOptions>;
 
 }  // namespace shardkit::optim

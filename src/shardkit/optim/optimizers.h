@@ -4,7 +4,7 @@
 #include <torch/optim/adamw.h>
 #include <torch/optim/sgd.h>
 
-#include <optional>
+#include <utility>
 #include <vector>
 
 // LibTorch's optimizers with a fused step. They are those classes, with their options and state, so
@@ -44,37 +44,27 @@ struct ParamGroup {
   Options options;
 };
 
-class AdamW : public torch::optim::AdamW {
+template <typename Base, typename Options>
+class Fused : public Base {
  public:
-  explicit AdamW(std::vector<at::Tensor> params, const AdamWOptions& options = {});
-  explicit AdamW(const std::vector<ParamGroup<AdamWOptions>>& groups);
+  explicit Fused(std::vector<at::Tensor> params, const Options& options = {})
+      : Fused(std::vector<ParamGroup<Options>>{{std::move(params), options}}) {}
+  explicit Fused(const std::vector<ParamGroup<Options>>& groups);
 
-  at::Tensor step(LossClosure closure = nullptr) override;
+  at::Tensor step(torch::optim::Optimizer::LossClosure closure = nullptr) override;
 
  private:
-  bool checked_ = false;
+  bool plain_gradients_agree_ = false;
 };
 
-class Adam : public torch::optim::Adam {
- public:
-  explicit Adam(std::vector<at::Tensor> params, const AdamOptions& options = {});
-  explicit Adam(const std::vector<ParamGroup<AdamOptions>>& groups);
-
-  at::Tensor step(LossClosure closure = nullptr) override;
-
- private:
-  bool checked_ = false;
+struct AdamW : Fused<torch::optim::AdamW, AdamWOptions> {
+  using Fused::Fused;
 };
-
-class SGD : public torch::optim::SGD {
- public:
-  explicit SGD(std::vector<at::Tensor> params, const SGDOptions& options = {});
-  explicit SGD(const std::vector<ParamGroup<SGDOptions>>& groups);
-
-  at::Tensor step(LossClosure closure = nullptr) override;
-
- private:
-  bool checked_ = false;
+struct Adam : Fused<torch::optim::Adam, AdamOptions> {
+  using Fused::Fused;
+};
+struct SGD : Fused<torch::optim::SGD, SGDOptions> {
+  using Fused::Fused;
 };
 
 }  // namespace shardkit::optim

@@ -179,14 +179,9 @@ ConvertResult convert(const std::string& source, const std::string& destination,
   original->require_sure_shapes();
   ConvertedSource converted = apply_options(*original, options);
 
-  // A missing file should stop us now, and not after an hour of copying.
-  std::vector<ReadRequest> everything;
-  for (const TensorInfo& tensor : converted.tensors()) {
-    everything.push_back({.tensor = everything.size(), .box = layout::Box::whole(tensor.shape)});
-  }
+  converted.check_all();  // A missing file should stop us now, and not after an hour of copying.
   result.bytes = converted.bytes();
-  result.tensors = std::ssize(everything);
-  converted.check(everything);
+  result.tensors = std::ssize(converted.tensors());
 
   if (result.format != Format::kShardkit)
     check_destination_has_renames(destination, *options.files);

@@ -1,5 +1,3 @@
-#include "shardkit/store/native_source.h"
-
 #include <algorithm>
 #include <map>
 
@@ -7,6 +5,7 @@
 #include "shardkit/store/block_reader.h"
 #include "shardkit/store/folder.h"
 #include "shardkit/store/open_files.h"
+#include "shardkit/store/source.h"
 
 namespace shardkit::store {
 namespace {

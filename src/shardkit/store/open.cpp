@@ -2,7 +2,6 @@
 #include "shardkit/base/checksum.h"
 #include "shardkit/store/folder.h"
 #include "shardkit/store/foreign/readers.h"
-#include "shardkit/store/native_source.h"
 #include "shardkit/store/neighbours.h"
 #include "shardkit/store/source.h"
 

@@ -74,13 +74,8 @@ void save_copy(const std::string& path, Source& source, const CopyOptions& optio
   const std::vector<size_t> origins = format::renumber_tensors(manifest.tree);
   const auto cells = deal_into_files(source, origins, options.max_file_bytes, manifest);
 
-  int64_t total = 0;
-  std::vector<ReadRequest> everything;
-  for (const size_t tensor : origins) {
-    total = checked_add(total, source.tensors()[tensor].bytes());
-    everything.push_back({tensor, layout::Box::whole(source.tensors()[tensor].shape)});
-  }
-  source.check(everything);
+  source.check_all();
+  const int64_t total = source.bytes();
   int64_t done = 0;
   const auto report = [&](int64_t bytes) {
     done += bytes;

@@ -110,6 +110,13 @@ void Source::check(std::span<const ReadRequest> requests) {
   check_files(in_bounds(requests));
 }
 
+void Source::check_all() {
+  std::vector<ReadRequest> all;
+  for (const TensorInfo& tensor : tensors())
+    all.push_back({.tensor = all.size(), .box = layout::Box::whole(tensor.shape)});
+  check(all);
+}
+
 void Source::read(std::span<const ReadRequest> requests) {
   const std::vector<ReadRequest> kept = in_bounds(requests);
   check_files(kept);

@@ -101,6 +101,7 @@ class Source {
 
   /// Throws if a request is out of bounds, or a file that it needs is missing or of the wrong size.
   void check(std::span<const ReadRequest> requests);
+  void check_all();
 
   /// Checks the requests, then fills their targets and verifies the checksums of what it reads.
   /// If a checksum fails, what the targets hold is unspecified.
@@ -141,6 +142,9 @@ class Source {
 /// of a foreign one may hold placeholders, which are not to be passed on: see format/unreadable.h.
 std::unique_ptr<Source> open(const std::string& path,
                              io::FileSystem& files = io::posix_file_system());
+
+/// Opens a checkpoint in shardkit's own format. Null if `path` is not a folder that has one.
+std::unique_ptr<Source> open_native(const std::string& path, io::FileSystem& files);
 
 /// Every rank must call it. All get the same checkpoint, or all throw the same error.
 std::unique_ptr<Source> open(const std::string& path, Channel& channel,

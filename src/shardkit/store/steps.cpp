@@ -7,7 +7,6 @@
 #include "shardkit/base/wire.h"
 #include "shardkit/store/folder.h"
 #include "shardkit/store/foreign/readers.h"
-#include "shardkit/store/native_source.h"
 #include "shardkit/store/neighbours.h"
 
 namespace shardkit::store {

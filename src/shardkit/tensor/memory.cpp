@@ -59,11 +59,6 @@ void stop_copying_on_write(Storage* storage) {
 
 }  // namespace
 
-at::DataPtr borrow(void* data, std::shared_ptr<void> owner) {
-  return {data, new std::shared_ptr<void>(std::move(owner)),
-          [](void* context) { delete static_cast<std::shared_ptr<void>*>(context); }, at::kCPU};
-}
-
 at::Tensor over(at::DataPtr memory, at::IntArrayRef shape, at::ScalarType dtype) {
   // The engine's tensors outlive the call that makes them, which may run in inference mode.
   const c10::InferenceMode ordinary(false);

@@ -3,7 +3,6 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
-#include <memory>
 #include <string>
 #include <string_view>
 
@@ -16,9 +15,6 @@ constexpr int64_t align(int64_t bytes) {
 
 /// Up to this size memcpy beats ATen's copy, which takes longer to start but uses all threads.
 constexpr size_t kLargestPlainCopy = size_t{1} << 20;
-
-/// Host memory at `data`, which stays valid while `owner` lives.
-at::DataPtr borrow(void* data, std::shared_ptr<void> owner);
 
 /// A contiguous tensor with a storage object of its own. `memory` may be null, to be filled later.
 at::Tensor over(at::DataPtr memory, at::IntArrayRef shape, at::ScalarType dtype);

@@ -4,7 +4,6 @@
 
 #include "shardkit/format/dcp_metadata.h"
 #include "shardkit/format/pickle_writer.h"
-#include "shardkit/format/python_str.h"
 #include "shardkit/format/tree.h"
 #include "shardkit/format/value_tags.h"
 #include "shardkit/store/foreign/staged_files.h"
