@@ -1,5 +1,7 @@
 """Stands in for ``torch.distributed.fsdp``. Policies and configurations are torch's own classes."""
 
+# mypy: disable-error-code="assignment, no-redef"
+
 import torch.distributed.fsdp as _torch_fsdp
 from torch.distributed.fsdp import *  # noqa: F403
 

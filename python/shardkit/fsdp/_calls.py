@@ -78,7 +78,8 @@ def _expects_another_member(state: UnitState, module: nn.Module) -> bool:
 
 @hide_from_compiler
 def _finish_lists(root: UnitState, output: Any) -> Any:
-    """As in FSDP2, a list that has run only in part ends with the model, and casts for it."""
+    """For `fully_shard([a, b])` of which only `a` ran. As in FSDP2, that unit's call ends with
+    the root's, and its `output_dtype` applies to the root's output."""
     for state in reversed(list(root.tree())):
         if state is not root and state in _unfinished_lists:
             _unfinished_lists.discard(state)

@@ -30,7 +30,7 @@ def before_pass(reference: "weakref.ref[UnitState]", caller: _C.Caller) -> None:
 def register_sharded_for_unsharded(
     module: nn.Module, name: str, param: nn.Parameter
 ) -> nn.Parameter | None:
-    """For a tie that is made while a weight is in view, as ``tie_weights`` after a forward does."""
+    """After a forward, ``a.weight = b.weight`` reads the unsharded form; the tie gets the other."""
     fsdp_param = fsdp_param_of(param)
     return (
         fsdp_param.sharded
@@ -88,7 +88,7 @@ def rescan(state: UnitState, may_shard: bool = True) -> None:
 
 
 def _lies_on_shards(param: torch.Tensor, options: UnitOptions) -> bool:
-    """As what is computed or copied from sharded parameters does."""
+    """Whether it is a DTensor on the unit's own mesh, as a copy of a sharded parameter is."""
     layout = options.layout
     return isinstance(param, DTensor) and layout.outer is None and param.device_mesh == layout.mesh
 

@@ -78,7 +78,7 @@ class FSDPParam:
         self.home = home
         #: If the original was a DTensor, so is the unsharded form, and we shard its local tensor.
         self.tp_spec = _torch_private.spec_of(original) if isinstance(original, DTensor) else None
-        self.summed_dims = summed_dims
+        self.summed_dims = summed_dims  #: Those of its mesh over which the engine reduces it.
         self.shape = _torch_private.local_of(original).shape
         self.shape_text = str(list(self.shape))  #: Dynamo would turn numbers into symbols.
         self._begin(

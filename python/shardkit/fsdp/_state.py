@@ -94,7 +94,7 @@ class UnitState:
         self.summons: list[Callable[[], None]] = []
         self.before_pass: Callable[[_C.Caller], None] | None = None
         self.running: list[int] = []  #: The ids of the modules that are being called.
-        self.called: set[int] = set()  #: Of a list, those that have been since it was gathered.
+        self.called: set[int] = set()  #: The ids of a list's modules that have run this time.
 
         self.unit = _C.Unit(
             mesh,

@@ -27,7 +27,8 @@ class _Stepped:
     key: tuple[int, ...]
     indices: list[tuple["weakref.ref[UnitState]", list[int]]]
     others: list[torch.Tensor]  #: Those that are in no unit.
-    #: The modules that hold some of those around a unit, until their gradients have been compared.
+    #: Plain modules that hold both a unit and some of `others`. Nothing reduces those gradients, so
+    #: the first step checks that they are equal on all ranks.
     wrappers: list["weakref.ref[nn.Module]"] = field(default_factory=list)
 
     @staticmethod

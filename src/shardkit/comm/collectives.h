@@ -35,7 +35,7 @@ class ShardCollectives {
 
   /// Fills the other ranks' rows. A rank sends and receives (size - 1) rows.
   virtual Wait all_gather(RowSets sets) = 0;
-  /// Every rank's row for this one. A rank sends and receives (size - 1) rows, and writes to none.
+  /// Yields what to sum for this rank's row: that row from each rank. It leaves `sets` unchanged.
   virtual WaitForSums reduce_scatter(RowSets sets, tensor::Pool& pool) = 0;
 };
 

@@ -27,8 +27,8 @@ class GatherBucket {
 
   void start(ShardCollectives& replica);
 
-  /// For a replica in which runs of `count` ranks keep one copy between them. `slices` gets this
-  /// rank's part of it once the gather has arrived.
+  /// For `ExchangeSpec::keep_across`: once the gather has arrived, its result is cut into `count`
+  /// slices, and `slices` gets the one that this rank keeps for backward.
   void keep_slices(int count, std::shared_ptr<RowSets> slices);
   /// Starts from what a bucket with the same unit kept.
   void start_from_slices(ShardCollectives& neighbours, int count, const RowSets& slices);

@@ -26,8 +26,8 @@ enum class TransportKind : uint8_t {
 };
 
 struct MeshOptions {
-  /// The ranks form `replicas` rows of `shards`, and each row holds one copy of the model. A 0 is
-  /// worked out from the number of ranks; with both 0 there is one row.
+  /// There are `replicas` copies of the model, each split over `shards` consecutive ranks. A 0 is
+  /// worked out from the number of ranks; with both 0 there is one copy.
   int replicas = 0;
   int shards = 0;
   TransportKind transport = TransportKind::kAuto;

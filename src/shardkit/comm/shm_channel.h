@@ -27,7 +27,7 @@ class ShmChannel final : public Channel {
   /// Another channel between the same ranks. Every rank must call it.
   std::shared_ptr<ShmChannel> sibling();
 
-  /// For ranks that are a part of a mesh: the one that they wait for may be waiting for a host.
+  /// For one host of a larger mesh: while it waits, it tells ranks elsewhere that it is alive.
   void answer_roll_calls(const Peers& everybody) { roll_call_.emplace(everybody); }
 
   /// Blocks until `ready()`. Whoever may have made it true calls `notify`. `awaited(rank)` says

@@ -11,7 +11,7 @@
 
 namespace shardkit::comm {
 
-/// A rank's place in a mesh of `replicas` rows, each of which holds one copy of the model.
+/// A rank's place in a mesh of `replicas` copies of the model, each split over `shards` ranks.
 struct Position {
   int rank = 0;
   int replicas = 1;
@@ -36,7 +36,7 @@ struct ParamSpec {
 struct ExchangeSpec {
   std::vector<ParamSpec> params;
   at::Device home = at::kCPU;  ///< Where the shards rest. Gathers land on the transport's device.
-  /// If not 0, groups of this many ranks keep one copy between them from forward to backward.
+  /// FSDP2's integer `reshard_after_forward`, or 0: until backward, shard over only so many ranks.
   int keep_across = 0;
 };
 
@@ -53,7 +53,7 @@ class Gather {
   virtual ~Gather() = default;
   /// Every rank must call it, whether or not it goes on to take the result.
   virtual void wait() = 0;
-  /// Each unsharded parameter's memory. Unless it is for the user, it may end with the exchange.
+  /// Each unsharded parameter's memory. Except for kUser, it may be freed with the ShardExchange.
   virtual std::vector<at::DataPtr> take() = 0;
 };
 
@@ -108,8 +108,8 @@ class Transport {
   virtual std::unique_ptr<ShardExchange> allocate(ExchangeSpec spec,
                                                   std::shared_ptr<tensor::Pool> pool) = 0;
 
-  /// Whether a gather involves no other rank. It then yields what the ranks have published,
-  /// and a barrier must part publishing from reading, on either side.
+  /// Whether a gather involves no other rank. It then reads what the ranks have published, so
+  /// the caller must put a barrier before and after each round of `publish`.
   [[nodiscard]] virtual bool gathers_locally() const = 0;
 
   /// How many this rank sends to reduce one parameter.

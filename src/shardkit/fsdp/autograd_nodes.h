@@ -26,9 +26,9 @@ using GradientSink = std::function<void(at::Tensor)>;
 NodePtr divert_gradient(const at::Tensor& unsharded, const at::Tensor& sharded,
                         const std::shared_ptr<const GradientSink>& collect);
 
-/// Cuts that edge of the nodes that are running, so that autograd need not visit the node behind it
-/// for nothing. They are mended when it is cleared or ends, which must be before another backward
-/// begins.
+/// Removes that edge to `sharded` from nodes as they run, which spares autograd a visit to its
+/// AccumulateGrad. `clear` and the destructor put the edges back, and must come before the next
+/// backward.
 class CutEdges {
  public:
   CutEdges() = default;
@@ -52,8 +52,8 @@ NodePtr accumulator_of(const at::Tensor& sharded);
 /// Runs the gradient hooks on the sum of `reduced`, which may be undefined, and what was kept back.
 at::Tensor run_hooks(const at::Tensor& sharded, at::Tensor reduced);
 
-/// Has `wrapper` make each such direct addition to `grad`. It lasts while the result is kept, or
-/// until that is unwrapped.
+/// Whenever autograd itself is about to add to `sharded.grad`, it calls `wrapper`, which must call
+/// `accumulate`. That lasts while the result is kept, or until `unwrap_accumulation`.
 using AccumulationWrapper = std::function<void(const std::function<void()>& accumulate)>;
 NodePtr wrap_accumulation(const at::Tensor& sharded, AccumulationWrapper wrapper);
 void unwrap_accumulation(const NodePtr& node);

@@ -12,7 +12,7 @@ namespace shardkit::fsdp {
 /// What a rank tells the others to open a pass.
 struct PassHeader {
   comm::GatherFor purpose = comm::GatherFor::kForward;  ///< The lowest of all ranks' wins.
-  int prefetch = 1;                                     ///< So it does here.
+  int prefetch = 1;                                     ///< The lowest wins here too.
   uint64_t schedule = 0;    ///< Its fingerprint. It becomes 0 unless all ranks have the same.
   std::vector<bool> flags;  ///< They are ORed.
   // These two must be the same on every rank.

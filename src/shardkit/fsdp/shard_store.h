@@ -85,8 +85,8 @@ class ShardStore {
   /// Has the next `inspect` ask for adoption, since users often initialise after sharding.
   void await_first_pass() { state_ = State::kAwaitingFirstPass; }
   [[nodiscard]] bool awaits_first_pass() const { return state_ == State::kAwaitingFirstPass; }
-  /// Throws on every rank if two shards of a parameter hold the same random numbers. A rank that
-  /// has not `drawn` any since sharding vouches for its own. Every rank must call it.
+  /// Catches ranks that initialised their shards from one seed: throws on all if two are equal.
+  /// `drawn` is whether this rank has used its generator since sharding. Every rank must call it.
   void check_shards_differ(bool drawn) const;
 
   /// See comm::ShardExchange.

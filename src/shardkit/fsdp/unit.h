@@ -35,7 +35,8 @@ struct ScheduleKey {
   enum Kind : uint8_t { kForward, kBackward, kFinishBackward };
 
   Kind kind = kForward;
-  // How many groups have each setting. For a forward, only whether there are any.
+  // How many groups are still unsharded, skip their reduction, and skip only its all-reduce. A
+  // forward notes only whether there are any.
   int64_t kept = 0;
   int64_t without_sync = 0;
   int64_t within_replica = 0;

@@ -41,7 +41,7 @@ class UnshardedParam {
 
   /// Freezing either form of the parameter freezes both.
   void sync_requires_grad();
-  /// Has autograd object, as ever, to a graph whose weights have changed since forward.
+  /// Bumps its version counter if the shard's has moved, so that autograd refuses a stale graph.
   void sync_version();
   /// Takes in the values of `weight.data = other`, which gives the tensor other memory. Returns
   /// false if they have another shape, and are lost.

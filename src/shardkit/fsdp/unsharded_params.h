@@ -85,7 +85,7 @@ class UnshardedParams {
   void discard_writes();
 
   bool reshard_after_backward = true;
-  bool kept_by_budget = false;
+  bool kept_by_budget = false;  ///< `set_memory_budget` chose it to stay gathered for backward.
 
  private:
   enum class State : uint8_t {
@@ -93,8 +93,8 @@ class UnshardedParams {
     kPartlyReleased,  ///< Not gathered, but some may have a write or an autograd node.
     kGathered,
   };
-  /// A compiled graph that ends a hold later puts back the tensors that it found in the modules. So
-  /// once a hold has ended, the modules must be updated even if the view seems right.
+  /// A hold lasts from the user's `unshard` to `reshard` or the next call. kEnded has the modules
+  /// updated once more, since a compiled graph may put the unsharded parameters back into them.
   enum class Hold : uint8_t { kNone, kHeld, kEnded };
 
   void connect_gradients(bool with_gradients);

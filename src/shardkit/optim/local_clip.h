@@ -12,8 +12,8 @@ namespace shardkit::optim {
 struct LocalGradient {
   at::Tensor values;
   bool counted = true;
-  /// Set for a parameter on a part of the ranks. Ranks with the same slot hold the same rows of it:
-  /// of copies, as tensor parallelism leaves a norm, or of different weights, as experts are.
+  /// For a parameter whose mesh lacks some ranks: names it, and which of its shards this is. Ranks
+  /// with one slot may hold copies (a norm under tensor parallelism) or other weights (experts).
   std::string slot;
 };
 

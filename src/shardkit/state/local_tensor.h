@@ -29,7 +29,7 @@ struct LocalTensor {
   std::vector<Part> parts;
   bool sharded = false;  ///< The same on all ranks, even if one of them holds everything.
   Role role = Role::kValue;
-  /// Python's number for the tensor whose placements this one has.
+  /// For Python: the position, in the StateDict, of a DTensor whose mesh and placements it gets.
   std::optional<size_t> placed_like;
 
   /// A shard of a sharded module, or else a full tensor.

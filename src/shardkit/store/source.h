@@ -126,7 +126,7 @@ class Source {
   [[nodiscard]] std::vector<ReadRequest> in_bounds(std::span<const ReadRequest> requests) const;
   [[nodiscard]] ReadRequest from_own_row(const ReadRequest& request) const;
 
-  /// Where the rank of `show_buffers_of` has a box of a buffer.
+  /// Where this rank's own copy of a box of a buffer is stored: a row of the tensor `stack`.
   struct OwnRow {
     layout::Box box;
     size_t stack = 0;
