@@ -131,7 +131,7 @@ install_requirements() {
     "${@:2}" -r "$list" |
     sed -u '/^Requirement already satisfied/d' ||
     die "pip could not install $list; mend what it says above and run this again"
-  if [[ $1 != libtorch && $1 != lint ]]; then compile_modules; fi
+  if [[ $1 != libtorch && $1 != lint && $1 != torchtitan ]]; then compile_modules; fi
   expand_list "$1.txt" >"$done"
   rm "$begun"
 }
@@ -142,7 +142,10 @@ if ((${#missing[@]} > 0)) && ! install_packages "${missing[@]}"; then
     "apt-get install ${missing[*]}"
 fi
 if wants libtorch || wants python; then install_requirements libtorch --no-deps; fi
-if wants python; then install_requirements dev; fi
+if wants python; then
+  install_requirements torchtitan --no-deps
+  install_requirements dev
+fi
 if wants linters; then install_requirements lint; fi
 for name in oldest newest; do
   if wants $name; then venv=build/$name/venv install_requirements $name; fi

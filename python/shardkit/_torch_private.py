@@ -11,16 +11,22 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
-from torch.distributed._composable.contract import STATE_KEY
+from torch.distributed._composable.contract import REGISTRY_KEY, STATE_KEY, RegistryItem
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed.checkpoint._nested_dict import unflatten_state_dict
+from torch.distributed.checkpoint.default_planner import _EmptyStateDictLoadPlanner
+from torch.distributed.checkpoint.staging import DefaultStager
+from torch.distributed.checkpoint.state_dict import _init_optim_state
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard as torch_fully_shard
+from torch.distributed.fsdp._fully_shard import _fsdp_param
 from torch.distributed.tensor import DTensor, Placement, Shard
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor.placement_types import _StridedShard
@@ -132,6 +138,48 @@ def ranks_spanned_by(meshes: Sequence[DeviceMesh]) -> list[int]:
 
 def flatten_mesh(mesh: DeviceMesh) -> DeviceMesh:
     return mesh._flatten()
+
+
+#: What ``spmd_types`` notes on a plain tensor.
+SPMD_NOTES = ("_local_type", "_partition_spec")
+
+
+class SpmdTypes:
+    """FSDP2's own reading of a plain parameter's ``spmd_types`` annotations."""
+
+    def __init__(self, param: nn.Parameter, mesh: DeviceMesh | None, dp_mesh_dims: Any) -> None:
+        self._param: Any = object.__new__(_fsdp_param.FSDPParam)
+        self._param._module_info = SimpleNamespace(param_name="")
+        self._param.is_spmd_types = True
+        local_type, partition_spec = map(vars(param).get, SPMD_NOTES)
+        info = SimpleNamespace(spmd_mesh=mesh, dp_mesh_dims=dp_mesh_dims)
+        stored = self._param._resolve_spmd_types_for_storage(
+            param, partition_spec, local_type, info
+        )
+        self.spec = spec_of(stored)  #: As a DTensor on the mesh.
+        self.gradient_placements: tuple[Placement, ...] = self._param._spmd_grad_placements
+
+    @staticmethod
+    def annotate(param: torch.Tensor) -> bool:
+        return bool(vars(param).get(SPMD_NOTES[0])) and not isinstance(param, DTensor)
+
+    def restore(self, unsharded: torch.Tensor) -> None:
+        """For the type checker, if it is on."""
+        self._param._restore_spmd_types(unsharded)
+
+
+def mesh_of_placement(result: Any) -> tuple[DeviceMesh, Any]:
+    """The ``mesh`` and ``dp_mesh_dims`` that a ``ShardPlacementResult`` stands for."""
+    info = result.mesh_info
+    if (dims := getattr(info, "dp_mesh_dims", None)) is not None:
+        return info.spmd_mesh, dims
+    if (info.replicate_mesh_dim, info.shard_mesh_dim) != (
+        (0, 1) if info.mesh.ndim == 2 else (None, 0)
+    ):
+        raise ValueError(
+            "its mesh_info must be of a 1-D mesh, or of one that is (replicate, shard)"
+        )
+    return info.mesh, None
 
 
 def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: _T) -> _T:
@@ -352,11 +400,12 @@ def parameters_in(module: nn.Module) -> Iterator[nn.Parameter]:
         yield from (param for param in parameters_of(member).values() if param is not None)
 
 
-COMPOSABLE_STATES = STATE_KEY
+COMPOSABLE_STATES = (STATE_KEY, REGISTRY_KEY)
 
 
 def set_fsdp_state(module: nn.Module, state: object) -> None:
-    """What torch's ``fully_shard.state(module)`` is to return."""
+    """What torch's ``fully_shard.state(module)`` is to return. ``replicate`` then skips it."""
+    vars(module).setdefault(REGISTRY_KEY, {})["fully_shard"] = RegistryItem()
     vars(module).setdefault(STATE_KEY, {})[inspect.unwrap(torch_fully_shard)] = state
 
 
@@ -420,6 +469,27 @@ def has_load_hooks(optimizer: torch.optim.Optimizer) -> bool:
         optimizer._optimizer_load_state_dict_pre_hooks
         or optimizer._optimizer_load_state_dict_post_hooks
     )
+
+
+def take_empty_step(optimizer: torch.optim.Optimizer) -> None:
+    """With zero gradients and a learning rate of zero, unless it has state or gradients."""
+    _init_optim_state(optimizer)
+
+
+def planner_of_everything() -> Any:
+    return _EmptyStateDictLoadPlanner()
+
+
+def unflatten(flat: dict[str, Any], paths: Any) -> dict[str, Any]:
+    return unflatten_state_dict(flat, paths)
+
+
+def extensions_of(writer: Any) -> Sequence[object]:
+    return writer.transforms.extensions  # type: ignore[no-any-return]
+
+
+def stages_in_background(stager: object) -> bool:
+    return isinstance(stager, DefaultStager) and stager._config.use_async_staging
 
 
 def awaited(tensor: torch.Tensor) -> torch.Tensor:

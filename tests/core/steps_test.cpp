@@ -316,9 +316,10 @@ TEST_F(Steps, ANewerVersionIsNeitherPassedOverNorReplacedNorDeleted) {
   for (const int step : {1, 2, 3}) save(step);
   const std::string newer = R"({"format":"shardkit","sha256":"00",)"
                             "\n"
-                            R"("version":2,"more":1})";
+                            R"("version":3,"more":1})";
   for (const int step : {1, 3}) files_.contents(store::manifest_path(steps_.path(step))) = newer;
-  const auto advice = HasSubstr("version 2 and this release reads version 1; upgrade shardkit");
+  const auto advice =
+      HasSubstr("version 3 and this release reads up to version 2; upgrade shardkit");
   EXPECT_THAT(shared_error(2, [&](Channel& channel) { steps_.newest_intact(channel); }), advice);
   EXPECT_THAT(shared_error(2,
                            [&](Channel& channel) {

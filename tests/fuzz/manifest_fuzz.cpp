@@ -31,7 +31,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   for (auto [number, record] : manifest.files) {
     record.head_checksum = shardkit::checksum(head);
     try {
-      decode_data_file_head(head, number, record, manifest.tensors);
+      decode_data_file_head(head, number, record, manifest.tensors, manifest.packing);
     } catch (const shardkit::Error&) {
       continue;
     }

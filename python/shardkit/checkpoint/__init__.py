@@ -1,28 +1,33 @@
-"""Checkpoints that are atomic, verified and resharded on load, with DCP's calling convention."""
+"""Checkpoints that are atomic, verified and resharded on load, with DCP's calling convention.
 
-from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
+What needs no change, such as a planner or a submodule of them, is PyTorch's own.
+"""
 
-from shardkit.checkpoint import state_dict, stateful
+# mypy: disable-error-code="assignment, no-redef"
+
+import torch.distributed.checkpoint as _torch_checkpoint
+from torch.distributed.checkpoint.stateful import Stateful
+
+from shardkit._stand_in import public_names, share_submodules
+from shardkit.checkpoint import state_dict
 from shardkit.checkpoint._api import async_save, load, read, save
 from shardkit.checkpoint._convert import ConvertResult, convert
 from shardkit.checkpoint._manager import Manager
-from shardkit.checkpoint._reader import StorageReader
+from shardkit.checkpoint._reader import FileSystemReader, StorageReader
 from shardkit.checkpoint._values import PerRank
-from shardkit.checkpoint.stateful import Stateful
+from shardkit.checkpoint.optimizer import load_sharded_optimizer_state_dict
+from shardkit.checkpoint.state_dict_loader import load_state_dict
+from shardkit.checkpoint.state_dict_saver import save_state_dict
 
+share_submodules(__name__, _torch_checkpoint)
 __all__ = [
+    *public_names(globals(), _torch_checkpoint),
     "ConvertResult",
-    "FileSystemReader",
-    "FileSystemWriter",
     "Manager",
     "PerRank",
     "Stateful",
-    "StorageReader",
-    "async_save",
     "convert",
-    "load",
     "read",
-    "save",
     "state_dict",
     "stateful",
 ]

@@ -6,71 +6,93 @@ import sys
 import threading
 from collections.abc import Iterable
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, Literal
 
 import torch.distributed as dist
+from torch.distributed.checkpoint.metadata import Metadata
+from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType, AsyncSaveResponse
 
 from shardkit import _C
-from shardkit.checkpoint._dcp import PathLike, path_to_load, path_to_save
+from shardkit import _torch_private as private
+from shardkit.checkpoint import _dcp, _reader, _torch_driver
+from shardkit.checkpoint._dcp import CheckpointError, PathLike, errors_as_dcps
 from shardkit.checkpoint._objects import engine_state
 from shardkit.checkpoint._ranks import fail_together, mesh_for, warn
-from shardkit.checkpoint._reader import StorageReader
+
+Format = Literal["shardkit", "dcp"]
 
 
 def save(
     state_dict: Any,
+    storage_writer: Any = None,
     *,
     checkpoint_id: PathLike | None = None,
-    storage_writer: Any = None,
     planner: Any = None,
     process_group: dist.ProcessGroup | None = None,
     no_dist: bool = False,
     use_collectives: bool = True,
     allow_pickle: bool = False,
-) -> None:
+    format: Format | None = None,
+) -> Metadata:
     """Writes a checkpoint in the folder `checkpoint_id`, and returns once it is durable.
 
     Whatever happens meanwhile, the folder holds the old checkpoint or the new one, whole. Every
-    rank of `process_group` must call it, unless `no_dist`; a failure on one is raised on all.
+    rank of `process_group` must call it, unless `no_dist`; a failure on one is raised on all. The
+    result is read from the folder when it is first used.
 
     Args:
         state_dict: A tree of tensors, DTensors, modules, optimizers, `Stateful` objects, `PerRank`
             values and plain data.
-        storage_writer: PyTorch's `FileSystemWriter`, as another way to give the path.
+        storage_writer: PyTorch's `FileSystemWriter`, as another way to give the path. With any
+            other writer or planner than PyTorch's default, or without `use_collectives`, PyTorch's
+            own `save` gets the call.
         allow_pickle: Pickle any other object, where it would be refused. `load` must allow it too.
+        format: "dcp" for a checkpoint that PyTorch opens too. By default "shardkit".
     """
+    if not _dcp.engine_saves(storage_writer, planner, use_collectives):
+        return _torch_driver.save(  # type: ignore[no-any-return]
+            state_dict,
+            format,
+            background=False,
+            checkpoint_id=checkpoint_id,
+            storage_writer=storage_writer,
+            planner=planner,
+            process_group=process_group,
+            no_dist=no_dist,
+            use_collectives=use_collectives,
+        )
     mesh = mesh_for(process_group, no_dist)
-    with engine_state(state_dict, mesh, allow_pickle) as state:
+    with errors_as_dcps(), engine_state(state_dict, mesh, allow_pickle) as state:
         with fail_together(mesh, "save"):
-            path = path_to_save(
-                checkpoint_id, storage_writer, planner, use_collectives=not use_collectives
-            )
-        _C.save(state, path, _C.Options(mesh, warn))
+            path = _dcp.path_to_save(checkpoint_id, storage_writer)
+            options = _C.Options(mesh, warn, format or "shardkit", False)
+        _C.save(state, path, options)
+    return _reader.SavedMetadata.at(path)
 
 
-class _PendingSave(Future[None]):
+class _PendingSave(Future[Metadata]):
     """Asking for the outcome counts as being told of a failure."""
 
-    def __init__(self, job: _C.SaveJob) -> None:
+    def __init__(self, job: _C.SaveJob, metadata: Metadata) -> None:
         super().__init__()
         self._job = job
         self.set_running_or_notify_cancel()
-        threading.Thread(target=self._watch, name="shardkit-save").start()
+        threading.Thread(target=self._watch, args=(metadata,), name="shardkit-save").start()
 
-    def _watch(self) -> None:
+    def _watch(self, metadata: Metadata) -> None:
         if (failure := self._job.outcome()) is None:
-            self.set_result(None)
+            self.set_result(metadata)
         else:
-            self.set_exception(_C.Error(failure.decode(errors="backslashreplace")))
+            self.set_exception(CheckpointError(failure.decode(errors="backslashreplace")))
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         error = super().exception(timeout)
         self._job.mark_told()
         return error
 
-    def result(self, timeout: float | None = None) -> None:
-        if (error := self.exception(timeout)) is not None:
-            raise error
+    def result(self, timeout: float | None = None) -> Metadata:
+        self.exception(timeout)
+        return super().result()
 
 
 def async_save(
@@ -80,31 +102,49 @@ def async_save(
     storage_writer: Any = None,
     planner: Any = None,
     process_group: dist.ProcessGroup | None = None,
-    async_checkpointer_type: Any = None,
+    async_checkpointer_type: AsyncCheckpointerType | None = None,
     async_stager: Any = None,
     no_dist: bool = False,
     use_collectives: bool = True,
     allow_pickle: bool = False,
-) -> Future[None]:
-    """`save`, but it returns once the state has been copied; the caller may then change it.
+    format: Format | None = None,
+) -> Any:
+    """`save`, but it returns a future once the state has been copied, which may then change.
 
     It first waits for the group's previous save. If nobody asks the future for its result, a
     failure is raised by the next load, or by the next save once that has done its own work, or at
     exit makes the process's status 1.
+
+    Args:
+        async_checkpointer_type: Either kind gets a thread, which never needs the GIL.
+        async_stager: The engine stages in place of PyTorch's stagers. As in PyTorch, one that
+            stages in the background makes the result an `AsyncSaveResponse`.
     """
+    if not _dcp.engine_saves(storage_writer, planner, use_collectives, async_stager):
+        return _torch_driver.save(
+            state_dict,
+            format,
+            background=True,
+            checkpoint_id=checkpoint_id,
+            storage_writer=storage_writer,
+            planner=planner,
+            process_group=process_group,
+            async_checkpointer_type=async_checkpointer_type or AsyncCheckpointerType.THREAD,
+            async_stager=async_stager,
+            no_dist=no_dist,
+            use_collectives=use_collectives,
+        )
     mesh = mesh_for(process_group, no_dist)
-    with engine_state(state_dict, mesh, allow_pickle) as state:
+    with errors_as_dcps(), engine_state(state_dict, mesh, allow_pickle) as state:
         with fail_together(mesh, "async_save"):
-            path = path_to_save(
-                checkpoint_id,
-                storage_writer,
-                planner,
-                use_collectives=not use_collectives,
-                async_checkpointer_type=getattr(async_checkpointer_type, "name", "THREAD")
-                != "THREAD",
-                async_stager=async_stager is not None,
-            )
-        return _PendingSave(_C.start_save(state, path, mesh))
+            path = _dcp.path_to_save(checkpoint_id, storage_writer)
+            options = _C.Options(mesh, warn, format or "shardkit", False)
+        pending = _PendingSave(_C.start_save(state, path, options), _reader.SavedMetadata.at(path))
+    if not private.stages_in_background(async_stager):
+        return pending
+    staged: Future[None] = Future()
+    staged.set_result(None)
+    return AsyncSaveResponse(staged, pending)  # type: ignore[arg-type]
 
 
 @atexit.register
@@ -118,9 +158,9 @@ def _finish_saves() -> None:
 
 def load(
     state_dict: Any,
+    storage_reader: Any = None,
     *,
     checkpoint_id: PathLike | None = None,
-    storage_reader: Any = None,
     planner: Any = None,
     process_group: dist.ProcessGroup | None = None,
     no_dist: bool = False,
@@ -135,13 +175,25 @@ def load(
     unless `no_dist`.
 
     Args:
+        planner: `DefaultLoadPlanner(allow_partial_load=True)` leaves what is missing as it is. With
+            another planner, or a reader of another storage, PyTorch's own `load` gets the call.
         allow_pickle: Unpickle what `save` was allowed to pickle. That can run any code.
     """
+    if not (_reader.engine_reads(storage_reader) and _dcp.engine_plans_load(planner)):
+        return _torch_driver.load(
+            state_dict,
+            checkpoint_id=checkpoint_id,
+            storage_reader=_reader.for_torch_driver(checkpoint_id, storage_reader, allow_pickle),
+            planner=planner,
+            process_group=process_group,
+            no_dist=no_dist,
+        )
     mesh = mesh_for(process_group, no_dist)
-    with engine_state(state_dict, mesh, allow_pickle) as state:
+    with errors_as_dcps(), engine_state(state_dict, mesh, allow_pickle) as state:
         with fail_together(mesh, "load"):
-            path = path_to_load(checkpoint_id, storage_reader, planner, StorageReader)
-        _C.load(state, path, _C.Options(mesh, warn))
+            path = _dcp.path_of(checkpoint_id, storage_reader)
+        partial = planner is not None and planner.allow_partial_load
+        return _C.load(state, path, _C.Options(mesh, warn, "shardkit", partial))
 
 
 def read(

@@ -1,46 +1,95 @@
-"""Standing in for torch.distributed.checkpoint: its arguments, and what its loader leaves out."""
+"""Standing in for torch.distributed.checkpoint: its arguments, its errors, and what its loader
+leaves out."""
 
+import contextlib
 import os
-from collections.abc import Mapping
+import traceback
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+import torch.distributed as dist
+from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
-from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
-from torch.distributed.checkpoint.hf_storage import HuggingFaceStorageReader
+from torch.distributed.checkpoint.filesystem import FileSystemWriter, SerializationFormat
+from torch.distributed.checkpoint.staging import BlockingAsyncStager, DefaultStager
 
 from shardkit import _C
+from shardkit import _torch_private as private
 
 PathLike = str | os.PathLike[str]
 
 
-def _path_of(
-    path: PathLike | None, storage: Any, known: tuple[type, ...], **refused: object
-) -> bytes:
-    for name, given in refused.items():
-        if given:
-            raise _C.Error(f"this {name} is not supported: shardkit plans and stages by itself")
-    if storage is not None and type(storage) not in known:
-        raise _C.Error(f"a {type(storage).__name__} is not supported; pass checkpoint_id")
+def path_of(path: PathLike | None, storage: Any) -> bytes:
     path = path if path is not None else getattr(storage, "path", None)
     if path is None:
         raise _C.Error("there is no path; pass checkpoint_id")
-    if not getattr(storage, "overwrite", True) and os.path.isdir(path) and os.listdir(path):
-        raise _C.Error(f'"{path}" is not empty, and the writer has overwrite=False')
     return os.fsencode(path)
 
 
-def path_to_save(path: PathLike | None, writer: Any, planner: Any, **refused: object) -> bytes:
-    """It raises if an argument cannot be honoured, or any of `refused` is true."""
-    is_custom = planner is not None and type(planner) is not DefaultSavePlanner
-    return _path_of(path, writer, (FileSystemWriter,), planner=is_custom, **refused)
+def has_file(folder: bytes, name: str) -> bool:
+    return os.path.isfile(os.path.join(folder, os.fsencode(name)))
 
 
-def path_to_load(path: PathLike | None, reader: Any, planner: Any, own_reader: type) -> bytes:
-    is_custom = planner is not None and (
-        type(planner) is not DefaultLoadPlanner or planner.allow_partial_load
+def path_to_save(path: PathLike | None, writer: Any) -> bytes:
+    folder = path_of(path, writer)
+    if not getattr(writer, "overwrite", True) and (
+        has_file(folder, ".metadata") or has_file(folder, "manifest.json")
+    ):
+        raise _C.Error(
+            f'"{os.fsdecode(folder)}" has a checkpoint, and the writer has overwrite=False'
+        )
+    return folder
+
+
+# Any other planner, storage or stager is a program for PyTorch's own driver, which gets the call.
+
+
+def engine_saves(writer: Any, planner: Any, use_collectives: bool, stager: Any = None) -> bool:
+    is_plain_writer = (
+        type(writer) is FileSystemWriter
+        and writer.serialization_format is SerializationFormat.TORCH_SAVE
+        and not private.extensions_of(writer)
     )
-    known = (FileSystemReader, HuggingFaceStorageReader, own_reader)
-    return _path_of(path, reader, known, planner=is_custom)
+    return (
+        use_collectives
+        and (writer is None or is_plain_writer)
+        and (planner is None or type(planner) is DefaultSavePlanner)
+        and (stager is None or type(stager) in (DefaultStager, BlockingAsyncStager))
+    )
+
+
+def engine_plans_load(planner: Any) -> bool:
+    return planner is None or type(planner) is DefaultLoadPlanner
+
+
+class CheckpointError(_C.Error, CheckpointException):
+    """It reads as any other `shardkit.Error`."""
+
+    def __init__(self, message: str) -> None:
+        _C.Error.__init__(self, message)
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+    @property
+    def failures(self) -> dict[int, tuple[BaseException, traceback.StackSummary]]:
+        """Under this rank. The message names the rank that failed."""
+        rank = dist.get_rank() if dist.is_initialized() else 0
+        return {rank: (self, traceback.extract_tb(self.__traceback__))}
+
+
+class CheckpointPeerError(CheckpointError, _C.PeerError):
+    pass
+
+
+@contextlib.contextmanager
+def errors_as_dcps() -> Iterator[None]:
+    """Programs that were written for DCP catch a `CheckpointException`."""
+    try:
+        yield
+    except _C.Error as error:
+        kind = CheckpointPeerError if isinstance(error, _C.PeerError) else CheckpointError
+        raise kind(str(error)).with_traceback(error.__traceback__) from error.__cause__
 
 
 class WatchedOption(NamedTuple):

@@ -59,7 +59,7 @@ def _modules_in(value: object, path: Path = ()) -> Iterator[tuple[str, nn.Module
             yield from _modules_in(item, (*path, key))
 
 
-def _optimizers_in(value: Any, depth: int = 4) -> Iterator[Optimizer]:
+def optimizers_in(value: Any, depth: int = 4) -> Iterator[Optimizer]:
     """Among an object's attributes. Only the start of a container is searched: it may be data."""
     if isinstance(value, Optimizer):
         yield value
@@ -70,7 +70,7 @@ def _optimizers_in(value: Any, depth: int = 4) -> Iterator[Optimizer]:
         for member in itertools.islice(
             members.values() if isinstance(members, dict) else members, 256
         ):
-            yield from _optimizers_in(member, depth - 1)
+            yield from optimizers_in(member, depth - 1)
 
 
 class Description:
@@ -217,7 +217,7 @@ class Description:
         """For the flattened state dicts that an object merged. None unless its optimizers account
         for every parameter's name, each in one way."""
         merged = ParamLayouts({}, flat=True)
-        for optimizer in _optimizers_in(self._enclosing[-1:], depth=5):
+        for optimizer in optimizers_in(self._enclosing[-1:], depth=5):
             layouts = vars(optimizer).get(_optimizer.LAST_LAYOUTS)
             if layouts is None or not layouts.flat or not layouts.parameters.keys() <= names:
                 continue

@@ -5,7 +5,7 @@ import operator
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, SupportsFloat
+from typing import Any, Literal, SupportsFloat
 
 import torch.distributed as dist
 
@@ -27,6 +27,7 @@ class Manager:
         background: `save` returns once the state has been copied, as `async_save` does.
         catch_sigterm: While the manager lives, SIGTERM does not end the process, and
             `save_if_terminated` reports it. Give data loaders `Manager.worker_init_fn`.
+        format: "dcp" for steps that PyTorch opens too.
     """
 
     def __init__(
@@ -42,6 +43,7 @@ class Manager:
         process_group: dist.ProcessGroup | None = None,
         no_dist: bool = False,
         allow_pickle: bool = False,
+        format: Literal["shardkit", "dcp"] = "shardkit",
     ) -> None:
         self._mesh = mesh_for(process_group, no_dist)
         self._allow_pickle = allow_pickle
@@ -56,6 +58,7 @@ class Manager:
                 background,
                 catch_sigterm,
                 warn,
+                format,
             )
 
     def resume(self, state: Any) -> int | None:

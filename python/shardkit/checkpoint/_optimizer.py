@@ -1,5 +1,6 @@
 """Optimizer state keyed by parameter name. Nothing here takes a step."""
 
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.optim import Optimizer
 
 from shardkit import _C
+from shardkit import _torch_private as private
 from shardkit.checkpoint import _full, _model
 from shardkit.checkpoint._dcp import WatchedOption
 from shardkit.checkpoint._values import copy_tree
@@ -29,6 +31,18 @@ class ParamLayouts(NamedTuple):
 
 class OptimizerStateDict(_full.GettersDict):
     layouts: ParamLayouts
+    fresh: Sequence["weakref.ref[Optimizer]"] = ()  #: Its optimizers that had no state.
+
+    def add_initial_state(self) -> None:
+        """Has those take a step of size zero, and adds the state that they get."""
+        names = {id(p): name for name, (p, _) in self.layouts.parameters.items()}
+        for optimizer in filter(None, (reference() for reference in self.fresh)):
+            private.take_empty_step(optimizer)
+            states = {names[id(p)]: dict(s) for p, s in optimizer.state.items() if id(p) in names}
+            if self.layouts.flat:
+                self.update(_C.flatten({"state": states, "param_groups": []}))
+            else:
+                self["state"].update(states)
 
 
 # An optimizer's attribute for the layouts of its last state dict, which a copy of that lacks.
@@ -156,6 +170,7 @@ def get_state_dict(
     state.layouts = names.layouts(form.full)._replace(
         flat=flat, watched=WatchedOption.add_to(state)
     )
+    state.fresh = [weakref.ref(optimizer) for optimizer in optimizers if not optimizer.state]
     # If it has state, the caller may rebuild the dict by hand, so a missing note proves nothing.
     last = state.layouts._replace(watched=None) if nested["state"] else state.layouts
     for optimizer in optimizers:

@@ -1,19 +1,22 @@
-"""Lets PyTorch's `dcp.load` open what shardkit can."""
+"""Lets PyTorch's `dcp.load` open what shardkit can, and describes that as DCP does."""
 
 import io
+import operator
 import os
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.checkpoint import filesystem, storage
 from torch.distributed.checkpoint import metadata as dcp_metadata
-from torch.distributed.checkpoint import storage
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
+from torch.distributed.checkpoint.hf_storage import HuggingFaceStorageReader
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner
 from torch.futures import Future
 
 from shardkit import _C
+from shardkit.checkpoint._dcp import PathLike, has_file, path_of
 from shardkit.checkpoint._objects import Restoration
 from shardkit.checkpoint._ranks import lock_of, mesh_for
 from shardkit.checkpoint._values import COUNTER
@@ -42,11 +45,12 @@ class StorageReader(storage.StorageReader):
     and verifies its checksums.
 
     A `PerRank` value or a buffer appears as this rank's, if as many ranks load it as saved it.
-    Pickled objects are refused.
+    Pickled objects are refused, unless `allow_pickle`.
     """
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: PathLike = "", allow_pickle: bool = False) -> None:
         self.path = path
+        self._allow_pickle = allow_pickle
         self._entries: dict[str, tuple[tuple[Any, ...], Any]] = {}
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
@@ -86,12 +90,22 @@ class StorageReader(storage.StorageReader):
                 described[key] = dcp_metadata.BytesStorageMetadata()
                 continue
             size = torch.Size(node.shape)
-            # As one chunk, since the engine reads any box.
-            chunk = dcp_metadata.ChunkStorageMetadata(torch.Size([0] * len(size)), size)
+            chunks = [
+                dcp_metadata.ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes))
+                for offsets, sizes in self._boxes_of(node)
+            ]
             properties = dcp_metadata.TensorProperties(dtype=node.dtype)
-            described[key] = dcp_metadata.TensorStorageMetadata(properties, size, [chunk])
+            described[key] = dcp_metadata.TensorStorageMetadata(properties, size, chunks)
         paths = {key: keys for key, (keys, _) in self._entries.items()}
         return dcp_metadata.Metadata(described, planner_data=paths)
+
+    def _boxes_of(self, tensor: _Stored) -> list[tuple[list[int], list[int]]]:
+        boxes = self._source.stored_boxes(tensor.position)
+        # This rank's copy of a buffer may have another shape than the one that those cover.
+        ends = (
+            [max(o[d] + s[d] for o, s in boxes) for d in range(len(boxes[0][0]))] if boxes else None
+        )
+        return boxes if ends == tensor.shape else [([0] * len(tensor.shape), tensor.shape)]
 
     def set_up_storage_reader(
         self, metadata: dcp_metadata.Metadata, *args: Any, **kwargs: Any
@@ -114,14 +128,72 @@ class StorageReader(storage.StorageReader):
             keys, node = self._entries[item.storage_index.fqn]
             if item.type == LoadItemType.BYTE_IO:
                 buffer = io.BytesIO()
-                torch.save(Restoration({}, False, self._read_full).build(node, None, keys), buffer)
+                torch.save(
+                    Restoration({}, self._allow_pickle, self._read_full).build(node, None, keys),
+                    buffer,
+                )
                 buffer.seek(0)
                 planner.load_bytes(item, buffer)
             else:
                 target = planner.resolve_tensor(item).detach()
-                box = list(item.storage_offsets), list(item.lengths)
+                origin = item.storage_index.offset or [0] * len(item.lengths)
+                box = list(map(operator.add, origin, item.storage_offsets)), list(item.lengths)
                 target.copy_(self._source.read(node.position, *box))
                 planner.commit_tensor(item, target)
         done: Future[None] = Future()
         done.set_result(None)
         return done
+
+
+def _is_ours(path: PathLike | bytes) -> bool:
+    return has_file(os.fsencode(path), "manifest.json")
+
+
+class FileSystemReader(filesystem.FileSystemReader):
+    """PyTorch's, which also opens a folder that only shardkit can read."""
+
+    _ours: StorageReader | None = None
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp_metadata.Metadata:
+        only_ours = _is_ours(self.path) and not has_file(os.fsencode(self.path), ".metadata")
+        self._ours = StorageReader(self.path) if only_ours else None
+        return (self._ours or super()).read_metadata(*args, **kwargs)
+
+    def set_up_storage_reader(
+        self, metadata: dcp_metadata.Metadata, *args: Any, **kwargs: Any
+    ) -> None:
+        (self._ours or super()).set_up_storage_reader(metadata, *args, **kwargs)
+
+    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
+        return (self._ours or super()).read_data(plan, planner)
+
+
+_OF_FOLDERS = (type(None), filesystem.FileSystemReader, FileSystemReader)
+
+
+def engine_reads(reader: Any) -> bool:
+    return type(reader) in (*_OF_FOLDERS, HuggingFaceStorageReader, StorageReader)
+
+
+def for_torch_driver(path: PathLike | None, reader: Any, allow_pickle: bool) -> Any:
+    """The reader to give it: ours for our checkpoints, since PyTorch's verifies nothing."""
+    if type(reader) in _OF_FOLDERS and _is_ours(folder := path_of(path, reader)):
+        return StorageReader(os.fsdecode(folder), allow_pickle)
+    return reader
+
+
+class SavedMetadata(dcp_metadata.Metadata):
+    """What a save returns. Few programs look at it, and making it takes longer than saving."""
+
+    @staticmethod
+    def at(path: bytes) -> dcp_metadata.Metadata:
+        metadata = object.__new__(SavedMetadata)
+        vars(metadata)["folder"] = os.fsdecode(os.path.abspath(path))
+        return metadata
+
+    def __getattribute__(self, name: str) -> Any:
+        fields = object.__getattribute__(self, "__dict__")
+        if "folder" in fields and name in dcp_metadata.Metadata.__dataclass_fields__:
+            fields.update(vars(FileSystemReader(fields["folder"]).read_metadata()))
+            del fields["folder"]
+        return object.__getattribute__(self, name)

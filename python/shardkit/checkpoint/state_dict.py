@@ -9,23 +9,15 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.checkpoint.state_dict import StateDictOptions
+from torch.distributed.checkpoint import state_dict as _torch_module
+from torch.distributed.checkpoint.state_dict import StateDictOptions as StateDictOptions
 from torch.optim import Optimizer
 
 from shardkit import _torch_private as private
+from shardkit._stand_in import public_names
 from shardkit.checkpoint import _full, _model, _model_load, _optimizer
 from shardkit.checkpoint._optimizer_load import assign
 from shardkit.checkpoint._ranks import collector_paused
-
-__all__ = [
-    "StateDictOptions",
-    "get_model_state_dict",
-    "get_optimizer_state_dict",
-    "get_state_dict",
-    "set_model_state_dict",
-    "set_optimizer_state_dict",
-    "set_state_dict",
-]
 
 
 def _listed(optimizers: Optimizer | Iterable[Optimizer]) -> list[Optimizer]:
@@ -169,3 +161,6 @@ def set_state_dict(
     if checked:
         checked.apply()
     return keys
+
+
+__all__ = [*public_names(globals(), _torch_module)]

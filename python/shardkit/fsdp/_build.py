@@ -1,21 +1,32 @@
 """Makes one unit out of modules."""
 
+import contextlib
 import weakref
 from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import nn
 from torch.distributed.tensor import Shard
 
 from .. import _C, _mesh, _torch_private
-from .._torch_private import Spec
+from .._torch_private import Spec, SpmdTypes
 from . import _direct_calls, _dtensor
 from ._param import FSDPParam, fsdp_param_of
 from ._scan import ModuleScan
 from ._state import STATE, UnitOptions, UnitState, owner_of
 
-#: How a parameter is to be sharded: its spec, and the dimension that is cut.
-Plan = tuple[Spec, int]
+
+class Plan(NamedTuple):
+    """How a parameter is to be sharded."""
+
+    spec: Spec
+    dim: int
+    spmd_types: SpmdTypes | None = None
+
+
+#: The options of a unit's part, and its parameters.
+Part = tuple[UnitOptions, list[nn.Parameter]]
 
 
 def _refuse_subclass(param: torch.Tensor) -> None:
@@ -28,13 +39,15 @@ def _refuse_subclass(param: torch.Tensor) -> None:
 
 
 def _shard_dim(param: nn.Parameter, options: UnitOptions) -> int:
-    placement = options.placement_fn(param) if options.placement_fn else None
+    wanted, placement = options.for_param(param)
+    if wanted is not options:
+        raise ValueError("it was added to a unit, and cannot have another mesh or dtype than that")
     if placement is None:
         return 0
     if not isinstance(placement, Shard):
         raise TypeError(
-            f"shard_placement_fn must return a Shard or None, not {type(placement).__name__}; to "
-            "put parameters on another mesh, call fully_shard on their module with that mesh"
+            "shard_placement_fn must return a Shard, a ShardPlacementResult or None, not "
+            f"{type(placement).__name__}"
         )
     if param.ndim > 0 and not -param.ndim <= placement.dim < param.ndim:
         raise ValueError(f"it has {param.ndim} dimensions, so it cannot be placed as {placement}")
@@ -44,7 +57,12 @@ def _shard_dim(param: nn.Parameter, options: UnitOptions) -> int:
 def plan_for(param: nn.Parameter, options: UnitOptions) -> Plan:
     _refuse_subclass(param)
     dim = _shard_dim(param, options)
-    return options.layout.spec_for(param, dim), dim
+    layout = options.layout
+    if not SpmdTypes.annotate(param):
+        return Plan(layout.spec_for(param, dim), dim)
+    types = SpmdTypes(param, layout.outer, layout.dims)
+    stored = _torch_private.make_dtensor(param.detach(), types.spec)
+    return Plan(layout.spec_for(stored, dim), dim, types)
 
 
 def _keep_across(reshard: bool | int | None, shards: int) -> tuple[bool | None, int]:
@@ -75,7 +93,7 @@ def agree_on_plans(
                 problem = f'"{found.name}" is tied to a weight on another mesh'
             continue
         try:
-            plans[key] = _, dim = make_plan(param, options)
+            plans[key] = _, dim, _ = make_plan(param, options)
         except (TypeError, ValueError, RuntimeError) as error:
             problem = f'"{found.name}": {error}'
             break
@@ -97,8 +115,11 @@ def make_param(
     sharded: nn.Parameter | None = None,
 ) -> FSDPParam:
     home = torch.device("cpu") if options.offload else _mesh.device_of(options.layout.mesh)
-    _dtensor.watch_mesh(plan[0].mesh)
-    return FSDPParam(original, *plan, mesh, home, options.layout.own_dims(), sharded)
+    _dtensor.watch_mesh(plan.spec.mesh)
+    summed_dims = options.layout.own_dims()
+    return FSDPParam(
+        original, plan.spec, plan.dim, mesh, home, summed_dims, sharded, plan.spmd_types
+    )
 
 
 def _move_buffers(module: nn.Module, device: torch.device) -> None:
@@ -134,36 +155,85 @@ def attach(state: UnitState, scan: ModuleScan, fsdp_params: Sequence[FSDPParam])
     owners = dict.fromkeys(map(owner_of, fsdp_params))
     state.tied_owners = [owner for owner in owners if owner is not None and owner is not state]
     state.unit.set_tied_owners([owner.unit for owner in state.tied_owners])
-    for prefix, module in scan.modules:
+    for prefix, module in scan.modules if state.fixed_places is None else ():
         _move_buffers(module, state.device)
         state.unset.watch(module, prefix)
     for module, has_units in scan.callable_alone:
         _direct_calls.add_hook(state, module, has_units)
-    state.unit.set_children([(path, child.unit) for path, child in scan.children.values()])
-    state.children = [weakref.ref(child) for _, child in scan.children.values()]
-    for _, child in scan.children.values():
+    children = [*scan.children.values(), *((p.params[0].name, p) for p in state.parts if p.params)]
+    state.unit.set_children([(path, child.unit) for path, child in children])
+    state.children = [weakref.ref(child) for _, child in children]
+    for _, child in children:
         child.mirror_unit()
     state.ignored_places = [(weakref.ref(module), name) for module, name in scan.ignored_places]
     state.snapshots = scan.snapshots()
 
 
-def build_unit(
-    roots: Sequence[nn.Module], options: UnitOptions, ignored: Collection[nn.Parameter]
-) -> UnitState:
-    """Every rank must call it."""
-    layout = options.layout
-    mesh = _mesh.training_mesh(layout.mesh, layout.replicas)
+def _find_parts(scan: ModuleScan, options: UnitOptions) -> list[Part]:
+    parts: list[Part] = []
+    for found in scan.found.values():
+        wanted = options
+        # Planning asks again, and then all ranks hear of it.
+        with contextlib.suppress(TypeError, ValueError, RuntimeError):
+            if fsdp_param_of(found.param) is None:
+                wanted, _ = options.for_param(found.param)
+        if wanted is options:
+            continue
+        params = next((params for known, params in parts if known == wanted), None)
+        if params is None:
+            parts.append((wanted, params := []))
+        params.append(found.param)
+    return parts
+
+
+def _prepare(
+    roots: Sequence[nn.Module], scan: ModuleScan, options: UnitOptions
+) -> Callable[[], tuple[UnitState, list[FSDPParam]]]:
+    """Raises on all ranks, or returns what makes the unit."""
+    mesh = _mesh.training_mesh(options.layout.mesh, options.layout.replicas)
     reshard, keep_across = _keep_across(options.reshard_after_forward, mesh.shards)
-    scan = ModuleScan(roots, ignored)
     plans = agree_on_plans(scan, options, mesh)
-    fsdp_params = [
-        fsdp_param_of(found.param) or make_param(found.param, plans[key], options, mesh)
-        for key, found in scan.found.items()
+
+    def make() -> tuple[UnitState, list[FSDPParam]]:
+        fsdp_params = [
+            fsdp_param_of(found.param) or make_param(found.param, plans[key], options, mesh)
+            for key, found in scan.found.items()
+        ]
+        state = UnitState(
+            mesh, options, roots, install_params(scan, fsdp_params, None), keep_across
+        )
+        state.unit.reshard_after_forward = reshard
+        state.mirror_unit()
+        return state, fsdp_params
+
+    return make
+
+
+def build_unit(
+    roots: Sequence[nn.Module],
+    options: UnitOptions,
+    ignored: Collection[nn.Parameter],
+    parts: Sequence[Part] | None = None,
+) -> UnitState:
+    """Every rank must call it. By default the options decide on the parts."""
+    scan = ModuleScan(roots, ignored)
+    parts = _find_parts(scan, options) if parts is None else parts
+    places = [
+        [place for p in params for place in scan.found[id(fsdp_param_of(p) or p)].places]
+        for _, params in parts
     ]
-    state = UnitState(mesh, options, roots, install_params(scan, fsdp_params, None), keep_across)
-    state.unit.reshard_after_forward = reshard
-    state.mirror_unit()
-    attach(state, scan, fsdp_params)
+    if parts:
+        scan = ModuleScan(roots, [*ignored, *(p for _, params in parts for p in params)])
+    scans = [scan, *(ModuleScan.of_part(roots, own) for own in places)]
+    all_options = [options, *(own for own, _ in parts)]
+    makers = [_prepare(roots, *each) for each in zip(scans, all_options, strict=True)]
+    made = [make() for make in makers]
+    state = made[0][0]
+    state.parts = [part for part, _ in made[1:]]
+    for part, own in zip(state.parts, places, strict=True):
+        part.fixed_places = [(weakref.ref(module), name) for module, name in own]
+    for (each, fsdp_params), own_scan in zip(made, scans, strict=True):
+        attach(each, own_scan, fsdp_params)
     for root in roots:
         vars(root)[STATE] = state
     return state

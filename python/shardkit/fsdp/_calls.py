@@ -38,6 +38,8 @@ def run(
         state.running.append(id(module))
         if state.options.precision.param_dtype is not None:
             args, kwargs = _cast_inputs(state, args, kwargs)
+        for part in state.parts:
+            function, args, kwargs = run, (part, module, function, args, kwargs), {}
         return _leave(state, module, call, function(*args, **kwargs))
     except BaseException:
         call.unwind()

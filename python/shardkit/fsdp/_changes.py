@@ -12,7 +12,7 @@ from .._torch_private import hide_from_compiler
 from . import _build, _row_views, _superseded
 from ._param import FSDPParam, fsdp_param_of
 from ._scan import ModuleScan
-from ._state import UnitOptions, UnitState
+from ._state import UnitOptions, UnitState, living_places
 
 
 @hide_from_compiler
@@ -57,7 +57,11 @@ def rescan(state: UnitState, may_shard: bool = True) -> None:
         for fsdp_param in owner.params:
             fsdp_param.take_replacement()
     roots = [root for reference in state.roots if (root := reference()) is not None]
-    scan = ModuleScan(roots, (), state.living_ignored_places())
+    scan = (
+        ModuleScan(roots, (), state.living_ignored_places())
+        if state.fixed_places is None
+        else ModuleScan.of_part(roots, living_places(state.fixed_places))
+    )
     new = [found for found in scan.found.values() if fsdp_param_of(found.param) is None]
     if new and not may_shard:
         raise RuntimeError(
@@ -107,7 +111,9 @@ def _plan_added(param: nn.Parameter, options: UnitOptions) -> _build.Plan:
     if not _lies_on_shards(param, options):
         return _build.plan_for(param, options)
     if isinstance(param, DTensor) and isinstance(placement := param.placements[-1], Shard):
-        return options.layout.spec_for(_blank_like(param), placement.dim), placement.dim
+        return _build.Plan(
+            options.layout.spec_for(_blank_like(param), placement.dim), placement.dim
+        )
     return _build.plan_for(_blank_like(param), options)
 
 
@@ -121,7 +127,7 @@ def _shard_added(param: nn.Parameter, plan: _build.Plan, state: UnitState) -> FS
         if state.mesh.any("fully_shard", param.grad is not None):
             grad = torch.zeros_like(param) if param.grad is None else param.grad
             fsdp_param.sharded.grad = fsdp_param.cut(_mesh.over_ranks(grad, mesh, mean=True))
-    elif isinstance(param, DTensor) and _mesh.placed_as(param, plan[0]):
+    elif isinstance(param, DTensor) and _mesh.placed_as(param, plan.spec):
         return _build.make_param(_blank_like(param), plan, options, state.mesh, sharded=param)
     else:
         full = nn.Parameter(_mesh.full_tensor(param), param.requires_grad)

@@ -19,6 +19,7 @@ from torch.distributed.fsdp import (
 from torch.distributed.tensor import DTensor
 
 from .. import _mesh, _torch_private
+from . import _superseded
 from ._auto_wrap import choose_units
 from ._fully_shard import shard_modules
 from ._layout import Layout
@@ -85,6 +86,8 @@ def _layout(arguments: Arguments) -> Layout:
             or dist.get_world_size()
         )
         mesh = _mesh.world_device_mesh(device_type, per_host if strategy in _HYBRID else None)
+    if mesh.ndim > 1 and strategy not in _HYBRID:
+        mesh = DeviceMesh.from_group(mesh.get_group(0), mesh.device_type)  # As FSDP1 does.
     if mesh.ndim != (2 if strategy in _HYBRID else 1):
         raise ValueError(
             f"FullyShardedDataParallel: {strategy.name} cannot use a {mesh.ndim}-D mesh"
@@ -140,6 +143,8 @@ class Setup:
         units[self._root] = {}
         for module, own in units.items():
             self._shard_one(module, replace(arguments, **own), paths[module])
+        if arguments.use_orig_params:
+            _superseded.update_optimizers()
 
     def _shard_one(self, module: nn.Module, arguments: Arguments, path: str) -> None:
         layout = _layout(arguments)
@@ -154,7 +159,15 @@ class Setup:
                 self._cast_buffers(member, path + prefix, arguments.mixed_precision.buffer_dtype)
         reshard = False if arguments.sharding_strategy in _STAY_GATHERED else None
         options = UnitOptions(layout, reshard, precision, arguments.cpu_offload.offload_params)
+        found = ModuleScan([module], self._ignored_params).found.values()
+        originals = [each.param for each in found if fsdp_param_of(each.param) is None]
         shard_modules([module], options, self._ignored_params)
+        for original in originals:
+            fsdp_param = fsdp_param_of(original)
+            assert fsdp_param is not None
+            vars(fsdp_param.sharded)["_fsdp_flattened"] = True  # Lightning checks for it.
+            if arguments.use_orig_params:
+                _superseded.supersede(original, fsdp_param)
 
     def _materialise(self, module: nn.Module, arguments: Arguments, device: torch.device) -> None:
         before = {name: p for name, p in module.named_parameters(recurse=False) if p.is_meta}

@@ -1,11 +1,11 @@
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from typing import Any, overload
 
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
 from torch.distributed.fsdp import fully_shard as torch_fully_shard
-from torch.distributed.tensor import Shard
 
 from ._auto_wrap import choose_units, has_forward
 from ._build import build_unit
@@ -47,7 +47,7 @@ def fully_shard(  # type: ignore[misc]
     *,
     mesh: DeviceMesh | None = None,
     reshard_after_forward: bool | int | None = None,
-    shard_placement_fn: Callable[[nn.Parameter], Shard | None] | None = None,
+    shard_placement_fn: Callable[[nn.Parameter], Any] | None = None,
     mp_policy: MixedPrecisionPolicy = _FULL_PRECISION,
     offload_policy: OffloadPolicy = _NO_OFFLOAD,
     ignored_params: Collection[nn.Parameter] | None = None,
@@ -89,4 +89,31 @@ def fully_shard(  # type: ignore[misc]
     return module
 
 
+def replicate(
+    module: nn.Module | list[nn.Module],
+    *,
+    mesh: DeviceMesh | None = None,
+    mp_policy: MixedPrecisionPolicy = _FULL_PRECISION,
+    offload_policy: OffloadPolicy = _NO_OFFLOAD,
+    ignored_params: Collection[nn.Parameter] | None = None,
+    dp_mesh_dims: Any = None,
+) -> Any:
+    """For ``torch.distributed._composable.replicate_with_fsdp``: a unit that is not sharded."""
+    layout = Layout.of(mesh, dp_mesh_dims)
+    if layout.mesh.ndim != 1 or (dp_mesh_dims is not None and layout.shards):
+        raise ValueError("replicate: expected a 1-D mesh, or dp_mesh_dims with no shard dimension")
+    options = UnitOptions(
+        replace(layout, replicates=True, shards=False),
+        False,
+        mp_policy,
+        isinstance(offload_policy, CPUOffloadPolicy),
+        pin_memory=getattr(offload_policy, "pin_memory", True),
+    )
+    shard_modules(
+        [module] if isinstance(module, nn.Module) else module, options, ignored_params or ()
+    )
+    return module
+
+
+replicate.state = torch_fully_shard.state  # type: ignore[attr-defined]
 fully_shard.state = torch_fully_shard.state  # type: ignore[attr-defined]

@@ -1,6 +1,6 @@
 """How parameters lie on a DeviceMesh."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import prod
 from typing import Any
 
@@ -22,6 +22,7 @@ class Layout:
     #: With ``dp_mesh_dims``: the mesh that the parameters are on, and our dimensions of it.
     outer: DeviceMesh | None = None
     names: tuple[str, ...] = ()
+    dims: Any = field(default=None, compare=False)  #: ``dp_mesh_dims`` itself.
 
     @staticmethod
     def of(mesh: DeviceMesh | None, dp_mesh_dims: Any) -> "Layout":
@@ -38,7 +39,9 @@ class Layout:
             if names
         ]
         joined = parts[0] if len(parts) == 1 else _torch_private.concatenate_meshes(parts)
-        return Layout(joined, bool(roles[0]), bool(roles[1]), mesh, (*roles[0], *roles[1]))
+        return Layout(
+            joined, bool(roles[0]), bool(roles[1]), mesh, (*roles[0], *roles[1]), dp_mesh_dims
+        )
 
     @property
     def replicas(self) -> int:
@@ -71,7 +74,9 @@ class Layout:
             joined = _torch_private.concatenate_meshes([self.mesh, param.device_mesh])
             return joined, tuple(param.placements)
         if not isinstance(param, DTensor) or param.device_mesh != self.outer:
-            raise ValueError("with dp_mesh_dims it must be a DTensor on the given mesh")
+            raise ValueError(
+                "with dp_mesh_dims it must be a DTensor on the given mesh, or have spmd_types"
+            )
         own = self.own_dims()
         if not all(param.placements[i].is_replicate() for i in own):
             raise ValueError(f"it must be replicated on {self.names}, not {param.placements}")

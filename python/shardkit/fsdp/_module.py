@@ -59,11 +59,13 @@ class FSDPModule(_Base):  # type: ignore[misc, valid-type]
     def unshard(self, async_op: bool = False) -> UnshardHandle | None:
         """Gathers this unit's own parameters until ``reshard`` or its next call."""
         unwind_interrupted()
-        self._shardkit_state.unit.unshard()
+        for unit in self._units(recurse=False):
+            unit.unshard()
         return UnshardHandle() if async_op else None
 
     def reshard(self) -> None:
-        _calls.reshard(self._shardkit_state)
+        for state in states_in(self, recurse=False):
+            _calls.reshard(state)
 
     def set_requires_gradient_sync(
         self, requires_gradient_sync: bool, *, recurse: bool = True
@@ -108,13 +110,15 @@ class FSDPModule(_Base):  # type: ignore[misc, valid-type]
     def set_gradient_divide_factor(self, factor: float) -> None:
         if not factor > 0:
             raise ValueError(f"the divide factor must be positive, not {factor}")
-        self._shardkit_state.unit.divide_factor = factor
+        for unit in self._units(recurse=False):
+            unit.divide_factor = factor
 
     def set_reduce_scatter_divide_factor(self, factor: float) -> None:
         self.set_gradient_divide_factor(factor)
 
     def set_unshard_in_backward(self, unshard_in_backward: bool) -> None:
-        self._shardkit_state.unit.gather_in_backward = unshard_in_backward
+        for unit in self._units(recurse=False):
+            unit.gather_in_backward = unshard_in_backward
 
     def reset_iter_state(self) -> None:
         """For the handler of an exception that may have come on only some ranks. The others then
@@ -153,15 +157,23 @@ class FSDPModule(_Base):  # type: ignore[misc, valid-type]
         if event is not None:  # A CPU stream records none.
             event.wait()
 
+    # These tune FSDP2's own buffers, streams and communicators. The engine has none of those.
+
     def set_separate_reduce_scatter_group(
         self, enable: bool = True, *, recurse: bool = True
     ) -> None:
-        if enable:
-            _refuse("set_separate_reduce_scatter_group")
+        """Reductions always have a communicator to themselves."""
 
     def set_allocate_memory_from_process_group_for_comm(self, enable: bool) -> None:
-        if enable:
-            _refuse("set_allocate_memory_from_process_group_for_comm")
+        """The engine's pool gives the memory."""
+
+    def set_symm_mem_for_comm(self, backend: str = "NCCL") -> None:
+        """The engine's pool gives the memory."""
+
+    def set_reduce_scatter_max_input_buffers(
+        self, max_input_buffers: int, *, recurse: bool = True
+    ) -> None:
+        """Gradients are sent as they lie, or in buckets of a fixed size."""
 
     def _get_fsdp_state(self) -> TorchState:
         return TorchState(self._shardkit_state)
@@ -169,8 +181,9 @@ class FSDPModule(_Base):  # type: ignore[misc, valid-type]
     def _rescan(self) -> None:
         """A state dict must hold the tensors that will be trained."""
         unwind_interrupted()
-        if self._shardkit_state.unit.is_idle:
-            rescan(self._shardkit_state)
+        for state in states_in(self, recurse=False):
+            if state.unit.is_idle:
+                rescan(state)
         self.reshard()
         _row_views.write_back()
 
@@ -197,8 +210,9 @@ class FSDPModule(_Base):  # type: ignore[misc, valid-type]
         unset.forget_set()
         result = super(torch_fsdp.FSDPModule, self)._apply(*args, **kwargs)  # type: ignore[misc]
         unset.mark()
-        for fsdp_param in self._shardkit_state.params:
-            fsdp_param.restore_hooks()
+        for state in states_in(self, recurse=False):
+            for fsdp_param in state.params:
+                fsdp_param.restore_hooks()
         return result
 
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
@@ -230,14 +244,17 @@ class FSDPModule(_Base):  # type: ignore[misc, valid-type]
                 memo[id(fsdp_param)] = twin = fsdp_param.clone()
                 memo[id(param)] = twin.sharded
         module = memo[id(self)] = object.__new__(self._plain_class)
-        left_out = (STATE, _torch_private.COMPOSABLE_STATES, "_compiled_call_impl")
+        left_out = (STATE, *_torch_private.COMPOSABLE_STATES, "_compiled_call_impl")
         fields = {name: value for name, value in vars(self).items() if name not in left_out}
         module.__setstate__(copy.deepcopy(fields, memo))  # type: ignore[no-untyped-call]
         state = self._shardkit_state
         ignored = [getattr(owner, name) for owner, name in state.living_ignored_places()]
-        unit = build_unit([module], state.options, copy.deepcopy(ignored, memo)).unit
-        unit.divide_factor = state.unit.divide_factor
-        unit.zeros_for_unused = state.unit.zeros_for_unused
+        ignored = [param for param in ignored if fsdp_param_of(param) is None]
+        parts = [(part.options, [memo[id(p.sharded)] for p in part.params]) for part in state.parts]
+        build_unit([module], state.options, copy.deepcopy(ignored, memo), parts)
+        for copied in states_in(module, recurse=False):
+            copied.unit.divide_factor = state.unit.divide_factor
+            copied.unit.zeros_for_unused = state.unit.zeros_for_unused
         become_fsdp_module(module)
         return module
 
@@ -295,8 +312,9 @@ def become_fsdp_module(module: nn.Module) -> None:
     module.__class__ = _fsdp_class(type(module))  # type: ignore[arg-type]
     state = state_of(module)
     assert state is not None
-    state.before_pass = functools.partial(before_pass, weakref.ref(state))
-    state.unit.set_before_pass(state.before_pass)
+    for each in (state, *state.parts):
+        each.before_pass = functools.partial(before_pass, weakref.ref(each))
+        each.unit.set_before_pass(each.before_pass)
     _torch_private.set_fsdp_state(module, TorchState(state))
     _register_global_hooks()
 

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import _C, _mesh, _torch_private
-from .._torch_private import Spec, hide_from_compiler
+from .._torch_private import Spec, SpmdTypes, hide_from_compiler
 
 # By the ids of its tensors, which it keeps alive. A weak reference to a tensor would keep
 # to_empty from swapping it.
@@ -71,6 +71,7 @@ class FSDPParam:
         home: torch.device,
         summed_dims: frozenset[int],
         sharded: nn.Parameter | None = None,
+        spmd_types: SpmdTypes | None = None,
     ) -> None:
         """The sharded parameter is cut from the original, unless it is given."""
         self.dim = dim
@@ -78,12 +79,20 @@ class FSDPParam:
         self.home = home
         #: If the original was a DTensor, so is the unsharded form, and we shard its local tensor.
         self.tp_spec = _torch_private.spec_of(original) if isinstance(original, DTensor) else None
+        #: With these the original stands for such a DTensor, and the unsharded form stays plain.
+        self.spmd_types = spmd_types
+        if spmd_types is not None:
+            self.tp_spec = spmd_types.spec
         self.summed_dims = summed_dims  #: Those of its mesh over which the engine reduces it.
         self.shape = _torch_private.local_of(original).shape
         self.shape_text = str(list(self.shape))  #: Dynamo would turn numbers into symbols.
         self._begin(
             _parameter(self.cut(original, spec), like=original) if sharded is None else sharded
         )
+        notes = _torch_private.SPMD_NOTES if spmd_types else ()
+        self._spmd_notes = {
+            name: vars(self.sharded).pop(name) for name in notes if name in vars(self.sharded)
+        }
         _by_original[original] = weakref.ref(self)
         if hooks := _torch_private.gradient_hooks_of(original):
             hook = functools.partial(_run_hooks_on_full_gradient, weakref.ref(self), hooks)
@@ -170,25 +179,34 @@ class FSDPParam:
 
     @hide_from_compiler
     def make_unsharded(self, blank: torch.Tensor) -> nn.Parameter:
-        if self.tp_spec is not None:
+        if self.tp_spec is not None and self.spmd_types is None:
             spec = _torch_private.make_spec(
                 self.tp_spec.mesh, self.tp_spec.placements, self.sharded, blank.dtype
             )
             blank = _torch_private.make_dtensor(blank, spec)
         before, self.unsharded = self.unsharded, _parameter(blank, like=self.sharded)
+        if self.spmd_types is not None:
+            vars(self.unsharded).update(self._spmd_notes)
+            self.spmd_types.restore(self.unsharded)
         self._exchange(before, self.unsharded)
         return self.unsharded
 
     @hide_from_compiler
-    def plain_gradient(self, gradient: DTensor) -> torch.Tensor:
+    def plain_gradient(self, gradient: torch.Tensor) -> torch.Tensor:
         assert self.tp_spec is not None
+        if self.spmd_types is not None:
+            spec = _torch_private.make_spec(
+                self.tp_spec.mesh, self.spmd_types.gradient_placements, self.sharded, gradient.dtype
+            )
+            gradient = _torch_private.make_dtensor(gradient, spec)
+        assert isinstance(gradient, DTensor)
         placements = tuple(
             gradient.placements[i] if i in self.summed_dims else placement
             for i, placement in enumerate(self.tp_spec.placements)
         )
         if placements != gradient.placements:
             gradient = gradient.redistribute(placements=placements)
-        return _torch_private.local_of(gradient)
+        return _torch_private.awaited(_torch_private.local_of(gradient))
 
     @hide_from_compiler
     def restore_hooks(self) -> None:

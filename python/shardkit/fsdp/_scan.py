@@ -48,6 +48,19 @@ class ModuleScan:
             entry for entry in self.callable_alone if not any(entry[0] is r for r in roots)
         ]
 
+    @staticmethod
+    def of_part(
+        roots: Sequence[nn.Module], places: Sequence[tuple[nn.Module, str]]
+    ) -> "ModuleScan":
+        """Only the parameters in these places."""
+        scan = ModuleScan(roots, ())
+        kept = {(id(module), name) for module, name in places}
+        for found in scan.found.values():
+            found.places = [place for place in found.places if (id(place[0]), place[1]) in kept]
+        scan.found = {key: found for key, found in scan.found.items() if found.places}
+        scan.children, scan.callable_alone = {}, []
+        return scan
+
     def _visit(self, module: nn.Module, prefix: str) -> tuple[bool, bool]:
         """Returns whether the module uses parameters that were found, and whether it has units."""
         if id(module) in self._visited:

@@ -2,13 +2,14 @@
 
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from .. import _C, _mesh, _torch_private
@@ -32,6 +33,31 @@ class UnitOptions:
     placement_fn: Callable[[nn.Parameter], Any] | None = None
     pin_memory: bool = True
 
+    def for_param(self, param: nn.Parameter) -> tuple["UnitOptions", Any]:
+        """The options that it asks for, which are these unless it needs another mesh or keeps its
+        dtype, and its placement."""
+        layout, dtype = self.layout, self.precision.param_dtype
+        placement = self.placement_fn(param) if self.placement_fn else None
+        if hasattr(placement, "mesh_info"):
+            layout = _layout_of(*_torch_private.mesh_of_placement(placement), self.layout)
+            placement = placement.placement
+        if override := getattr(self.precision, "param_dtype_override_fn", None):
+            wanted = override(param)
+            if wanted not in (None, dtype, param.dtype):
+                raise ValueError(
+                    f"param_dtype_override_fn gave {wanted}, not {dtype} or {param.dtype}"
+                )
+            dtype = dtype if wanted in (None, dtype) else None
+        if layout == self.layout and dtype == self.precision.param_dtype:
+            return self, placement
+        precision = MixedPrecisionPolicy(dtype, self.precision.reduce_dtype, None, False)
+        return replace(self, layout=layout, precision=precision), placement
+
+
+def _layout_of(mesh: DeviceMesh, dims: Any, usual: Layout) -> Layout:
+    is_usual = mesh is (usual.outer or usual.mesh) and dims == usual.dims
+    return usual if is_usual else Layout.of(mesh, dims)
+
 
 def state_of(module: nn.Module) -> "UnitState | None":
     return vars(module).get(STATE)
@@ -39,7 +65,8 @@ def state_of(module: nn.Module) -> "UnitState | None":
 
 def states_in(module: nn.Module, recurse: bool = True) -> Iterator["UnitState"]:
     modules = module.modules() if recurse else [module]
-    return iter({id(s): s for m in modules if (s := state_of(m)) is not None}.values())
+    states = dict.fromkeys(s for m in modules if (s := state_of(m)) is not None)
+    return (each for state in states for each in (state, *state.parts))
 
 
 def owner_of(fsdp_param: FSDPParam) -> "UnitState | None":
@@ -52,6 +79,12 @@ _living: list["weakref.ref[UnitState]"] = []
 def living_states() -> list["UnitState"]:
     """In the order of their making, which is the same on all ranks."""
     return [state for reference in _living.copy() if (state := reference()) is not None]
+
+
+def living_places(
+    places: Sequence[tuple["weakref.ref[nn.Module]", str]],
+) -> list[tuple[nn.Module, str]]:
+    return [(module, name) for reference, name in places if (module := reference()) is not None]
 
 
 def _cast(dtype: torch.dtype, tensor: torch.Tensor) -> torch.Tensor:
@@ -81,6 +114,10 @@ class UnitState:
         self.members = len(roots)
         self.params: list[FSDPParam] = []
         self.tied_owners: list[UnitState] = []  #: Those that own weights tied to its modules.
+        #: For its modules' parameters that need another mesh or dtype, a unit each, which runs
+        #: inside this one's calls. Those have no module to themselves, and only ``fixed_places``.
+        self.parts: list[UnitState] = []
+        self.fixed_places: list[tuple[weakref.ref[nn.Module], str]] | None = None
         #: See ``_direct_calls``. The binding shares this list, so it is changed in place.
         self.direct_call_hooks: list[Any] = []
         # As the last scan found them.
@@ -150,8 +187,7 @@ class UnitState:
                 yield from child.tree()
 
     def living_ignored_places(self) -> list[tuple[nn.Module, str]]:
-        places = [(reference(), name) for reference, name in self.ignored_places]
-        return [(module, name) for module, name in places if module is not None]
+        return living_places(self.ignored_places)
 
     def is_unchanged(self) -> bool:
         """Whether its modules have the parameters and children that the last scan found."""

@@ -115,7 +115,7 @@ def summon(
 def apply_to_full_params(module: nn.Module, function: Callable[[nn.Module], None]) -> None:
     """As ``module.apply``, with only the units around the module at hand gathered."""
     state = state_of(module)
-    states = [] if state is None else [state, *state.tied_owners]
+    states = [] if state is None else [state, *state.parts, *state.tied_owners]
     with summon(states, writeback=True, rank0_only=False, to_cpu=False, with_grads=False):
         module = vars(module).get(FSDP1_WRAPPED, module)
         for child in module.children():

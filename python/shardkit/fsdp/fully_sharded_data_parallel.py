@@ -21,25 +21,18 @@ from torch.distributed.fsdp import (
     StateDictSettings,
     StateDictType,
 )
+from torch.distributed.fsdp import fully_sharded_data_parallel as _torch_module
 from torch.distributed.tensor import DTensor
 
 from .. import _mesh, _torch_private, optim
 from .._mesh import full_tensor
-from ..checkpoint import _full, _optimizer, _optimizer_load
+from .._stand_in import public_names
+from ..checkpoint import _full, _optimizer
+from . import _fsdp1_optim
 from ._fsdp1_setup import Arguments, Setup
 from ._state import STATE, UnitState, states_in
 from ._summon import apply_to_full_params, summon
-
-__all__ = [
-    "BackwardPrefetch",
-    "CPUOffload",
-    "FullOptimStateDictConfig",
-    "FullStateDictConfig",
-    "FullyShardedDataParallel",
-    "MixedPrecision",
-    "ShardingStrategy",
-    "StateDictType",
-]
+from ._torch_state import FlatParams
 
 _CONFIGS: dict[StateDictType, tuple[type[StateDictConfig], type[OptimStateDictConfig]]] = {
     StateDictType.FULL_STATE_DICT: (FullStateDictConfig, FullOptimStateDictConfig),
@@ -63,13 +56,11 @@ def _settings(
 
 
 def _optim_form(model: nn.Module, group: object) -> _full.Form:
-    """Each parameter knows its own mesh; only "rank 0" depends on the group."""
     config = FullyShardedDataParallel.get_state_dict_type(model).optim_state_dict_config
-    rank0_only = getattr(config, "rank0_only", False)
-    if rank0_only and group not in (None, torch.distributed.group.WORLD):
-        raise NotImplementedError("shardkit supports rank0_only on the default group alone")
-    full = isinstance(config, FullOptimStateDictConfig)
-    return _full.Form(full, config.offload_to_cpu, rank0_only)
+    rank0_only = _fsdp1_optim.on_rank_0(getattr(config, "rank0_only", False), group)
+    return _full.Form(
+        isinstance(config, FullOptimStateDictConfig), config.offload_to_cpu, rank0_only
+    )
 
 
 class FullyShardedDataParallel(nn.Module):
@@ -128,6 +119,7 @@ class FullyShardedDataParallel(nn.Module):
             device_id,
             sync_module_states,
             device_mesh,
+            use_orig_params=use_orig_params,
         )
         setup.shard(arguments, auto_wrap_policy)
         self._buffer_dtypes = setup.buffer_dtypes
@@ -162,6 +154,23 @@ class FullyShardedDataParallel(nn.Module):
         return _mesh.ranks_of(self._shardkit_state.options.layout.mesh).index(
             torch.distributed.get_rank()
         )
+
+    def check_is_root(self) -> bool:
+        return not self._shardkit_state.unit.is_nested
+
+    # What Accelerate reads.
+
+    _is_root = property(check_is_root)
+
+    @property
+    def _has_params(self) -> bool:
+        return bool(self._flat_param.params)
+
+    @property
+    def _flat_param(self) -> FlatParams:
+        return FlatParams(states_in(self))
+
+    _handle = _flat_param
 
     def __getattr__(self, name: str) -> Any:
         if "_fsdp_wrapped_module" not in vars(self):
@@ -309,12 +318,18 @@ class FullyShardedDataParallel(nn.Module):
         """The reverse: what ``optim.load_state_dict`` takes. Every rank must call it."""
         if is_named_optimizer:
             raise NotImplementedError("shardkit does not support is_named_optimizer")
-        form = _optim_form(model, group)
-        assignment = _optimizer_load.assign(model, [optim], optim_state_dict, True, form.rank0_only)
-        state = assignment.by_position(optim)
+        rank0_only = _optim_form(model, group).rank0_only
+        state = _fsdp1_optim.to_load(optim_state_dict, model, optim, rank0_only)
         if load_directly:
             optim.load_state_dict(state)
         return state
+
+    full_optim_state_dict = staticmethod(_fsdp1_optim.full_optim_state_dict)
+    sharded_optim_state_dict = staticmethod(_fsdp1_optim.sharded_optim_state_dict)
+    shard_full_optim_state_dict = staticmethod(_fsdp1_optim.shard_full_optim_state_dict)
+    flatten_sharded_optim_state_dict = staticmethod(_fsdp1_optim.flatten_sharded_optim_state_dict)
+    scatter_full_optim_state_dict = staticmethod(_fsdp1_optim.scatter_full_optim_state_dict)
+    rekey_optim_state_dict = staticmethod(_fsdp1_optim.rekey_optim_state_dict)
 
     def state_dict(
         self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False
@@ -340,3 +355,6 @@ class FullyShardedDataParallel(nn.Module):
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         self._fsdp_wrapped_module._load_from_state_dict(*args, **kwargs)
+
+
+__all__ = [*public_names(globals(), _torch_module)]

@@ -8,6 +8,7 @@
 
 #include "shardkit/comm/mesh.h"
 #include "shardkit/state/state.h"
+#include "shardkit/store/convert_result.h"
 
 /// Every rank must make these calls, in the same order. A failure on one rank is thrown on all, as
 /// an Error. Each call first waits for the mesh's background save, and throws if that failed and
@@ -20,12 +21,18 @@ using state::PerRank;
 using state::State;
 using state::StateDict;
 using state::Stateful;
+using store::Format;
 
 struct Options {
   /// By default the mesh of the state's modules, or else the one from the environment.
   std::optional<Mesh> mesh;
   /// Told what the user should know. By default rank 0 prints it.
   std::function<void(const std::string& warning)> warn;
+  /// For a save: kShardkit, or kDcp for a checkpoint that PyTorch's DCP opens too. As DCP does,
+  /// that accepts values and unsharded tensors that differ by rank; each rank's are kept.
+  Format format = Format::kShardkit;
+  /// For a load: what the checkpoint lacks is left as it is, where that would be an error.
+  bool allow_partial_load = false;
 };
 
 /// Writes a checkpoint in the folder `path`, and returns once it is durable. Whatever happens

@@ -143,7 +143,8 @@ void load_from(const State& state, store::Source& source, const Mesh& mesh,
   // 1. Describe the state, match it with the checkpoint, and plan how its objects get the result.
   channel.fail_together("load", [&] {
     restorer = describe_root(state, walk);
-    match = state::match(walk.out, source, channel.rank(), channel.size());
+    match =
+        state::match(walk.out, source, channel.rank(), channel.size(), options.allow_partial_load);
     restore.findings = std::move(match.findings);
     if (restore.findings.problems.empty()) restore.plan(restorer, match.loaded.tree);
   });

@@ -52,6 +52,7 @@ Manager::Manager(const std::string& root, Mesh mesh, ManagerOptions options)
   std::string trouble;
   run.channel().fail_together("Manager", [&] {
     if (root.empty()) fail("the path of the run's folder is empty");
+    packing_for(run.options.format);
     run.keeper = std::make_shared<store::StepKeeper>(
         io::absolute_path(root), retention_of(run.options), run.mesh.state()->timeout);
     if (run.mesh.rank() != 0) return;
@@ -88,7 +89,7 @@ std::optional<int64_t> Manager::resume(const State& state) {
 
 void Manager::save(const State& state, int64_t step, const Metrics& metrics) {
   Run& run = *run_;
-  SaveTask task{.metrics = metrics};
+  SaveTask task{.format = run.options.format, .metrics = metrics};
   // The channel compares the operations, and so the steps.
   run.channel().fail_together(concat("the save of step ", step), [&] { task.path = path(step); });
   const std::string root = io::parent_path(task.path);

@@ -24,6 +24,7 @@ struct ManagerOptions {
   /// While the manager lives, SIGTERM does not end the process: `save_if_terminated` reports it.
   bool catch_sigterm = false;
   std::function<void(const std::string& warning)> warn;
+  Format format = Format::kShardkit;  ///< As in `Options`.
 };
 
 /// A run's numbered checkpoints, `root`/step-N. Every rank must make the calls that are not const,

@@ -63,6 +63,11 @@ StateDict describe_to_save(const State& state, const Channel& channel) {
   return std::move(walk.out);
 }
 
+/// Programs that were written for DCP save what differs by rank without marking it.
+bool keeps_each_ranks(const SaveTask& task) {
+  return packing_for(task.format) == format::Packing::kDcp;
+}
+
 /// Plans, writes and commits.
 std::vector<std::string> write_snapshot(const SaveTask& task, const store::Snapshot& snapshot,
                                         Channel& channel, std::chrono::milliseconds timeout,
@@ -73,8 +78,10 @@ std::vector<std::string> write_snapshot(const SaveTask& task, const store::Snaps
       if (channel.rank() == 0) task.before_writing(files);
     });
   }
-  const store::SaveOptions options{
-      .plan_cache = &plans, .metrics = task.metrics, .timeout = timeout};
+  const store::SaveOptions options{.plan_cache = &plans,
+                                   .metrics = task.metrics,
+                                   .timeout = timeout,
+                                   .packing = packing_for(task.format)};
   std::vector<std::string> warnings = store::save(task.path, snapshot, channel, options).warnings;
   if (task.after_commit)
     std::ranges::move(task.after_commit(channel), std::back_inserter(warnings));
@@ -97,6 +104,12 @@ auto save_despite(const std::string& earlier, std::string_view operation, std::s
 }
 
 }  // namespace
+
+format::Packing packing_for(Format format) {
+  if (format != Format::kShardkit && format != Format::kDcp)
+    fail("a save's format is shardkit or dcp; for another, convert the checkpoint afterwards");
+  return format == Format::kDcp ? format::Packing::kDcp : format::Packing::kSafetensors;
+}
 
 bool SaveJob::done() const {
   return failure_.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
@@ -149,7 +162,8 @@ std::vector<std::string> Saver::save(const State& state, const SaveTask& task) {
     Staging staging;
     store::Snapshot snapshot;
     mesh_.channel->fail_together("save", [&] {
-      snapshot = staging.take(describe_to_save(state, *mesh_.channel), /*copy_all=*/false);
+      snapshot = staging.take(describe_to_save(state, *mesh_.channel), /*copy_all=*/false,
+                              keeps_each_ranks(task));
       staging.wait_for_devices();
     });
     return write_snapshot(task, snapshot, *mesh_.channel, mesh_.timeout, reused_->plans);
@@ -167,7 +181,8 @@ std::shared_ptr<SaveJob> Saver::start_thread(const State& state, SaveTask task) 
   const std::string subject = concat("the background save to ", quote(task.path), " failed: ");
   mesh_.channel->fail_together("async_save", [&] {
     task.path = io::absolute_path(task.path);  // The working directory may change meanwhile.
-    snapshot = reused_->staging.take(describe_to_save(state, *mesh_.channel), /*copy_all=*/true);
+    snapshot = reused_->staging.take(describe_to_save(state, *mesh_.channel), /*copy_all=*/true,
+                                     keeps_each_ranks(task));
   });
 
   std::promise<SaveJob::Failure> outcome;
@@ -211,12 +226,13 @@ void wait_for_saves() {
 
 void save(const State& state, const std::string& path, const Options& options) {
   const Mesh mesh = choose_mesh(state, options.mesh);
-  for (const std::string& warning : Saver::of(mesh).save(state, {path}))
+  for (const std::string& warning : Saver::of(mesh).save(state, {path, options.format}))
     warn(options, mesh, "save: " + warning);
 }
 
 PendingSave async_save(const State& state, const std::string& path, const Options& options) {
-  return PendingSave(Saver::of(choose_mesh(state, options.mesh)).start(state, {path}));
+  return PendingSave(
+      Saver::of(choose_mesh(state, options.mesh)).start(state, {path, options.format}));
 }
 
 bool PendingSave::done() const {

@@ -10,6 +10,7 @@
 
 #include "shardkit/base/channel.h"
 #include "shardkit/checkpoint/checkpoint.h"
+#include "shardkit/format/manifest.h"
 #include "shardkit/io/file_system.h"
 
 namespace shardkit::checkpoint {
@@ -32,9 +33,13 @@ class SaveJob {
   std::atomic<bool> told_ = false;
 };
 
+/// Throws for a format that only `convert` writes.
+format::Packing packing_for(Format format);
+
 /// Where a save goes, and what is done around it.
 struct SaveTask {
   std::string path;
+  Format format = Format::kShardkit;
   std::map<std::string, double> metrics;
   /// Runs on rank 0, and may refuse the folder.
   std::function<void(io::FileSystem&)> before_writing;

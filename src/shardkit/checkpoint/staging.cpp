@@ -14,13 +14,14 @@
 
 namespace shardkit::checkpoint {
 
-store::Snapshot Staging::take(state::StateDict dict, bool copy_all) {
+store::Snapshot Staging::take(state::StateDict dict, bool copy_all, bool may_differ) {
   struct Copy {
     at::Tensor source;
     store::Piece* piece;
   };
   const at::NoGradGuard no_grad;
-  store::Snapshot snapshot{.tensors = std::vector<store::LocalTensor>(dict.tensors.size())};
+  store::Snapshot snapshot{.tensors = std::vector<store::LocalTensor>(dict.tensors.size()),
+                           .values_may_differ = may_differ};
   std::vector<Copy> copies;
   std::unordered_set<at::Device> devices;
   format::for_each_tensor(dict.tree, [&](const std::string& path, const format::Value& node) {
@@ -32,7 +33,7 @@ store::Snapshot Staging::take(state::StateDict dict, bool copy_all) {
     out = {*tensor::to_dtype(held.local.scalar_type()),
            held.shape,
            {},
-           held.role == state::Role::kBuffer};
+           held.role == state::Role::kBuffer || (may_differ && !held.sharded)};
     out.pieces.reserve(held.parts.size());
     for (const state::Part& part : held.parts) {
       if (part.box.empty()) continue;

@@ -15,8 +15,9 @@ namespace shardkit::checkpoint {
 class Staging {
  public:
   /// Copies what storage cannot read in place, or with `copy_all` everything, into memory that is
-  /// kept for the next call. The snapshot is valid until then.
-  store::Snapshot take(state::StateDict dict, bool copy_all);
+  /// kept for the next call. The snapshot is valid until then. With `may_differ`, all that is
+  /// not sharded may differ by rank, as buffers always may.
+  store::Snapshot take(state::StateDict dict, bool copy_all, bool may_differ);
   /// Copies from an accelerator are only ordered by `take`, on the current stream, so that later
   /// writes come after them. This waits for them, on any thread.
   void wait_for_devices();

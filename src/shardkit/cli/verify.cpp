@@ -2,6 +2,7 @@
 #include "shardkit/cli/commands.h"
 #include "shardkit/cli/output.h"
 #include "shardkit/cli/progress_bar.h"
+#include "shardkit/store/dcp_view.h"
 
 namespace shardkit::cli {
 
@@ -34,6 +35,7 @@ int verify(const std::string& path, bool json) {
         bar.update(done, total, progress_text(done, total));
       }});
       source->require_sure_shapes();
+      store::verify_dcp_view(io::posix_file_system(), path);
     });
     if (!damage.empty()) return report_failure(path, json, kExitFinding, damage);
   } catch (const std::exception& error) {

@@ -1,6 +1,7 @@
 shardkit_layer(format
   SOURCES
     data_file.cpp
+    dcp_flatten.cpp
     dcp_metadata.cpp
     dict.cpp
     elements.cpp

@@ -4,6 +4,7 @@
 #include <array>
 #include <bit>
 #include <cstring>
+#include <map>
 #include <unordered_set>
 
 #include "shardkit/base/checked.h"
@@ -15,6 +16,10 @@ namespace {
 
 /// A tensor's position, a cell's number and a block size.
 using IndexRow = std::array<int64_t, 3>;
+/// The same, and the sizes of the envelope before and after the piece.
+using DcpIndexRow = std::array<int64_t, 5>;
+/// The save's id and the file's number.
+using DcpHeader = std::array<uint64_t, 2>;
 
 constexpr int64_t kMinBlockBytes = 256;
 
@@ -61,12 +66,16 @@ class CellFinder {
   size_t grid_ = 0;
 };
 
-/// Sets the offsets of pieces whose sizes are known, and returns the size of the file.
-int64_t place_pieces(std::vector<StoredPiece>& pieces, int64_t head_size) {
+/// Sets the offsets of pieces whose sizes are known, and returns the size of the file. `index` is
+/// empty if they have no envelopes.
+int64_t place_pieces(std::vector<StoredPiece>& pieces, int64_t head_size,
+                     std::span<const DcpIndexRow> index = {}) {
   int64_t end = head_size;
-  for (StoredPiece& piece : pieces) {
-    piece.offset = end;
-    end = checked_add(end, piece.size);
+  for (size_t i = 0; i < pieces.size(); ++i) {
+    const auto [tensor, cell, block_size, before, after] = index.empty() ? DcpIndexRow{} : index[i];
+    if (before < 0 || after < 0) fail("its index has an envelope of negative size");
+    pieces[i].offset = checked_add(end, before);
+    end = checked_add(checked_add(pieces[i].offset, pieces[i].size), after);
   }
   for (StoredPiece& piece : pieces) {
     piece.checksums_offset = end;
@@ -87,6 +96,33 @@ void rename_further_cells(std::span<SafetensorsEntry> entries, std::span<const C
   }
 }
 
+DataFileHead encode_dcp_head(uint64_t id, int64_t number, std::span<const StoredTensor> tensors,
+                             std::vector<CellId> cells) {
+  std::ranges::sort(cells);
+  DataFileHead head;
+  std::vector<DcpIndexRow> index;
+  std::map<std::pair<DType, layout::Shape>, std::shared_ptr<const TensorEnvelope>> known;
+  CellFinder finder(tensors);
+  for (const CellId& cell : cells) {
+    const CellFinder::Found found = finder.find(cell);
+    const DType dtype = tensors[cell.tensor].dtype;
+    auto& envelope = known[{dtype, found.shape}];
+    if (!envelope) envelope = std::make_shared<TensorEnvelope>(dtype, found.shape);
+    head.envelopes.push_back(envelope);
+    const int64_t block_size = block_size_for(found.bytes);
+    head.pieces.push_back({.id = cell, .size = found.bytes, .block_size = block_size});
+    index.push_back({cell.tensor, cell.cell, block_size, std::ssize(envelope->before()),
+                     envelope->after_size()});
+  }
+  const DcpHeader header{id, static_cast<uint64_t>(number)};
+  head.bytes.assign(reinterpret_cast<const char*>(header.data()), sizeof header);
+  head.bytes.append(reinterpret_cast<const char*>(index.data()), std::span(index).size_bytes());
+  head.record = {.size = place_pieces(head.pieces, std::ssize(head.bytes), index),
+                 .head_size = std::ssize(head.bytes),
+                 .head_checksum = checksum(head.bytes)};
+  return head;
+}
+
 }  // namespace
 
 int64_t max_piece_bytes(const StoredTensor& tensor) {
@@ -97,8 +133,9 @@ int64_t max_piece_bytes(const StoredTensor& tensor) {
 }
 
 DataFileHead encode_data_file_head(uint64_t id, int64_t number,
-                                   std::span<const StoredTensor> tensors,
-                                   std::vector<CellId> cells) {
+                                   std::span<const StoredTensor> tensors, std::vector<CellId> cells,
+                                   Packing packing) {
+  if (packing == Packing::kDcp) return encode_dcp_head(id, number, tensors, std::move(cells));
   // Wide dtypes go first, which aligns every piece without the padding that safetensors forbids.
   std::ranges::sort(cells, {}, [&](const CellId& cell) {
     return std::pair(-dtype_size(tensors[cell.tensor].dtype), cell);
@@ -133,22 +170,28 @@ DataFileHead encode_data_file_head(uint64_t id, int64_t number,
 
 std::vector<StoredPiece> decode_data_file_head(std::string_view head, int64_t number,
                                                const FileRecord& record,
-                                               std::span<const StoredTensor> tensors) {
+                                               std::span<const StoredTensor> tensors,
+                                               Packing packing) {
   if (const uint64_t found = checksum(head); found != record.head_checksum) {
     fail("its header should have the checksum ", to_hex(record.head_checksum), " but has ",
          to_hex(found));
   }
-  std::string_view index =
-      head.substr(kSafetensorsPrefix + decode_safetensors_length(head, std::ssize(head)));
-  if (index.size() % sizeof(IndexRow) != 0) fail("its index has ", index.size(), " bytes");
+  const bool for_dcp = packing == Packing::kDcp;
+  const size_t row_size = for_dcp ? sizeof(DcpIndexRow) : sizeof(IndexRow);
+  const size_t header_size =
+      for_dcp ? sizeof(DcpHeader)
+              : kSafetensorsPrefix + decode_safetensors_length(head, std::ssize(head));
+  if (head.size() < header_size) fail("its header has ", head.size(), " bytes");
+  const std::string_view rows = head.substr(header_size);
+  if (rows.size() % row_size != 0) fail("its index has ", rows.size(), " bytes");
 
+  std::vector<DcpIndexRow> index(rows.size() / row_size);
   std::vector<StoredPiece> pieces;
-  pieces.reserve(index.size() / sizeof(IndexRow));
+  pieces.reserve(index.size());
   CellFinder finder(tensors);
-  for (; !index.empty(); index.remove_prefix(sizeof(IndexRow))) {
-    IndexRow row{};
-    std::memcpy(row.data(), index.data(), sizeof row);
-    const auto [tensor, cell, block_size] = row;
+  for (DcpIndexRow& row : index) {
+    std::memcpy(row.data(), rows.data() + (pieces.size() * row_size), row_size);
+    const auto [tensor, cell, block_size, before, after] = row;
     const CellFinder::Found found = finder.find({tensor, cell});
     if (found.owner != number) {
       fail("its index lists a box of ", quote(tensors[tensor].name), " from file ", found.owner);
@@ -158,7 +201,7 @@ std::vector<StoredPiece> decode_data_file_head(std::string_view head, int64_t nu
     }
     pieces.push_back({.id = {tensor, cell}, .size = found.bytes, .block_size = block_size});
   }
-  if (const int64_t size = place_pieces(pieces, std::ssize(head)); size != record.size) {
+  if (const int64_t size = place_pieces(pieces, std::ssize(head), index); size != record.size) {
     fail("its index accounts for ", size, " of its ", record.size, " bytes");
   }
   return pieces;

@@ -2,19 +2,22 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "shardkit/format/manifest.h"
+#include "shardkit/format/torch_archive.h"
 
-// A data file is valid safetensors, and is written in one pass:
+// A data file is written in one pass:
 //
 //   header | index | pieces | block checksums
 //   '---- head ---'
 //
 // The manifest holds the head's checksum; each block of each piece has one at the end of the file.
+// By its Packing, the file is valid safetensors, or each piece has an envelope that DCP can read.
 
 namespace shardkit::format {
 
@@ -44,6 +47,8 @@ struct DataFileHead {
   std::string bytes;
   FileRecord record;
   std::vector<StoredPiece> pieces;  ///< In the order in which their bytes must follow.
+  /// With Packing::kDcp, one for each piece.
+  std::vector<std::shared_ptr<const TensorEnvelope>> envelopes;
 };
 
 /// No less than a data file takes apart from what its pieces add.
@@ -54,14 +59,15 @@ int64_t max_piece_bytes(const StoredTensor& tensor);
 
 /// Lays out the data file `number` of the save `id`, holding `cells`.
 DataFileHead encode_data_file_head(uint64_t id, int64_t number,
-                                   std::span<const StoredTensor> tensors,
-                                   std::vector<CellId> cells);
+                                   std::span<const StoredTensor> tensors, std::vector<CellId> cells,
+                                   Packing packing = Packing::kSafetensors);
 
 /// The pieces of data file `number`, in the order of their bytes. Throws unless `head` is the one
 /// that `record` describes and its index agrees with the manifest.
 std::vector<StoredPiece> decode_data_file_head(std::string_view head, int64_t number,
                                                const FileRecord& record,
-                                               std::span<const StoredTensor> tensors);
+                                               std::span<const StoredTensor> tensors,
+                                               Packing packing = Packing::kSafetensors);
 
 /// What a file stores for the block at `offset`. It depends on the head, which holds the save's id,
 /// so intact bytes from another place, file or save do not pass.

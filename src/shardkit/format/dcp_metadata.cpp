@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "shardkit/base/checked.h"
+#include "shardkit/base/checksum.h"
 #include "shardkit/format/file_name.h"
 #include "shardkit/format/pickle_writer.h"
 #include "shardkit/format/torch_tensor.h"
@@ -14,6 +15,17 @@ namespace {
 
 constexpr std::string_view kDcpModule = "torch.distributed.checkpoint.metadata";
 constexpr std::string_view kDcpMetadata = "torch.distributed.checkpoint.metadata.Metadata";
+
+constexpr std::string_view kStampWord = "shardkit ";
+constexpr size_t kProtocolBytes = 2;
+constexpr size_t kStampWordAt = kProtocolBytes + 5;
+
+/// With the protocol that comes before it. `rest` is the pickle that follows.
+std::string dcp_stamp(uint64_t id, std::string_view rest) {
+  PickleWriter out;
+  out.string(concat(kStampWord, to_hex(id), " ", to_hex(checksum(rest) ^ id))).op(PickleOp::kPop);
+  return out.finish().substr(0, kDcpStampBytes);
+}
 
 class DcpDecoder {
  public:
@@ -184,6 +196,9 @@ std::optional<std::string> python_str(const Value& value) {
 }
 
 std::vector<DcpEntry> decode_dcp_metadata(std::string bytes) {
+  const std::optional<uint64_t> id = stamped_id(bytes);
+  if (id && !bytes.starts_with(dcp_stamp(*id, std::string_view(bytes).substr(kDcpStampBytes))))
+    fail("it is damaged: it does not have the checksum that it begins with");
   const Pickle pickle(std::move(bytes));
   if (pickle.root().is(PickleNode::Kind::kCall) && !pickle.root().is_call_of(kDcpMetadata)) {
     refuse_pickled_class(pickle.root().callee());
@@ -213,6 +228,17 @@ std::string encode_dcp_metadata(const std::vector<DcpEntry>& entries) {
   out.string("storage_data").op(PickleOp::kEmptyDict);
   for (const DcpEntry& entry : entries) write_dcp_places(out, entry);
   return out.string("version").string("1.0.0").end_object().finish();
+}
+
+std::string stamp_dcp_metadata(std::string_view bytes, uint64_t id) {
+  bytes.remove_prefix(kProtocolBytes);
+  return dcp_stamp(id, bytes).append(bytes);
+}
+
+std::optional<uint64_t> stamped_id(std::string_view start) {
+  if (std::ssize(start) < kDcpStampBytes || !start.substr(kStampWordAt).starts_with(kStampWord))
+    return std::nullopt;
+  return from_hex(start.substr(kStampWordAt + kStampWord.size(), 16));
 }
 
 std::string dcp_key(const List& path) {

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "shardkit/base/dtype.h"
@@ -40,6 +41,13 @@ struct DcpEntry {
 std::vector<DcpEntry> decode_dcp_metadata(std::string bytes);
 
 std::string encode_dcp_metadata(const std::vector<DcpEntry>& entries);
+
+/// Adds a save's id and a checksum, as a string that the pickle pushes first and pops again. So
+/// PyTorch never sees them, and an index that it rewrites has none. Decoding checks the checksum.
+std::string stamp_dcp_metadata(std::string_view bytes, uint64_t id);
+inline constexpr int64_t kDcpStampBytes = 50;
+/// The id in an index that begins with these bytes, if it has one.
+std::optional<uint64_t> stamped_id(std::string_view start);
 
 /// Exactly Python's `str(value)`, for a string, None, a bool, a 64-bit integer, a float, or a tuple
 /// of these whose strings are printable ASCII with no quote or backslash. Otherwise nothing.

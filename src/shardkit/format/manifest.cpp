@@ -20,8 +20,8 @@ std::string manifest_first_line(uint64_t body_checksum) {
 
 constexpr std::string_view kVersionKey = R"("version":)";
 
-std::string manifest_body_start() {
-  return concat(kVersionKey, kFormatVersion, R"(,"id":")");
+std::string manifest_body_start(int version) {
+  return concat(kVersionKey, version, R"(,"id":")");
 }
 
 /// Relies only on what all versions share: the magic, and the version at the start of line two.
@@ -33,10 +33,11 @@ void refuse_newer_version(std::string_view text) {
   const auto [end, error] = std::from_chars(rest.data(), rest.data() + rest.size(), version);
   if (error != std::errc() || version <= kFormatVersion) return;
   rest.remove_prefix(end - rest.data());
-  // If the checksum is right for our version, then the number itself is what is damaged.
-  if (text.starts_with(manifest_first_line(checksum(concat(kVersionKey, kFormatVersion, rest)))))
-    return;
-  fail_inconclusive("it has format version ", version, " and this release reads version ",
+  // If the checksum is right for one of our versions, then the number itself is what is damaged.
+  for (int known = 1; known <= kFormatVersion; ++known) {
+    if (text.starts_with(manifest_first_line(checksum(concat(kVersionKey, known, rest))))) return;
+  }
+  fail_inconclusive("it has format version ", version, " and this release reads up to version ",
                     kFormatVersion, "; upgrade shardkit");
 }
 
@@ -173,7 +174,27 @@ RankCopies decode_rank_copies(const Dict& fields, const Manifest& manifest) {
   return copies;
 }
 
+RankValue decode_rank_value(const Value& entry, int world_size) {
+  check_tree(entry, 0);
+  const List& fields = items_of_length(entry, 3);
+  return {static_cast<int>(int_between(fields[0], 0, world_size - 1, "a rank")), fields[1].items(),
+          fields[2]};
+}
+
 }  // namespace
+
+void put_in_tree(const RankValue& own, Value& tree) {
+  Value* node = &tree;
+  for (const Value& step : own.path) {
+    while (node->is(Value::Kind::kTagged)) node = &node->inner();
+    node = node->is_sequence()
+               ? &node->items()[int_between(step, 0, std::ssize(node->items()) - 1, "a position")]
+               : node->as_dict().find(step);
+    if (node == nullptr) fail("a rank's value lies under ", to_string(step), ", which is absent");
+  }
+  check_tree(*node, 0);
+  *node = own.value;
+}
 
 int64_t RankCopies::rows() const {
   int64_t count = 0;
@@ -199,13 +220,22 @@ std::string seal_manifest(std::string_view body) {
 }
 
 std::string encode_manifest(const Manifest& manifest) {
-  Json json = {{"version", kFormatVersion},         {"id", to_hex(manifest.id)},
-               {"world_size", manifest.world_size}, {"writer", manifest.writer},
-               {"metrics", Json::object()},         {"files", Json::array()},
-               {"tensors", Json::array()},          {"tree", nullptr}};
+  const bool for_dcp = manifest.packing == Packing::kDcp;
+  const int version = for_dcp || !manifest.rank_values.empty() ? 2 : 1;
+  Json json = {{"version", version},
+               {"id", to_hex(manifest.id)},
+               {"world_size", manifest.world_size},
+               {"writer", manifest.writer},
+               {"metrics", Json::object()},
+               {"files", Json::array()},
+               {"tensors", Json::array()},
+               {"tree", nullptr}};
   // Members that may be absent are added before the large ones are filled, since that copies them.
   if (manifest.retires_dcp) json["retires_dcp"] = true;
   if (manifest.weights_beside) json["weights_beside"] = to_hex(*manifest.weights_beside);
+  if (for_dcp) json["packing"] = "dcp";
+  for (const auto& [rank, path, value] : manifest.rank_values)
+    json["rank_values"].push_back(tree_to_json(Value::list({rank, Value::list(path), value})));
   for (const RankCopies& copies : manifest.rank_copies)
     json["rank_copies"].push_back(encode_rank_copies(copies));
   for (const auto& [name, number] : manifest.metrics) {
@@ -240,7 +270,8 @@ uint64_t decode_manifest_id(std::string_view text) {
     fail("it is damaged: its contents have the checksum ", to_hex(found), " but its first line is ",
          quote(text.substr(0, line_size - 1)));
   }
-  const std::string start = manifest_body_start();
+  std::string start = manifest_body_start(1);
+  if (!body.starts_with(start)) start = manifest_body_start(kFormatVersion);
   if (!body.starts_with(start)) {
     fail("its second line begins ", quote(body.substr(0, start.size())), "; expected ",
          quote(start));
@@ -269,6 +300,15 @@ Manifest decode_manifest(std::string_view text) {
     for (const Value& json : listed->items()) {
       manifest.rank_copies.push_back(decode_rank_copies(json.as_dict(), manifest));
     }
+  }
+  if (const Value* packing = fields.find("packing")) {
+    if (*packing != Value("dcp"))
+      fail_inconclusive("the packing ", to_string(*packing), " is unknown; upgrade shardkit");
+    manifest.packing = Packing::kDcp;
+  }
+  if (const Value* listed = fields.find("rank_values")) {
+    for (const Value& json : listed->items())
+      manifest.rank_values.push_back(decode_rank_value(tree_from_json(json), manifest.world_size));
   }
   if (const Value* retires = fields.find("retires_dcp")) manifest.retires_dcp = retires->as_bool();
   if (const Value* weights = fields.find("weights_beside")) {

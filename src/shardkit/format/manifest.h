@@ -14,7 +14,8 @@
 
 namespace shardkit::format {
 
-inline constexpr int kFormatVersion = 1;
+/// The newest. A manifest has the lowest version that can hold it.
+inline constexpr int kFormatVersion = 2;
 inline constexpr int64_t kMaxManifestBytes = int64_t{1} << 30;
 inline constexpr int64_t kMaxCellsPerTensor = int64_t{1} << 22;
 
@@ -32,9 +33,15 @@ struct StoredTensor {
   bool operator==(const StoredTensor&) const = default;
 };
 
+/// How a data file holds its pieces.
+enum class Packing : uint8_t {
+  kSafetensors,
+  kDcp,  ///< Each is a torch.save archive, and DCP's index lies beside the manifest.
+};
+
 struct FileRecord {
   int64_t size = 0;
-  int64_t head_size = 0;  ///< The safetensors header and the index.
+  int64_t head_size = 0;  ///< The header and the index.
   uint64_t head_checksum = 0;
 
   bool operator==(const FileRecord&) const = default;
@@ -52,6 +59,16 @@ struct RankCopies {
   [[nodiscard]] std::optional<int64_t> row_of(int rank) const;
 };
 
+/// A plain value that one rank held in place of the tree's.
+struct RankValue {
+  int rank = 0;
+  List path;  ///< Keys and positions from the root.
+  Value value;
+};
+
+/// Throws if the tree has no such place, or if either value has a tensor.
+void put_in_tree(const RankValue& own, Value& tree);
+
 /// "shardkit 0.1.0".
 std::string this_release();
 
@@ -68,6 +85,8 @@ struct Manifest {
   // How to tell whether another format in the folder is newer: see store/neighbours.h.
   bool retires_dcp = false;
   std::optional<uint64_t> weights_beside;
+  Packing packing = Packing::kSafetensors;
+  std::vector<RankValue> rank_values;
 };
 
 std::string encode_manifest(const Manifest& manifest);

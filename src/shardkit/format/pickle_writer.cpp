@@ -12,7 +12,7 @@
 
 namespace shardkit::format {
 
-PickleWriter::PickleWriter() {
+PickleWriter::PickleWriter(Objects objects) : objects_(objects) {
   op(PickleOp::kProto).out_ += '\2';
 }
 
@@ -188,6 +188,7 @@ PickleWriter& PickleWriter::tagged(const Value& tagged, const TensorLeaf& leaf,
   if (tag == tags::kCounter) return call("collections", "Counter");
   if (tag == tags::kDevice) return call("torch", "device");
   if (tag == tags::kSize) return call("torch", "Size");
+  if (tag == tags::kPickle && objects_ == Objects::kEmbed) return call("pickle", "loads");
   if (tag == tags::kDeque && inner.items().size() == 2) {
     begin_call("collections", "deque").value(inner.items()[0], leaf, child_path(path, 0));
     return value(inner.items()[1], leaf, path).end_call();

@@ -21,7 +21,10 @@ class PickleWriter {
   /// Pushes the tensor for a leaf's index.
   using TensorLeaf = std::function<void(size_t index)>;
 
-  PickleWriter();
+  /// Whether an object that a save pickled is written as a call that unpickles it, or refused.
+  enum class Objects : uint8_t { kRefuse, kEmbed };
+
+  explicit PickleWriter(Objects objects = Objects::kRefuse);
 
   PickleWriter& op(PickleOp op);
   PickleWriter& global(std::string_view module, std::string_view name);
@@ -56,6 +59,7 @@ class PickleWriter {
   PickleWriter& tagged(const Value& tagged, const TensorLeaf& leaf, const std::string& path);
   PickleWriter& numpy_dtype(std::string_view text);
 
+  Objects objects_;
   std::string out_;
   std::map<std::string, size_t> memo_slots_;
 };

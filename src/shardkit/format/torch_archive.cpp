@@ -5,6 +5,7 @@
 
 #include "shardkit/base/fail.h"
 #include "shardkit/format/pickle_value.h"
+#include "shardkit/format/pickle_writer.h"
 
 namespace shardkit::format {
 namespace {
@@ -89,6 +90,24 @@ void TorchArchiveWriter::begin_storage(int64_t bytes) {
 void TorchArchiveWriter::finish() {
   zip_.add("archive/version", "3\n");
   zip_.finish();
+}
+
+TensorEnvelope::TensorEnvelope(DType dtype, const layout::Shape& shape)
+    : pickle_(PickleWriter().tensor(dtype, shape, 0).finish()),
+      bytes_(layout::numel(shape) * dtype_size(dtype)),
+      before_(write(std::nullopt)),
+      after_size_(std::ssize(after(0))) {}
+
+/// Without a CRC, it stops where the elements begin.
+std::string TensorEnvelope::write(std::optional<uint32_t> crc) const {
+  std::string out;
+  TorchArchiveWriter archive([&](std::string_view bytes) { out += bytes; }, pickle_);
+  archive.begin_storage(bytes_);
+  if (crc) {
+    archive.skip_storage(*crc);
+    archive.finish();
+  }
+  return out;
 }
 
 }  // namespace shardkit::format

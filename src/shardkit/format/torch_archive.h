@@ -44,11 +44,31 @@ class TorchArchiveWriter {
 
   void begin_storage(int64_t bytes);
   void append(std::string_view bytes) { zip_.append(bytes); }
+  void skip_storage(uint32_t crc) { zip_.skip_entry(crc); }
   void finish();
 
  private:
   ZipWriter zip_;
   size_t storages_ = 0;
+};
+
+/// The bytes that make a tensor's row-major elements an archive of that tensor.
+class TensorEnvelope {
+ public:
+  TensorEnvelope(DType dtype, const layout::Shape& shape);
+
+  [[nodiscard]] const std::string& before() const { return before_; }
+  [[nodiscard]] int64_t after_size() const { return after_size_; }
+  /// `crc` is the `zip_crc` of the elements.
+  [[nodiscard]] std::string after(uint32_t crc) const { return write(crc).substr(before_.size()); }
+
+ private:
+  [[nodiscard]] std::string write(std::optional<uint32_t> crc) const;
+
+  std::string pickle_;
+  int64_t bytes_;
+  std::string before_;
+  int64_t after_size_;
 };
 
 }  // namespace shardkit::format

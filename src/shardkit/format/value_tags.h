@@ -18,6 +18,8 @@ inline constexpr std::string_view kNumpyArray = "numpy.ndarray";
 /// (`dtype.str`, bytes)
 inline constexpr std::string_view kNumpyScalar = "numpy.generic";
 
+inline constexpr std::string_view kPickle = "python.pickle";  ///< bytes, of any other object
+
 // These two stand for what a foreign pickle holds and we cannot rebuild: see unreadable.h.
 inline constexpr std::string_view kUnknownClass = "unknown class";  ///< "argparse.Namespace"
 inline constexpr std::string_view kUnsupported = "unsupported";     ///< Why, as a sentence.

@@ -207,6 +207,11 @@ void ZipWriter::add(std::string name, std::string_view bytes) {
   append(bytes);
 }
 
+void ZipWriter::skip_entry(uint32_t crc) {
+  entries_.back().second.crc = crc;
+  position_ = entry_end_;
+}
+
 void ZipWriter::finish() {
   end_entry();
   const uint64_t start = position_;

@@ -53,6 +53,8 @@ class ZipWriter {
   void begin(std::string name, uint64_t size);
   void append(std::string_view bytes);
   void add(std::string name, std::string_view bytes);
+  /// In place of `append`, for a caller that writes the entry's bytes itself.
+  void skip_entry(uint32_t crc);
 
   /// Writes the directory.
   void finish();

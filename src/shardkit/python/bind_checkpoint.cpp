@@ -5,6 +5,7 @@
 #include "shardkit/checkpoint/manager.h"
 #include "shardkit/checkpoint/saver.h"
 #include "shardkit/comm/mesh_state.h"
+#include "shardkit/format/unreadable.h"
 #include "shardkit/python/values.h"
 #include "shardkit/state/describe.h"
 #include "shardkit/store/convert.h"
@@ -50,7 +51,11 @@ State state_of(py::handle objects) {
 
 void bind_saving_and_loading(py::module_& module) {
   py::class_<State>(module, "State").def(py::init(&state_of));
-  py::class_<checkpoint::Options>(module, "Options").def(py::init<Mesh, Warn>());
+  py::class_<checkpoint::Options>(module, "Options")
+      .def(
+          py::init([](const Mesh& mesh, const Warn& warn, const std::string& format, bool partial) {
+            return checkpoint::Options{mesh, warn, store::format_from_name(format), partial};
+          }));
   py::class_<checkpoint::SaveJob, std::shared_ptr<checkpoint::SaveJob>>(module, "SaveJob")
       .def("mark_told", &checkpoint::SaveJob::mark_told)
       .def("outcome", [](const checkpoint::SaveJob& job) -> std::optional<py::bytes> {
@@ -70,11 +75,13 @@ void bind_saving_and_loading(py::module_& module) {
   module.def("save", &checkpoint::save, ReleaseGil());
   module.def(
       "start_save",
-      [](const State& state, const std::string& path, const Mesh& mesh) {
-        return checkpoint::Saver::of(mesh).start(state, {path});
+      [](const State& state, const std::string& path, const checkpoint::Options& options) {
+        return checkpoint::Saver::of(choose_mesh(state, options.mesh))
+            .start(state, {path, options.format});
       },
       ReleaseGil());
   module.def("finish_saves", &checkpoint::finish_saves, ReleaseGil());
+  module.def("wait_for_saves", &checkpoint::wait_for_saves, ReleaseGil());
   module.def("load", &checkpoint::load, ReleaseGil());
 }
 
@@ -91,6 +98,10 @@ void bind_source(py::module_& module) {
   py::class_<store::Source>(module, "Source")
       .def("world_size", &store::Source::world_size)
       .def("require_sure_shapes", &store::Source::require_sure_shapes)
+      .def("has_unreadable",
+           [](const store::Source& source) {
+             return !format::find_unreadable(source.tree()).empty();
+           })
       .def("show_buffers_of", &store::Source::show_buffers_of)
       .def("tree", [](const store::Source& source,
                       const py::list& tensors) { return from_value(source.tree(), tensors); })
@@ -101,17 +112,25 @@ void bind_source(py::module_& module) {
                found.emplace_back(tensor::to_scalar_type(info.dtype), info.shape);
              return found;
            })
+      .def("stored_boxes",
+           [](const store::Source& source, size_t tensor) {
+             std::vector<std::pair<layout::Shape, layout::Shape>> found;
+             for (const layout::Box& box : source.stored_boxes(tensor))
+               found.emplace_back(box.offsets, box.sizes);
+             return found;
+           })
       .def("read", &read_box, ReleaseGil());
   module.def("open_source", &checkpoint::open_source, ReleaseGil());
 }
 
 Manager make_manager(const std::string& root, const Mesh& mesh, int keep_last, int keep_best,
                      const std::string& metric, bool higher_is_better, bool background,
-                     bool catch_sigterm, const Warn& warn) {
+                     bool catch_sigterm, const Warn& warn, const std::string& format) {
   const py::gil_scoped_release released;
   return {root,
           mesh,
-          {keep_last, keep_best, metric, higher_is_better, background, catch_sigterm, warn}};
+          {keep_last, keep_best, metric, higher_is_better, background, catch_sigterm, warn,
+           store::format_from_name(format)}};
 }
 
 void bind_manager(py::module_& module) {

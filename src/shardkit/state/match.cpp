@@ -69,8 +69,12 @@ MemoryKey memory_key(const LocalTensor& tensor) {
 
 class Matcher {
  public:
-  Matcher(const store::Source& source, int rank, int world_size)
-      : source_(source), dcp_(source.format_name()), rank_(rank), world_size_(world_size) {}
+  Matcher(const store::Source& source, int rank, int world_size, bool partial)
+      : source_(source),
+        dcp_(source.format_name()),
+        rank_(rank),
+        world_size_(world_size),
+        partial_(partial) {}
 
   Match run(const StateDict& wanted) && {
     tensors() = wanted.tensors;
@@ -110,7 +114,7 @@ class Matcher {
     for (const format::Unreadable& entry : *unreadable_) {
       if (path.starts_with(entry.path + ".")) report_unreadable({entry});
     }
-    report(path, " is not in ", quote(source_.path()));
+    if (!partial_) report(path, " is not in ", quote(source_.path()));
   }
 
   Value report_kind(const Value& wanted, const Value& saved, const std::string& path) {
@@ -225,7 +229,7 @@ class Matcher {
     for (const auto& [key, value] : dcp_.entries(wanted, saved))
       entries.set(*key, visit(entry_of(wanted, *key), value, place.child(*key)));
     for (const auto& [key, value] : wanted) {
-      if (entries.find(key) == nullptr && !takes_anything(value, place))
+      if (entries.find(key) == nullptr && (partial_ || !takes_anything(value, place)))
         entries.set(key, visit(value, nullptr, place.child(key)));
     }
     return entries;
@@ -240,7 +244,9 @@ class Matcher {
       items.push_back(is_plain ? *item : visit(present, item, place.child(std::ssize(items))));
     }
     for (int64_t at = std::ssize(items); at < std::ssize(wanted); ++at) {
-      if (!takes_anything(wanted[at], place)) report_absent(child_path(place.path, at));
+      if (takes_anything(wanted[at], place)) continue;
+      report_absent(child_path(place.path, at));
+      items.insert(items.end(), wanted.begin() + std::ssize(items), wanted.begin() + at + 1);
     }
     return saved.is(Kind::kList) ? Value::list(std::move(items)) : Value::tuple(std::move(items));
   }
@@ -297,7 +303,10 @@ class Matcher {
     }
     for (const auto& [key, value] : wanted) {
       const std::optional<FlatKey> split = split_flat_key(key, positions);
-      if (!split || split->name.empty()) wanted_rest.set(key, value);
+      if (!split || split->name.empty())
+        wanted_rest.set(key, value);
+      else if (partial_ && !has_options[positions.at(split->name).as_int()])
+        entries.set(key, value);
     }
     for (const auto& [key, value] : place.mode == LoadMode::kOwnKeys
                                         ? own_entries(wanted_rest, saved_rest, place)
@@ -392,6 +401,7 @@ class Matcher {
   DcpQuirks dcp_;
   int rank_;
   int world_size_;
+  bool partial_;
   Match match_;
   std::unordered_map<std::string, const Value*> by_path_;
   std::set<MemoryKey> filled_;
@@ -402,8 +412,9 @@ class Matcher {
 
 }  // namespace
 
-Match match(const StateDict& wanted, const store::Source& source, int rank, int world_size) {
-  return Matcher(source, rank, world_size).run(wanted);
+Match match(const StateDict& wanted, const store::Source& source, int rank, int world_size,
+            bool partial) {
+  return Matcher(source, rank, world_size, partial).run(wanted);
 }
 
 }  // namespace shardkit::state

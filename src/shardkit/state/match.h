@@ -23,7 +23,9 @@ struct Match {
 };
 
 /// Works out what loading `wanted` from `source` gives on one rank; request.h has the rules. It
-/// reads no tensor, writes none, and does not communicate.
-Match match(const StateDict& wanted, const store::Source& source, int rank, int world_size);
+/// reads no tensor, writes none, and does not communicate. If `partial`, what the source lacks
+/// stays as it is.
+Match match(const StateDict& wanted, const store::Source& source, int rank, int world_size,
+            bool partial);
 
 }  // namespace shardkit::state

@@ -4,6 +4,7 @@ shardkit_layer(store
     buffers.cpp
     convert.cpp
     data_file_writer.cpp
+    dcp_view.cpp
     entries.cpp
     folder.cpp
     foreign/chunked_source.cpp

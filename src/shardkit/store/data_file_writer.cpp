@@ -1,6 +1,7 @@
 #include "shardkit/store/data_file_writer.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "shardkit/base/fail.h"
 
@@ -16,23 +17,36 @@ DataFileWriter::DataFileWriter(io::FileSystem& files, const std::string& path,
 void DataFileWriter::append(io::Bytes bytes) {
   while (!bytes.empty()) {
     const format::StoredPiece& piece = head_->pieces.at(piece_);
+    const format::TensorEnvelope* envelope =
+        head_->envelopes.empty() ? nullptr : head_->envelopes[piece_].get();
+    if (envelope != nullptr && offset_ < piece.offset) write(io::as_bytes(envelope->before()));
+
     const int64_t end = piece.offset + piece.size;
     const auto size = static_cast<size_t>(std::min(piece.block_size, end - offset_));
     if (size > bytes.size()) fail("a write to a data file ends inside a block");
     const io::Bytes block = bytes.first(size);
     checksums_.push_back(format::block_checksum(block, offset_, head_->record.head_checksum));
-
-    const auto room = static_cast<size_t>(io::kHugePageBytes - (offset_ % io::kHugePageBytes));
-    queue(block.first(std::min(size, room)));
-    if (size >= room) {
-      flush();
-      queue(block.subspan(room));
-    }
-
+    if (envelope != nullptr)
+      piece_crc_ = format::zip_crc({reinterpret_cast<const char*>(block.data()), size}, piece_crc_);
+    write(block);
     bytes = bytes.subspan(size);
-    offset_ += static_cast<int64_t>(size);
-    if (offset_ == end) ++piece_;
+    if (offset_ < end) continue;
+
+    ++piece_;
+    if (envelope == nullptr) continue;
+    write(io::as_bytes(envelope_ends_.emplace_back(envelope->after(std::exchange(piece_crc_, 0)))));
   }
+}
+
+/// For no more than a huge page.
+void DataFileWriter::write(io::Bytes bytes) {
+  const auto room = static_cast<size_t>(io::kHugePageBytes - (offset_ % io::kHugePageBytes));
+  queue(bytes.first(std::min(bytes.size(), room)));
+  if (bytes.size() >= room) {
+    flush();
+    queue(bytes.subspan(room));
+  }
+  offset_ += std::ssize(bytes);
 }
 
 void DataFileWriter::queue(io::Bytes bytes) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <memory>
 #include <string>
 #include <vector>
@@ -26,6 +27,7 @@ class DataFileWriter {
   void finish();
 
  private:
+  void write(io::Bytes bytes);
   void queue(io::Bytes bytes);
 
   const format::DataFileHead* head_;
@@ -34,6 +36,8 @@ class DataFileWriter {
   int64_t offset_;
   std::vector<io::Bytes> pending_;
   std::vector<uint64_t> checksums_;
+  uint32_t piece_crc_ = 0;
+  std::deque<std::string> envelope_ends_;
 };
 
 }  // namespace shardkit::store

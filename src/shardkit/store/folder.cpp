@@ -8,6 +8,7 @@
 // 4. Write the manifest into the claim, through the lock's descriptor, and sync it.
 // 5. Rename the claim to manifest.json. This is the commit.
 // 6. Sync the folder. If it has a DCP checkpoint, retire that: until then it is the one that loads.
+//    A save for DCP has written shardkit-ID.index before step 3, and now renames it to .metadata.
 // 7. Clear leftovers, which now include the checkpoint that was replaced.
 //
 // To clear leftovers, as anyone may at any time:
@@ -15,13 +16,14 @@
 // a. For each id in the folder whose claim is not locked, rename the claim to shardkit-ID.deleted,
 //    a tombstone. That save can no longer commit, since step 5 has nothing to rename.
 // b. Only then read the manifest's id: if one of those saves committed first, this shows it.
+//    Delete the other saves' shardkit-ID.index, and only then read the id in .metadata.
 // c. Sync the folder, so that a loss of power cannot bring back an earlier manifest.
-// d. Delete the data files of those ids, except the manifest's. With no manifest, delete only those
-//    that have a tombstone: the others may be a copy whose manifest is still to come.
+// d. Delete the data files of those ids, except for the two just read. With no manifest, delete
+//    only those that have a tombstone: the others may be a copy whose manifest is still to come.
 // e. Sync the folder, and delete the tombstones.
 //
-// To delete a checkpoint, rename its manifest to its tombstone and clear leftovers, also those
-// with no tombstone: another job may have just replaced the manifest.
+// To delete a checkpoint, delete its .metadata, rename its manifest to its tombstone and clear
+// leftovers, also those with no tombstone: another job may have just replaced the manifest.
 //
 // Safety rests on the atomic rename alone. The lock only keeps a running save from being cancelled;
 // where locks do not work, one of two concurrent saves may fail, and the folder stays whole.
@@ -44,6 +46,8 @@ constexpr std::string_view kSavePrefix = "shardkit-";
 constexpr std::string_view kClaimSuffix = ".pending";
 constexpr std::string_view kTombstoneSuffix = ".deleted";
 constexpr std::string_view kDataSuffix = ".safetensors";
+constexpr std::string_view kDcpDataSuffix = ".distcp";
+constexpr std::string_view kDcpIndexSuffix = ".index";
 constexpr size_t kFileNumberDigits = 5;
 
 /// The id in a name that begins as those of a save's files do.
@@ -65,7 +69,7 @@ std::map<uint64_t, std::vector<std::string>> list_saves(io::FileSystem& files,
     if (!id) continue;
     const std::string_view suffix = after_save_id(name);
     if (suffix == kClaimSuffix || suffix == kTombstoneSuffix) saves.try_emplace(*id);
-    if (is_data_file_name(name)) saves[*id].push_back(name);
+    if (suffix == kDcpIndexSuffix || is_data_file_name(name)) saves[*id].push_back(name);
   }
   return saves;
 }
@@ -128,9 +132,19 @@ std::string manifest_path(const std::string& folder) {
   return io::join_path(folder, "manifest.json");
 }
 
-std::string data_file_path(const std::string& folder, uint64_t id, int64_t number) {
+std::string data_file_name(uint64_t id, int64_t number, format::Packing packing) {
   const std::string digits = concat(std::setfill('0'), std::setw(kFileNumberDigits), number);
-  return io::join_path(folder, concat(kSavePrefix, to_hex(id), "-", digits, kDataSuffix));
+  return concat(kSavePrefix, to_hex(id), "-", digits,
+                packing == format::Packing::kDcp ? kDcpDataSuffix : kDataSuffix);
+}
+
+std::string data_file_path(const std::string& folder, uint64_t id, int64_t number,
+                           format::Packing packing) {
+  return io::join_path(folder, data_file_name(id, number, packing));
+}
+
+std::string dcp_index_path(const std::string& folder, uint64_t id) {
+  return io::join_path(folder, concat(kSavePrefix, to_hex(id), kDcpIndexSuffix));
 }
 
 std::string claim_path(const std::string& folder, uint64_t id) {
@@ -140,8 +154,9 @@ std::string claim_path(const std::string& folder, uint64_t id) {
 bool is_data_file_name(std::string_view name) {
   if (!save_id_in(name)) return false;
   const std::string_view rest = after_save_id(name);
-  if (!rest.starts_with('-') || !rest.ends_with(kDataSuffix)) return false;
-  const std::string_view digits = rest.substr(1, rest.size() - 1 - kDataSuffix.size());
+  if (!rest.starts_with('-') || !(rest.ends_with(kDataSuffix) || rest.ends_with(kDcpDataSuffix)))
+    return false;
+  const std::string_view digits = rest.substr(1, rest.rfind('.') - 1);
   return digits.size() >= kFileNumberDigits &&
          digits.find_first_not_of("0123456789") == std::string_view::npos;
 }
@@ -214,7 +229,7 @@ std::vector<std::string> Claim::commit(format::Manifest manifest) {
   }
   for (const auto& [number, record] : manifest.files) {
     // Opening, unlike looking up, makes NFS refresh the size.
-    const std::string data_path = data_file_path(folder_, id_, number);
+    const std::string data_path = data_file_path(folder_, id_, number, manifest.packing);
     const int64_t size = files_->open(data_path)->size();
     if (size != record.size) {
       fail(quote(data_path), " was written with ", record.size, " bytes but shows ", size, " here");
@@ -230,7 +245,8 @@ std::vector<std::string> Claim::commit(format::Manifest manifest) {
   // Another job may have pruned the folder by now.
   unless_gone(*files_, folder_, [&] {
     files_->sync_folder(folder_);
-    retire_dcp(*files_, folder_);
+    retire_dcp(*files_, folder_,
+               manifest.packing == format::Packing::kDcp ? dcp_index_path(folder_, id_) : "");
   });
   return try_to_clear_leftovers(*files_, folder_);
 }
@@ -267,6 +283,12 @@ void clear_leftovers(io::FileSystem& files, const std::string& folder, Unclaimed
     if (committed) return save.first == *committed;
     return unclaimed == Unclaimed::kSpare && !files.status(tombstone_path(folder, save.first));
   });
+  // A save that has lost its manifest may be about to commit its index for DCP.
+  for (const auto& [id, names] : saves) {
+    const std::string index = dcp_index_path(folder, id);
+    if (files.status(index)) files.remove(index);
+  }
+  if (const std::optional<uint64_t> id = own_dcp_id(files, folder)) saves.erase(*id);
   if (saves.empty()) return;
   sync_if_present(files, folder);
   // A save that was still running may have made more files before it was cancelled.
@@ -289,6 +311,10 @@ void remove_checkpoint(io::FileSystem& files, const std::string& folder) {
   if (had_manifest) {
     // Once the manifest is gone, nothing shows that the files which it replaced are leftovers.
     clear_leftovers(files, folder);
+    if (own_dcp_id(files, folder)) {
+      remove_own_dcp(files, folder);
+      clear_leftovers(files, folder);
+    }
     sync_if_present(files, folder);
     if (const std::optional<uint64_t> id = committed_id(files, folder)) {
       bury(files, manifest_path(folder), tombstone_path(folder, *id));

@@ -15,7 +15,11 @@
 namespace shardkit::store {
 
 std::string manifest_path(const std::string& folder);
-std::string data_file_path(const std::string& folder, uint64_t id, int64_t number);
+std::string data_file_name(uint64_t id, int64_t number, format::Packing packing);
+std::string data_file_path(const std::string& folder, uint64_t id, int64_t number,
+                           format::Packing packing = format::Packing::kSafetensors);
+/// Where a save writes DCP's index, until the commit.
+std::string dcp_index_path(const std::string& folder, uint64_t id);
 std::string claim_path(const std::string& folder, uint64_t id);
 bool is_data_file_name(std::string_view name);
 
@@ -39,7 +43,8 @@ class Claim {
 
   [[nodiscard]] uint64_t id() const { return id_; }
 
-  /// Makes `manifest` the folder's checkpoint, durably. Its data files must have been synced.
+  /// Makes `manifest` the folder's checkpoint, durably. Its data files, and any index for
+  /// DCP, must have been synced.
   /// Returns why files that are no longer needed could not be deleted, if any could not.
   std::vector<std::string> commit(format::Manifest manifest);
 

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "shardkit/base/channel.h"
+#include "shardkit/format/manifest.h"
 #include "shardkit/store/snapshot.h"
 
 namespace shardkit::store {
@@ -25,10 +26,12 @@ struct Leaf {
 struct MergedTree {
   format::Value tree;        ///< The same on all ranks; its tensors are numbered in order.
   std::vector<Leaf> leaves;  ///< By ascending number. They point into the snapshot.
+  std::vector<format::RankValue> rank_values;  ///< Those of all ranks.
 };
 
 /// Every rank must call it, with a snapshot that has passed `check_snapshot`. If the ranks hold
-/// different values under one key, all throw.
+/// different values under one key, all throw, unless those are plain and `values_may_differ`. The
+/// tree then has the lowest rank's.
 MergedTree merge_trees(const Snapshot& snapshot, Channel& channel);
 
 }  // namespace shardkit::store

@@ -18,6 +18,7 @@ Source::Contents contents_of(const std::string& path, format::Manifest& manifest
                             .tree = std::move(manifest.tree),
                             .world_size = manifest.world_size,
                             .rank_copies = std::move(manifest.rank_copies),
+                            .rank_values = std::move(manifest.rank_values),
                             .metrics = manifest.metrics,
                             .writer = manifest.writer};
   contents.tensors.reserve(manifest.tensors.size());
@@ -192,7 +193,8 @@ class NativeSource final : public Source {
     if (const auto known = data_files_.find(number); known != data_files_.end()) {
       return known->second;
     }
-    DataFile file{number, data_file_path(path(), manifest_.id, number), record_of(number)};
+    DataFile file{number, data_file_path(path(), manifest_.id, number, manifest_.packing),
+                  record_of(number)};
     blaming([&] { return quote(tensors()[tensor].name) + " cannot be read"; },
             [&] {
               const std::string head = open_file(file).read_string(0, file.record.head_size);
@@ -204,8 +206,8 @@ class NativeSource final : public Source {
   [[nodiscard]] std::vector<format::StoredPiece> decode_pieces(const DataFile& file,
                                                                std::string_view head) const {
     try {
-      auto pieces =
-          format::decode_data_file_head(head, file.number, file.record, manifest_.tensors);
+      auto pieces = format::decode_data_file_head(head, file.number, file.record, manifest_.tensors,
+                                                  manifest_.packing);
       std::ranges::sort(pieces, {}, &format::StoredPiece::id);
       if (std::ranges::adjacent_find(pieces, {}, &format::StoredPiece::id) != pieces.end()) {
         fail("its index lists a box twice");
@@ -241,7 +243,12 @@ class NativeSource final : public Source {
 std::unique_ptr<Source> open_native(const std::string& path, io::FileSystem& files) {
   if (!has_manifest(files, path)) return nullptr;
   open_stored_file(files, manifest_path(path));  // It names a Git LFS pointer as one.
-  return std::make_unique<NativeSource>(path, read_manifest(files, path), files);
+  return open_native(path, read_manifest(files, path), files);
+}
+
+std::unique_ptr<Source> open_native(const std::string& path, format::Manifest manifest,
+                                    io::FileSystem& files) {
+  return std::make_unique<NativeSource>(path, std::move(manifest), files);
 }
 
 }  // namespace shardkit::store

@@ -1,12 +1,12 @@
 #include "shardkit/store/neighbours.h"
 
 #include <algorithm>
-#include <array>
 #include <map>
 #include <optional>
 
 #include "shardkit/base/checksum.h"
 #include "shardkit/base/wire.h"
+#include "shardkit/format/dcp_metadata.h"
 #include "shardkit/format/tree.h"
 #include "shardkit/store/folder.h"
 #include "shardkit/store/foreign/readers.h"
@@ -17,6 +17,11 @@ namespace {
 constexpr std::string_view kDcpIndex = ".metadata";
 /// Ranks that save without collectives write an index each, and `kDcpIndex` hides those.
 constexpr std::string_view kFirstRanksDcpIndex = "__0.metadata";
+
+bool is_file(io::FileSystem& files, const std::string& path) {
+  const std::optional<io::FileStatus> status = files.status(path);
+  return status && !status->is_folder;
+}
 
 bool has_foreign_weights(io::FileSystem& files, const std::string& folder) {
   return std::ranges::any_of(files.list(folder), [](const std::string& name) {
@@ -53,7 +58,7 @@ void sample_ends(Source& source, size_t tensor, WireWriter& out) {
 /// Nothing if the files cannot be read: they are then no checkpoint that could load instead.
 std::optional<SharedWeights> shared_weights(io::FileSystem& files, const std::string& folder,
                                             const format::Manifest& manifest) try {
-  SharedWeights shared{foreign::open(folder, files)};
+  SharedWeights shared{foreign::open_weights(folder, files)};
   if (!shared.source) return shared;
   std::map<std::string_view, size_t> theirs;
   for (size_t i = 0; i < shared.source->tensors().size(); ++i)
@@ -79,35 +84,56 @@ void note_neighbours(io::FileSystem& files, const std::string& folder, format::M
   manifest.retires_dcp = true;
   if (!has_foreign_weights(files, folder)) {
     manifest.weights_beside = 0;
-  } else if (!foreign::has_dcp(folder, files)) {
+  } else if (!has_live_dcp(files, folder)) {
     if (const auto shared = shared_weights(files, folder, manifest))
       manifest.weights_beside = shared->sample;
   }
 }
 
-void retire_dcp(io::FileSystem& files, const std::string& folder) {
-  std::vector<std::string> indexes = files.list(folder);
-  std::erase_if(indexes, [](const std::string& name) {
-    return name != kDcpIndex && !(name.starts_with("__") && name.ends_with(kDcpIndex));
-  });
-  // Whichever of these two decides goes while the checkpoint is still whole.
-  std::ranges::stable_sort(indexes, {}, [](const std::string& name) {
-    return int{name == kDcpIndex} - int{name == kFirstRanksDcpIndex};
-  });
-  for (const std::string& name : indexes) {
+void retire_dcp(io::FileSystem& files, const std::string& folder, const std::string& successor) {
+  const auto retire = [&](std::string_view name) {
     const std::string path = io::join_path(folder, name);
-    if (name == kDcpIndex) files.sync_folder(folder);
     unless_gone(files, path, [&] { files.rename(path, path + ".replaced"); });
-    if (name == kFirstRanksDcpIndex || &name == &indexes.back()) files.sync_folder(folder);
+  };
+  std::vector<std::string> of_ranks = files.list(folder);
+  std::erase_if(of_ranks, [](const std::string& name) {
+    return !(name.starts_with("__") && name.ends_with(kDcpIndex));
+  });
+  // Whichever of the first rank's and the common one decides goes while the checkpoint is whole.
+  std::ranges::stable_partition(
+      of_ranks, [](const std::string& name) { return name == kFirstRanksDcpIndex; });
+  for (const std::string& name : of_ranks) {
+    retire(name);
+    if (name == kFirstRanksDcpIndex || &name == &of_ranks.back()) files.sync_folder(folder);
   }
+  const std::string index = io::join_path(folder, kDcpIndex);
+  // The successor is gone if another job's save has replaced this one already.
+  if (successor.empty() ||
+      !unless_gone(files, successor, [&] { files.rename(successor, index); })) {
+    if (!files.status(index)) return;
+    own_dcp_id(files, folder) ? remove_own_dcp(files, folder) : retire(kDcpIndex);
+  }
+  files.sync_folder(folder);
+}
+
+std::optional<uint64_t> own_dcp_id(io::FileSystem& files, const std::string& folder) {
+  const std::string path = io::join_path(folder, kDcpIndex);
+  std::string start;
+  if (!is_file(files, path)) return std::nullopt;
+  unless_gone(files, path, [&] {
+    const std::unique_ptr<io::ReadableFile> file = files.open(path);
+    start = file->read_string(0, std::min(file->size(), format::kDcpStampBytes));
+  });
+  return format::stamped_id(start);
+}
+
+void remove_own_dcp(io::FileSystem& files, const std::string& folder) {
+  files.remove(io::join_path(folder, kDcpIndex));
 }
 
 bool has_live_dcp(io::FileSystem& files, const std::string& folder) {
-  return std::ranges::any_of(
-      std::array{kDcpIndex, kFirstRanksDcpIndex}, [&](std::string_view name) {
-        const std::optional<io::FileStatus> status = files.status(io::join_path(folder, name));
-        return status && !status->is_folder;
-      });
+  return is_file(files, io::join_path(folder, kFirstRanksDcpIndex)) ||
+         (is_file(files, io::join_path(folder, kDcpIndex)) && !own_dcp_id(files, folder));
 }
 
 std::unique_ptr<Source> open_newer_dcp(io::FileSystem& files, const std::string& folder) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "shardkit/format/manifest.h"
@@ -9,7 +10,8 @@
 // Which save is the newest in a folder that has a manifest and files of another format. Times of
 // modification cannot tell, since copies and hosts' clocks change them.
 //
-// A save of ours retires DCP's index, so one that lies beside a manifest came later. Weights in
+// A save of ours retires DCP's index, so one that lies beside a manifest came later, unless we
+// wrote it: that one has a save's id, and is never newer than the manifest. Weights in
 // other formats may be the user's only copy and are left as they are; the manifest has a sample of
 // those that share a name with its tensors, so that later ones can be told from them.
 
@@ -20,7 +22,12 @@ void note_neighbours(io::FileSystem& files, const std::string& folder, format::M
 
 /// Renames DCP's index, durably, so that no reader takes its checkpoint any more. Until that
 /// happens, in one step, all still do. The manifest must be durable by then.
-void retire_dcp(io::FileSystem& files, const std::string& folder);
+/// `successor`, unless it is empty, is the path of an index that takes its place in that step.
+void retire_dcp(io::FileSystem& files, const std::string& folder, const std::string& successor);
+
+/// The save that wrote the folder's .metadata, if one of ours did.
+std::optional<uint64_t> own_dcp_id(io::FileSystem& files, const std::string& folder);
+void remove_own_dcp(io::FileSystem& files, const std::string& folder);
 
 /// Whether a DCP checkpoint in the folder stands before a manifest there.
 bool has_live_dcp(io::FileSystem& files, const std::string& folder);

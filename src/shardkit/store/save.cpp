@@ -8,6 +8,7 @@
 #include "shardkit/format/tree.h"
 #include "shardkit/store/buffers.h"
 #include "shardkit/store/data_file_writer.h"
+#include "shardkit/store/dcp_view.h"
 #include "shardkit/store/folder.h"
 #include "shardkit/store/holdings.h"
 #include "shardkit/store/save_plan.h"
@@ -87,13 +88,14 @@ void check_folder_is_shared(io::FileSystem& files, const std::string& folder, ui
 }
 
 format::FileRecord write_data_file(io::FileSystem& files, const std::string& folder, uint64_t id,
-                                   int rank, const SavePlan& plan, std::span<const Leaf> leaves) {
+                                   int rank, const SavePlan& plan, std::span<const Leaf> leaves,
+                                   format::Packing packing) {
   check_folder_is_shared(files, folder, id);
   std::vector<format::CellId> cells;
   for (const auto& [cell, place] : plan.writes) cells.push_back(cell);
   const format::DataFileHead head =
-      format::encode_data_file_head(id, rank, plan.tensors, std::move(cells));
-  DataFileWriter writer(files, data_file_path(folder, id, rank), head);
+      format::encode_data_file_head(id, rank, plan.tensors, std::move(cells), packing);
+  DataFileWriter writer(files, data_file_path(folder, id, rank, packing), head);
   for (const format::StoredPiece& piece : head.pieces) {
     writer.append(piece_bytes(leaves, plan.writes.at(piece.id)));
   }
@@ -127,7 +129,10 @@ std::map<int64_t, format::FileRecord> gather_records(const format::FileRecord& m
 SaveResult save(const std::string& path, const Snapshot& snapshot, Channel& channel,
                 const SaveOptions& options) {
   const int rank = channel.rank();
+  const bool for_dcp = options.packing == format::Packing::kDcp;
   channel.fail_together(kSave, [&] { check_snapshot(snapshot, rank); });
+  if (!channel.all_equal(kSave, for_dcp ? "dcp" : ""))
+    fail("save: the ranks were given different formats");
   MergedTree merged = merge_trees(snapshot, channel);
   std::vector<std::string> names = format::name_tensors(merged.tree);
   BufferStacks stacks = stack_differing_buffers(merged.leaves, names, channel);
@@ -142,6 +147,7 @@ SaveResult save(const std::string& path, const Snapshot& snapshot, Channel& chan
   WatchedFiles files(*options.files, channel, options.timeout);
   std::optional<Claim> claim;
   files.fail_together(kSave, [&] {
+    if (rank == 0 && for_dcp) check_fits_dcp(merged.tree);
     if (rank == 0) claim.emplace(files, path);
   });
   try {
@@ -151,19 +157,23 @@ SaveResult save(const std::string& path, const Snapshot& snapshot, Channel& chan
     format::FileRecord record;
     files.fail_together(kSave, [&] {
       if (plan->writes.empty()) return;
-      record = write_data_file(files, path, id, rank, *plan, merged.leaves);
+      record = write_data_file(files, path, id, rank, *plan, merged.leaves, options.packing);
     });
     std::map<int64_t, format::FileRecord> records = gather_records(record, *plan, channel);
 
     files.fail_together(kSave, [&] {
       if (!claim) return;
-      result.warnings = claim->commit({.id = id,
-                                       .world_size = channel.size(),
-                                       .metrics = options.metrics,
-                                       .files = std::move(records),
-                                       .tensors = plan->tensors,
-                                       .tree = std::move(merged.tree),
-                                       .rank_copies = std::move(stacks.copies)});
+      format::Manifest manifest{.id = id,
+                                .world_size = channel.size(),
+                                .metrics = options.metrics,
+                                .files = std::move(records),
+                                .tensors = plan->tensors,
+                                .tree = std::move(merged.tree),
+                                .rank_copies = std::move(stacks.copies),
+                                .packing = options.packing,
+                                .rank_values = std::move(merged.rank_values)};
+      if (for_dcp) write_dcp_view(files, path, manifest);
+      result.warnings = claim->commit(std::move(manifest));
     });
   } catch (const PeerError&) {
     throw;

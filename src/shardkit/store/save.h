@@ -29,6 +29,7 @@ struct SaveOptions {
   io::FileSystem* files = &io::posix_file_system();
   /// The channel's, if it has one. A slow disk then never makes it time out: see WatchedFiles.
   std::chrono::milliseconds timeout{0};
+  format::Packing packing = format::Packing::kSafetensors;
 };
 
 struct SaveResult {

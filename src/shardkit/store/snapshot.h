@@ -28,6 +28,8 @@ struct LocalTensor {
 struct Snapshot {
   format::Value tree;
   std::vector<LocalTensor> tensors;
+  /// Plain values may differ by rank, and then each rank's is saved. The same on all ranks.
+  bool values_may_differ = false;
 };
 
 /// Throws, naming the key, if the snapshot of `rank` is malformed or exceeds the format's limits.

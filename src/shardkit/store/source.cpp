@@ -49,6 +49,9 @@ std::vector<ReadRequest> Source::in_bounds(std::span<const ReadRequest> requests
 
 void Source::show_buffers_of(int rank, int world_size) {
   if (world_size != contents_.world_size) return;
+  for (const format::RankValue& own : contents_.rank_values) {
+    if (own.rank == rank) format::put_in_tree(own, contents_.tree);
+  }
   const std::vector<TensorInfo> lowest =
       contents_.rank_copies.empty() ? std::vector<TensorInfo>() : tensors();
   for (const format::RankCopies& copies : contents_.rank_copies) {

@@ -58,6 +58,7 @@ class Source {
     int world_size = 0;  ///< How many ranks saved it; 0 if the format does not say.
     // Only shardkit's own format has these.
     std::vector<format::RankCopies> rank_copies;
+    std::vector<format::RankValue> rank_values;
     std::map<std::string, double> metrics;
     std::string writer;  ///< The release that wrote it.
     // Only foreign formats have these.
@@ -95,7 +96,7 @@ class Source {
   /// Equal for two openings of one checkpoint. By default, a checksum of the contents.
   [[nodiscard]] virtual uint64_t identity() const;
 
-  /// From now on, a buffer that differed by rank has the shape and values that `rank` saved, and
+  /// From now on, a buffer or a plain value that differed by rank is the one that `rank` saved, and
   /// not the lowest rank's. On another number of ranks than saved it, nothing changes.
   void show_buffers_of(int rank, int world_size);
 
@@ -145,6 +146,9 @@ std::unique_ptr<Source> open(const std::string& path,
 
 /// Opens a checkpoint in shardkit's own format. Null if `path` is not a folder that has one.
 std::unique_ptr<Source> open_native(const std::string& path, io::FileSystem& files);
+/// The same, by a manifest that need not be in the folder.
+std::unique_ptr<Source> open_native(const std::string& path, format::Manifest manifest,
+                                    io::FileSystem& files);
 
 /// Every rank must call it. All get the same checkpoint, or all throw the same error.
 std::unique_ptr<Source> open(const std::string& path, Channel& channel,

@@ -13,6 +13,9 @@ namespace shardkit::store::foreign {
 /// Recognises what is at `path`, which exists, and opens it. Null if it is in no foreign format.
 std::unique_ptr<Source> open(const std::string& path, io::FileSystem& files);
 
+/// Opens the safetensors or `pytorch_model.bin` weights in a folder. Null if it has none.
+std::unique_ptr<Source> open_weights(const std::string& folder, io::FileSystem& files);
+
 /// Whether a file of this name makes `open` take its folder for a checkpoint.
 bool marks_a_checkpoint(std::string_view name);
 

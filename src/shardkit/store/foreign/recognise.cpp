@@ -10,6 +10,7 @@
 #include "shardkit/store/folder.h"
 #include "shardkit/store/foreign/readers.h"
 #include "shardkit/store/foreign/weight_files.h"
+#include "shardkit/store/neighbours.h"
 #include "shardkit/store/open_files.h"
 
 namespace shardkit::store::foreign {
@@ -106,11 +107,13 @@ std::unique_ptr<Source> open_foreign_folder(const std::string& folder, io::FileS
     return matching([&](std::string_view name) { return name == wanted; });
   };
 
-  if (const Names parts = named(".metadata"); !parts.empty()) return open_dcp(folder, parts, files);
-  if (const Names parts = matching(is_rank_metadata); !parts.empty())
-    return open_dcp(folder, parts, files);
-  if (const std::vector<WeightFile> chosen = choose_weight_files(folder, names); !chosen.empty())
-    return open_weight_files(folder, chosen, files);
+  const Names common = named(".metadata");
+  const Names of_ranks = matching(is_rank_metadata);
+  // Our saves retire the ranks' indexes, so those are newer than an index of ours.
+  if (!of_ranks.empty() && (common.empty() || own_dcp_id(files, folder)))
+    return open_dcp(folder, of_ranks, files);
+  if (!common.empty()) return open_dcp(folder, common, files);
+  if (auto source = open_weights(folder, files)) return source;
   if (!named(kMegatronTracker).empty()) {
     const std::string latest = latest_megatron_folder(folder, files);
     if (!files.status(latest)) fail(quote(latest), " is missing, but is the latest iteration");
@@ -138,6 +141,13 @@ std::unique_ptr<Source> open(const std::string& path, io::FileSystem& files) {
   const std::optional<io::FileStatus> status = files.status(path);
   return status && status->is_folder ? open_foreign_folder(path, files)
                                      : open_foreign_file(path, files);
+}
+
+std::unique_ptr<Source> open_weights(const std::string& folder, io::FileSystem& files) {
+  Names names = files.list(folder);
+  std::erase_if(names, is_data_file_name);
+  const std::vector<WeightFile> chosen = choose_weight_files(folder, names);
+  return chosen.empty() ? nullptr : open_weight_files(folder, chosen, files);
 }
 
 bool marks_a_checkpoint(std::string_view name) {

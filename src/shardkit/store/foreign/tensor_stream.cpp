@@ -4,7 +4,6 @@
 #include <vector>
 
 #include "shardkit/base/interrupt.h"
-#include "shardkit/format/pickle_writer.h"
 #include "shardkit/format/torch_archive.h"
 
 namespace shardkit::store::foreign {
@@ -29,9 +28,10 @@ void TensorStream::copy(size_t tensor, const layout::Box& box,
 }
 
 void TensorStream::archive(const format::Value& value, const std::string& path,
-                           const format::ZipWriter::Sink& sink) {
+                           const format::ZipWriter::Sink& sink,
+                           format::PickleWriter::Objects objects) {
   std::vector<size_t> stored;
-  format::PickleWriter pickle;
+  format::PickleWriter pickle(objects);
   const auto leaf = [&](size_t index) {
     const TensorInfo& tensor = source_.tensors()[index];
     pickle.tensor(tensor.dtype, tensor.shape, stored.size());

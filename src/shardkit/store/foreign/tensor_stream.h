@@ -5,6 +5,7 @@
 #include <string>
 #include <string_view>
 
+#include "shardkit/format/pickle_writer.h"
 #include "shardkit/format/zip.h"
 #include "shardkit/store/source.h"
 
@@ -22,7 +23,8 @@ class TensorStream {
 
   /// Gives `sink` a torch.save archive of `value`, whose key is `path`.
   void archive(const format::Value& value, const std::string& path,
-               const format::ZipWriter::Sink& sink);
+               const format::ZipWriter::Sink& sink,
+               format::PickleWriter::Objects objects = format::PickleWriter::Objects::kRefuse);
 
   /// Gives `sink` a torch.save archive of one box of a tensor.
   void archive(size_t tensor, const layout::Box& box, const format::ZipWriter::Sink& sink);
