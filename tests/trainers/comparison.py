@@ -28,7 +28,9 @@ def compare(job, folder, checkpoint, read_export, *, stock=None, tolerance=1e-4,
     """
     expected = launch(job, folder / "stock", **(case | (stock or {})))
     unbroken = launch(job, folder / "unbroken", dropin=True, **case)
-    shutil.copytree(folder / "unbroken" / checkpoint, folder / "resumed" / checkpoint)
+    saved, copied = folder / "unbroken" / checkpoint, folder / "resumed" / checkpoint
+    copied.parent.mkdir(parents=True, exist_ok=True)
+    (shutil.copytree if saved.is_dir() else shutil.copy)(saved, copied)
     resumed = launch(job, folder / "resumed", dropin=True, resume=checkpoint, **case)
 
     assert not any(rank["reductions"] for rank in expected)

@@ -13,9 +13,12 @@ from datasets import Dataset
 from material import passages, reductions_in
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.distributed import DistributedConfig
+from transformers.distributed import checkpoint as distributed
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
 BATCH = 4  # Of all ranks.
+ADAPTERS = {"r": 3, "target_modules": ["q_proj", "up_proj"], "task_type": "CAUSAL_LM"}
 
 
 def _let_accelerate_shard_on_cpus():
@@ -33,17 +36,30 @@ def _let_accelerate_shard_on_cpus():
             plugin.set_mixed_precision(state._mixed_precision)
 
     AcceleratorState.__init__ = as_if_on_gpus
+    configure = FullyShardedDataParallelPlugin.__post_init__
+
+    def with_any_device(plugin):
+        syncs, plugin.sync_module_states = plugin.sync_module_states, False
+        loads, plugin.cpu_ram_efficient_loading = plugin.cpu_ram_efficient_loading, False
+        configure(plugin)
+        plugin.sync_module_states, plugin.cpu_ram_efficient_loading = syncs, loads
+        if syncs:
+            plugin.param_init_fn = lambda module: module.to_empty(device="cpu", recurse=False)
+        os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = str(loads)
+
+    if os.environ["FSDP_VERSION"] == "1":
+        FullyShardedDataParallelPlugin.__post_init__ = with_any_device
 
 
 def _begin(version, ram_efficient=False):
     """Returns the number of ranks."""
     ranks = int(os.environ["WORLD_SIZE"])
     if ranks > 1:
-        _let_accelerate_shard_on_cpus()
         # As `accelerate launch` sets them.
         os.environ["ACCELERATE_USE_FSDP"] = "true"
         os.environ["FSDP_VERSION"] = str(version)
         os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = str(ram_efficient)
+        _let_accelerate_shard_on_cpus()
     transformers.set_seed(0)
     return ranks
 
@@ -51,6 +67,13 @@ def _begin(version, ram_efficient=False):
 def _tokens(tokenizer):
     ids = tokenizer(passages(64, 48))["input_ids"]
     return [{"input_ids": torch.tensor(row), "labels": torch.tensor(row)} for row in ids]
+
+
+def _batches(weights, resume):
+    """Each step that is still to come, with this rank's rows."""
+    rows = torch.stack([row["labels"] for row in _tokens(AutoTokenizer.from_pretrained(weights))])
+    for step in range(SAVED_AT + 1 if resume else 1, STEPS + 1):
+        yield step, rows.split(BATCH)[step].chunk(int(os.environ["WORLD_SIZE"]))[int(os.environ["RANK"])]
 
 
 def _count_vowels(completions, **_):
@@ -73,18 +96,8 @@ def _trl_trainer(kind, weights, tokenizer, peft_config, options):
     return GRPOTrainer(args=config, train_dataset=data, reward_funcs=_count_vowels, **given)
 
 
-def train(
-    weights,
-    kind="trainer",
-    version=2,
-    state_dict="SHARDED_STATE_DICT",
-    lora=False,
-    bf16=False,
-    ram_efficient=False,
-    resume=None,
-):
-    ranks = _begin(version, ram_efficient)
-    options = {
+def _options(ranks, bf16=False):
+    return {
         "output_dir": "run",
         "use_cpu": True,
         "max_steps": STEPS,
@@ -98,6 +111,27 @@ def train(
         "report_to": [],
         "disable_tqdm": True,
     }
+
+
+def _train(trainer, resume):
+    trainer.train(resume_from_checkpoint=resume)
+    logs = [log for log in trainer.state.log_history if "grad_norm" in log]
+    steps = {log["step"]: (log["loss"], log["grad_norm"]) for log in logs[SAVED_AT if resume else 0 :]}
+    return {"steps": steps, "reductions": reductions_in(trainer.model)}
+
+
+def train(
+    weights,
+    kind="trainer",
+    version=2,
+    state_dict="SHARDED_STATE_DICT",
+    lora=False,
+    bf16=False,
+    ram_efficient=False,
+    resume=None,
+):
+    ranks = _begin(version, ram_efficient)
+    options = _options(ranks, bf16)
     if ranks > 1:
         options["fsdp"] = True
         options["fsdp_config"] = {
@@ -107,7 +141,7 @@ def train(
             "cpu_ram_efficient_loading": ram_efficient,
         }
     tokenizer = AutoTokenizer.from_pretrained(weights)
-    adapters = LoraConfig(r=3, target_modules=["q_proj", "up_proj"], task_type="CAUSAL_LM")
+    adapters = LoraConfig(**ADAPTERS)
     if kind == "trainer":
         arguments = transformers.TrainingArguments(**options)
         model = AutoModelForCausalLM.from_pretrained(weights)
@@ -116,16 +150,14 @@ def train(
         trainer = transformers.Trainer(model, arguments, train_dataset=_tokens(tokenizer))
     else:
         trainer = _trl_trainer(kind, weights, tokenizer, adapters if lora else None, options)
-    trainer.train(resume_from_checkpoint=resume)
+    result = _train(trainer, resume)
     if ranks > 1:  # As Accelerate's docs have it for the last save.
         trainer.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")
     trainer.save_model("export")
-    logs = [log for log in trainer.state.log_history if "grad_norm" in log]
-    steps = {log["step"]: (log["loss"], log["grad_norm"]) for log in logs[SAVED_AT if resume else 0 :]}
-    return {"steps": steps, "reductions": reductions_in(trainer.model)}
+    return result
 
 
-def accelerate(weights, version=2, state_dict="SHARDED_STATE_DICT", distributed=False, resume=None):
+def accelerate(weights, version=2, state_dict="SHARDED_STATE_DICT", resume=None):
     """The optimizer is made before the model is sharded."""
     ranks = _begin(version)
     plugin = FullyShardedDataParallelPlugin(
@@ -139,10 +171,8 @@ def accelerate(weights, version=2, state_dict="SHARDED_STATE_DICT", distributed=
     model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), 1e-3))
     if resume:
         accelerator.load_state(resume)
-    rows = torch.stack([row["labels"] for row in _tokens(AutoTokenizer.from_pretrained(weights))])
     steps = {}
-    for step in range(SAVED_AT + 1 if resume else 1, STEPS + 1):
-        batch = rows.split(BATCH)[step].chunk(ranks)[accelerator.process_index]
+    for step, batch in _batches(weights, resume):
         loss = model(batch, labels=batch).loss
         accelerator.backward(loss)
         norm = accelerator.clip_grad_norm_(model.parameters(), 0.5)
@@ -152,13 +182,45 @@ def accelerate(weights, version=2, state_dict="SHARDED_STATE_DICT", distributed=
         steps[step] = accelerator.reduce(loss.detach(), "mean").item(), norm.item()
         if step == SAVED_AT:
             accelerator.save_state(f"run/checkpoint-{step}")
-    if distributed:
-        model.save_pretrained("export", distributed_checkpoint=True)
-    else:
-        state = accelerator.get_state_dict(model)
-        if accelerator.is_main_process:
-            accelerator.unwrap_model(model).save_pretrained("export", state_dict=state)
+    state = accelerator.get_state_dict(model)
+    if accelerator.is_main_process:
+        accelerator.unwrap_model(model).save_pretrained("export", state_dict=state)
     return {"steps": steps, "reductions": reductions_in(model)}
+
+
+def _sharded_at_load(weights):
+    transformers.set_seed(0)
+    return AutoModelForCausalLM.from_pretrained(weights, distributed_config=DistributedConfig(fsdp_size=2))
+
+
+def sharded_at_load(weights, resume=None):
+    """transformers shards the model by itself, and saves it from all ranks."""
+    model = _sharded_at_load(resume or weights).train()
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
+    if resume:
+        distributed.load_optimizer_distributed(model, optimizer, f"{resume}/optimizer")
+    steps = {}
+    for step, batch in _batches(weights, resume):
+        loss = model(batch, labels=batch).loss
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        optimizer.step()
+        optimizer.zero_grad()
+        steps[step] = loss.item(), norm.full_tensor().item()
+        model.save_pretrained(folder := f"run/checkpoint-{step}", distributed_checkpoint=True)
+        distributed.save_optimizer_distributed(model, optimizer, f"{folder}/optimizer")
+    if os.environ["RANK"] == "0":
+        distributed.consolidate_distributed_checkpoint(folder, "export")
+    return {"steps": steps, "reductions": reductions_in(model)}
+
+
+def adapters_after_sharding(weights):
+    """Trainer takes them for replicated, and averages their gradients by itself."""
+    model = _sharded_at_load(weights)
+    model.add_adapter(LoraConfig(**ADAPTERS))
+    arguments = transformers.TrainingArguments(**_options(ranks=2), save_strategy="no")
+    data = _tokens(AutoTokenizer.from_pretrained(weights))
+    return _train(transformers.Trainer(model, arguments, train_dataset=data), None)
 
 
 def merge(checkpoint):

@@ -15,7 +15,11 @@ BF16 = {"bf16": True, "tolerance": 1e-2}
 
 def exported(folder):
     files = sorted((folder / "export").glob("*.safetensors"))
-    return {name: tensor for file in files for name, tensor in load_file(file).items()}
+    state = {name: tensor for file in files for name, tensor in load_file(file).items()}
+    # One process stores a tied head once, and a gathered state dict has two copies.
+    if "lm_head.weight" in state and state["lm_head.weight"].equal(state["model.embed_tokens.weight"]):
+        del state["lm_head.weight"]
+    return state
 
 
 def compare_on_llama(job, folder, tied=False, **case):
@@ -45,7 +49,6 @@ def test_trainer(case, tmp_path):
     fsdp1_full=FSDP1 | FULL,
     fsdp2_sharded={},
     fsdp2_full=FULL,
-    fsdp2_distributed_export={"distributed": True},
 )
 def test_accelerate(case, tmp_path):
     compare_on_llama("accelerate", tmp_path, **case)
@@ -61,6 +64,17 @@ def test_accelerate(case, tmp_path):
 )
 def test_trl(case, tmp_path):
     compare_on_llama("train", tmp_path, **case)
+
+
+def test_a_model_that_transformers_shards_at_load(tmp_path):
+    compare_on_llama("sharded_at_load", tmp_path)
+
+
+def test_adapters_that_are_added_to_such_a_model(tmp_path):
+    job, weights = "hugging_face_job.adapters_after_sharding", write_model(tmp_path / "weights")
+    stock, ours = (launch(job, tmp_path, dropin=on, weights=weights)[0] for on in (False, True))
+    assert ours["reductions"]
+    torch.testing.assert_close(ours["steps"], stock["steps"], rtol=1e-4, atol=0)
 
 
 def test_accelerates_tool_merges_a_checkpoint_with_shardkit_absent(tmp_path):

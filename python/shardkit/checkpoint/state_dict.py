@@ -7,11 +7,13 @@ It stands in for `torch.distributed.checkpoint.state_dict`, and never takes an o
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.checkpoint import state_dict as _torch_module
 from torch.distributed.checkpoint.state_dict import StateDictOptions as StateDictOptions
 from torch.optim import Optimizer
+from torch.overrides import is_tensor_like
 
 from shardkit import _torch_private as private
 from shardkit._stand_in import public_names
@@ -33,6 +35,12 @@ def _broadcasts(options: StateDictOptions) -> bool:
 def _form(options: StateDictOptions) -> _full.Form:
     full, on_cpu = options.full_state_dict, options.cpu_offload
     return _full.Form(full, on_cpu, rank0_only=full and on_cpu)
+
+
+def _with_real_tensors(state: Mapping[str, Any]) -> Mapping[str, Any]:
+    """`load_state_dict` takes what only acts like a tensor, such as Lightning's unread ones."""
+    lazy = [k for k, v in (state or {}).items() if not torch.is_tensor(v) and is_tensor_like(v)]
+    return {**state, **{key: torch.detach(state[key]) for key in lazy}} if lazy else state
 
 
 def _ignored_keys(model: nn.Module, options: StateDictOptions) -> set[str]:
@@ -115,6 +123,7 @@ def set_model_state_dict(
     """
     options = options or StateDictOptions()
     may_lack = _ignored_keys(model, options)
+    model_state_dict = _with_real_tensors(model_state_dict)
     if _broadcasts(options):
         return _model_load.load_from_rank_0(model, model_state_dict, options.strict, may_lack)
     return _model_load.load_state(
