@@ -32,6 +32,22 @@ TEST_F(Checkpoint, AResumedRunEqualsTheUnbrokenOne) {
   }
 }
 
+TEST_F(Checkpoint, TheDcpFormatLoadsByEitherIndexAndInPart) {
+  Rows model(&mesh, 0.3), resumed(&mesh, 0.9), by_dcp(&mesh, 0.9);
+  async_save({{"model", model}, {"tokens", mesh.rank()}}, path, {.format = Format::kDcp}).wait();
+  int64_t tokens = -1, absent = 5;
+  load({{"model", resumed}, {"tokens", tokens}, {"absent", absent}}, path,
+       {.allow_partial_load = true});
+  expect_same_weights(model, resumed);
+  EXPECT_EQ(tokens, mesh.rank());
+  EXPECT_EQ(absent, 5);
+
+  if (mesh.rank() == 0) fs::remove(fs::path(path) / "manifest.json");
+  load({{"model", by_dcp}, {"tokens", tokens}}, path);
+  expect_same_weights(model, by_dcp);
+  EXPECT_EQ(tokens, 0);
+}
+
 TEST_F(Checkpoint, AShardedModelLoadsIntoThePlainOneAndResumes) {
   namespace nn = torch::nn;
   const auto make = [&](int seed) {

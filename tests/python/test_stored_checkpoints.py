@@ -6,6 +6,7 @@ import io
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from ranks import on_ranks
 from saved_states import assert_same, mesh_of
@@ -51,13 +52,21 @@ def test_every_tag_of_version_1():
     assert repr(found) == repr(expected)
 
 
+@pytest.mark.parametrize("sample", [SAMPLE, SAMPLE.with_name("version2-dcp")])
 @on_ranks(2)
-def test_a_run_of_version_1_resumes():
+def test_a_run_of_each_version_resumes(sample):
     """Two ranks saved it after three steps."""
     run, unbroken = new_run(lambda model: fully_shard(model, mesh=mesh_of())), new_run()
     position = PerRank(None)
-    load({**run, "position": position}, checkpoint_id=SAMPLE)
+    load({**run, "position": position}, checkpoint_id=sample)
     assert position.value == 100 * torch.distributed.get_rank()
     train(run, 2)
     train(unbroken, 5)
     assert_same(dict(run["model"].state_dict()), dict(unbroken["model"].state_dict()), 1e-5)
+
+
+@on_ranks(2)
+def test_what_differs_by_rank_in_version_2():
+    load(state := {"tokens": 0, "seed": None}, checkpoint_id=SAMPLE.with_name("version2-dcp"))
+    rank = torch.distributed.get_rank()
+    assert_same(state, {"tokens": 10 + rank, "seed": torch.tensor([rank])})

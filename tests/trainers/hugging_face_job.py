@@ -73,7 +73,10 @@ def _batches(weights, resume):
     """Each step that is still to come, with this rank's rows."""
     rows = torch.stack([row["labels"] for row in _tokens(AutoTokenizer.from_pretrained(weights))])
     for step in range(SAVED_AT + 1 if resume else 1, STEPS + 1):
-        yield step, rows.split(BATCH)[step].chunk(int(os.environ["WORLD_SIZE"]))[int(os.environ["RANK"])]
+        yield (
+            step,
+            rows.split(BATCH)[step].chunk(int(os.environ["WORLD_SIZE"]))[int(os.environ["RANK"])],
+        )
 
 
 def _count_vowels(completions, **_):
@@ -116,7 +119,9 @@ def _options(ranks, bf16=False):
 def _train(trainer, resume):
     trainer.train(resume_from_checkpoint=resume)
     logs = [log for log in trainer.state.log_history if "grad_norm" in log]
-    steps = {log["step"]: (log["loss"], log["grad_norm"]) for log in logs[SAVED_AT if resume else 0 :]}
+    steps = {
+        log["step"]: (log["loss"], log["grad_norm"]) for log in logs[SAVED_AT if resume else 0 :]
+    }
     return {"steps": steps, "reductions": reductions_in(trainer.model)}
 
 
@@ -190,7 +195,9 @@ def accelerate(weights, version=2, state_dict="SHARDED_STATE_DICT", resume=None)
 
 def _sharded_at_load(weights):
     transformers.set_seed(0)
-    return AutoModelForCausalLM.from_pretrained(weights, distributed_config=DistributedConfig(fsdp_size=2))
+    return AutoModelForCausalLM.from_pretrained(
+        weights, distributed_config=DistributedConfig(fsdp_size=2)
+    )
 
 
 def sharded_at_load(weights, resume=None):

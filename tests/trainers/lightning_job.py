@@ -73,7 +73,9 @@ def _export(model):
 
 def fabric(weights, strategy, full=False, resume=None):
     strategy = _strategy(fabric_strategies, strategy, full, parallelize_fn=_shard)
-    fabric = lightning.Fabric(accelerator="cpu", strategy=strategy, devices=int(os.environ["WORLD_SIZE"]))
+    fabric = lightning.Fabric(
+        accelerator="cpu", strategy=strategy, devices=int(os.environ["WORLD_SIZE"])
+    )
     fabric.launch()
     model = AutoModelForCausalLM.from_pretrained(weights).train()
     if isinstance(strategy, fabric_strategies.FSDPStrategy):

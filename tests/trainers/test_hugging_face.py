@@ -17,7 +17,9 @@ def exported(folder):
     files = sorted((folder / "export").glob("*.safetensors"))
     state = {name: tensor for file in files for name, tensor in load_file(file).items()}
     # One process stores a tied head once, and a gathered state dict has two copies.
-    if "lm_head.weight" in state and state["lm_head.weight"].equal(state["model.embed_tokens.weight"]):
+    if "lm_head.weight" in state and state["lm_head.weight"].equal(
+        state["model.embed_tokens.weight"]
+    ):
         del state["lm_head.weight"]
     return state
 
@@ -84,4 +86,6 @@ def test_accelerates_tool_merges_a_checkpoint_with_shardkit_absent(tmp_path):
     assert (checkpoint / "manifest.json").exists()
     merged = launch("hugging_face_job.merge", tmp_path / "tool", ranks=1, checkpoint=checkpoint)
     assert merged == [False]
-    torch.testing.assert_close(exported(tmp_path / "tool"), exported(tmp_path / "job"), rtol=0, atol=0)
+    torch.testing.assert_close(
+        exported(tmp_path / "tool"), exported(tmp_path / "job"), rtol=0, atol=0
+    )

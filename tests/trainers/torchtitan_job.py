@@ -6,6 +6,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from comparison import SAVED_AT, STEPS
 from material import passages, reductions_in
@@ -40,6 +41,16 @@ def _divide_after_summing(module, factor, divide=FSDPModule.set_gradient_divide_
     module.set_force_sum_reduction_for_comms(True)
 
 
+def _all_to_all(outputs, inputs, group):
+    """Gloo's takes only tensors of one size."""
+    received = torch.cat(outputs)
+    sizes = [[len(tensor) for tensor in tensors] for tensors in (outputs, inputs)]
+    dist.all_to_all_single(received, torch.cat(inputs), *sizes, group)
+    for output, part in zip(outputs, received.split(sizes[0]), strict=True):
+        output.copy_(part)
+
+
+dist.all_to_all = _all_to_all
 utils.get_local_device = distributed.get_local_device = lambda: torch.device("cpu")
 distributed.set_pg_timeouts = lambda *args, **kwargs: None
 attention.FlexAttention.forward = _attend

@@ -10,10 +10,11 @@ import weakref
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from .. import _C, _torch_private
+from .. import _C, _mesh, _torch_private
 from .._torch_private import hide_from_compiler
 from . import _row_views
 from ._param import fsdp_param_of
@@ -57,6 +58,7 @@ def _install() -> None:
     for operator in (*_DRAW_IN_PLACE, *_DRAW_LIKE):
         _torch_private.handle_dtensor_operator(operator, _draw)
     _torch_private.handle_dtensor_operator(aten.view_as_real.default, _view_as_real)
+    _torch_private.handle_dtensor_operator(torch.ops.c10d.allreduce_.default, _all_reduce)
     for operator in _FOREACH_IN_PLACE:
         _torch_private.handle_dtensor_operator(operator, _report_edits)
     for operator in _row_views.OPERATORS:
@@ -95,6 +97,27 @@ def _view_as_real(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     pattern = operator(_blank_like(tensor, "meta"))
     spec = _torch_private.make_spec(tensor.device_mesh, tensor.placements, pattern, local.dtype)
     return _torch_private.make_dtensor(local, spec)
+
+
+def _all_reduce(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """FSDP2 leaves an added parameter plain, so programs reduce its gradient by hand. Here that is
+    a DTensor and the mean already: all ranks hold the same one, which a sum only scales."""
+    (tensor,), group, *rest = args
+    ranks = dist.get_process_group_ranks(dist.ProcessGroup.unbox(group))  # type: ignore[attr-defined]
+    if (
+        not _is_on_our_mesh(tensor)
+        or any(placement.is_partial() for placement in tensor.placements)
+        or not set(ranks) <= set(_mesh.ranks_of(tensor.device_mesh))
+    ):
+        return NotImplemented
+    probe = torch.tensor([1.0, 2.0], device=_mesh.device_of(tensor.device_mesh))
+    _, work = operator([probe], group, *rest, **kwargs)
+    if work is not None:
+        work.wait()
+    factor, twice = probe.tolist()
+    if twice != 2 * factor:
+        raise NotImplementedError("all_reduce of a DTensor takes a sum, mean, minimum or maximum")
+    return [tensor if factor == 1 else tensor.mul_(factor)], work
 
 
 def _report_edits(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

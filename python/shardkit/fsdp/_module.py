@@ -175,6 +175,12 @@ class FSDPModule(_Base):  # type: ignore[misc, valid-type]
     ) -> None:
         """Gradients are sent as they lie, or in buckets of a fixed size."""
 
+    def set_keep_unsharded_storage(self, keep: bool, *, recurse: bool = True) -> None:
+        """The engine's pool uses the memory again."""
+
+    def set_unshard_in_current_stream(self, enable: bool, *, recurse: bool = True) -> None:
+        """Copies always run on the current stream."""
+
     def _get_fsdp_state(self) -> TorchState:
         return TorchState(self._shardkit_state)
 
