@@ -9,7 +9,7 @@ import inspect
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from types import SimpleNamespace
 from typing import Any, TypeVar
@@ -21,7 +21,6 @@ from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 from torch.distributed._composable.contract import REGISTRY_KEY, STATE_KEY, RegistryItem
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.checkpoint._nested_dict import unflatten_state_dict
-from torch.distributed.checkpoint.default_planner import _EmptyStateDictLoadPlanner
 from torch.distributed.checkpoint.staging import DefaultStager
 from torch.distributed.checkpoint.state_dict import _init_optim_state
 from torch.distributed.device_mesh import DeviceMesh
@@ -225,6 +224,33 @@ def run_wrap_policy(
 
 def classes_kept_in_full_precision(mixed_precision: Any) -> tuple[type[nn.Module], ...]:
     return tuple(mixed_precision._module_classes_to_ignore)
+
+
+def wrap_function(module: object, name: str, wrapper: Callable[..., Any]) -> None:
+    """The wrapper gets the original before its arguments."""
+    setattr(module, name, functools.partial(wrapper, getattr(module, name)))
+
+
+RUN_BACKWARD = "_engine_run_backward"
+PIPELINE_STAGE = "torch.distributed.pipelining.stage"
+WEIGHT_BACKWARD = "stage_backward_weight"
+
+
+def take_deferred_backward(group: dict[str, Any]) -> tuple[list[Any], list[Any]]:
+    """Of a pipeline stage's group of weights: the nodes at which its backward for inputs left off,
+    each with its gradients, and the weights' nodes."""
+    nodes, gradients = group.pop("intermediates"), group.pop("grads", None) or ()
+    starts = [pair for pair in zip(nodes, gradients, strict=False) if pair[1] is not None]
+    return starts, list(group["params"])
+
+
+def compiles_autograd() -> bool:
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    return module is not None and module.compiled_autograd_enabled
+
+
+def without_compiled_autograd() -> AbstractContextManager[None]:
+    return torch._dynamo.compiled_autograd._disable()
 
 
 # Compiling. Importing Dynamo takes a second, so only code that it is tracing does so.
@@ -476,8 +502,15 @@ def take_empty_step(optimizer: torch.optim.Optimizer) -> None:
     _init_optim_state(optimizer)
 
 
-def planner_of_everything() -> Any:
-    return _EmptyStateDictLoadPlanner()
+def is_low_bit(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether it is one of torchao's, whose state may be quantised."""
+    return hasattr(optimizer, "_new_buffer")
+
+
+def low_bit_moment(optimizer: Any, parameter: torch.Tensor, key: str) -> torch.Tensor:
+    """Zeros, as such an optimizer makes them."""
+    moment: torch.Tensor = optimizer._new_buffer(parameter.detach(), key == "exp_avg")
+    return moment
 
 
 def unflatten(flat: dict[str, Any], paths: Any) -> dict[str, Any]:

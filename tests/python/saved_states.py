@@ -92,7 +92,7 @@ def assert_same(found, expected, tolerance=0.0):
     if isinstance(expected, torch.Tensor):
         torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance)
     elif isinstance(expected, dict):
-        assert found.keys() == expected.keys()
+        assert found.keys() == expected.keys(), (found.keys(), expected.keys())
         for key, item in expected.items():
             assert_same(found[key], item, tolerance)
     elif isinstance(expected, (list, tuple)):

@@ -18,6 +18,7 @@ from saved_states import (
     train,
     wrap,
 )
+from shardkit.checkpoint.stateful import Stateful
 from torch import nn
 from torch.optim import lr_scheduler
 
@@ -32,7 +33,6 @@ from shardkit.checkpoint.state_dict import (
     set_optimizer_state_dict,
     set_state_dict,
 )
-from shardkit.checkpoint.stateful import Stateful
 from shardkit.fsdp import FullyShardedDataParallel as FSDP
 from shardkit.fsdp import StateDictType
 

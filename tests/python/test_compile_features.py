@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from ranks import on_ranks
+from shardkit.fsdp.wrap import ModuleWrapPolicy
 from torch import nn
 from torch._dynamo.utils import counters
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
@@ -19,7 +20,6 @@ from twins import Block, Net, Twins, batch, loss_of, sgd, shard_blocks, whole
 import shardkit.checkpoint as dcp
 from shardkit.checkpoint.state_dict import get_state_dict, set_state_dict
 from shardkit.fsdp import FullyShardedDataParallel, fully_shard, summary
-from shardkit.fsdp.wrap import ModuleWrapPolicy
 from shardkit.optim import SGD
 
 # The first runs the engine's own calls, and the second our operators, as inductor does.
@@ -394,12 +394,19 @@ def test_a_gather_sees_a_write_earlier_in_the_function():
     torch.testing.assert_close(ours, scale_and_call(twins.plain, x))
 
 
+@pytest.mark.parametrize("compiled", [False, True])
 @on_ranks(2)
-def test_compiled_autograd_is_refused():
+def test_compiled_autograd_trains_as_the_plain_model(compiled):
     torch._dynamo.reset()
-    loss = loss_of(shard_blocks(Net())(batch(0, 0)))
-    with (
-        torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")),
-        pytest.raises(RuntimeError, match="compiled autograd is not supported"),
-    ):
-        loss.backward()
+    twins = Twins()
+    if compiled:
+        twins.sharded.compile(backend="aot_eager", fullgraph=True)
+
+    def backward(step):
+        twins.plain_backward(step)
+        loss = twins.sharded_loss(step)
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+            loss.backward()
+            assert torch._dynamo.compiled_autograd.compiled_autograd_enabled
+
+    twins.train(run=backward)

@@ -81,10 +81,15 @@ def test_fsdp2_resumes_from_it_on_another_number_of_ranks(tmp_path):
     pool(2).run(resume_with_stock_pytorch, tmp_path)
 
 
+class Loader(Holder):
+    def load_state_dict(self, state):
+        self.state = state
+
+
 @on_default(3)
 def test_what_differs_by_rank_comes_back_to_each_and_dcp_sees_the_first(tmp_path):
     def state_of(rank):
-        loader = Holder({"seen": [7] * rank, "rng": torch.full((2,), rank), "same": 1})
+        loader = Loader({"seen": [7] * rank, "rng": torch.full((2,), rank), "same": 1})
         return {"tokens": 100 + rank, "loader": loader, "mixed": [torch.ones(1), f"rank {rank}"]}
 
     rank = dist.get_rank()

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from ranks import on_ranks
+from shardkit.fsdp.wrap import ModuleWrapPolicy
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.tensor import DTensor
@@ -17,7 +18,6 @@ from twins import WIDTH, Block, Net, Twins, batch, loss_of, sgd, shard_blocks, w
 
 from shardkit.fsdp import FullyShardedDataParallel as FSDP
 from shardkit.fsdp import fully_shard, register_fsdp_forward_method, summary
-from shardkit.fsdp.wrap import ModuleWrapPolicy
 
 
 def shared_mappings():

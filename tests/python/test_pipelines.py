@@ -23,7 +23,10 @@ def mesh_2d():
 
 def make_stages(count):
     torch.manual_seed(0)
-    return [nn.Sequential(Block(), Block(), nn.LayerNorm(WIDTH)) for _ in range(count)]
+    stages = [nn.Sequential(Block(), Block(), nn.LayerNorm(WIDTH)) for _ in range(count)]
+    for stage in stages:
+        stage[1].down.bias = stage[0].down.bias
+    return stages
 
 
 def data(replica, step):
@@ -32,13 +35,25 @@ def data(replica, step):
 
 
 @pytest.mark.parametrize("reshard", [True, False])
-@pytest.mark.parametrize(("name", "each"), [("GPipe", 1), ("1F1B", 1), ("Interleaved1F1B", 2)])
+@pytest.mark.parametrize(
+    ("name", "each"),
+    [
+        ("GPipe", 1),
+        ("1F1B", 1),
+        ("Interleaved1F1B", 2),
+        ("InterleavedZeroBubble", 2),
+        ("ZBVZeroBubble", 2),
+    ],
+)
 @on_ranks(4)
 def test_a_pipeline_equals_one_process_with_one_reduction_a_step(name, each, reshard):
     mesh = mesh_2d()
     position, count = mesh["pp"].get_local_rank(), 2 * each
     plain = nn.Sequential(*make_stages(count))
-    mine = nn.ModuleDict({str(i): m for i, m in enumerate(make_stages(count)) if i % 2 == position})
+    owners = (0, 1, 1, 0) if name.startswith("ZBV") else (0, 1) * each
+    mine = nn.ModuleDict(
+        {str(i): m for i, m in enumerate(make_stages(count)) if owners[i] == position}
+    )
     for stage in mine.values():
         for module in (*stage[:2], stage):
             fully_shard(module, mesh=mesh["dp"], reshard_after_forward=reshard)
@@ -60,7 +75,7 @@ def test_a_pipeline_equals_one_process_with_one_reduction_a_step(name, each, res
         for x, target in (data(replica, step) for replica in range(2)):
             (nn.functional.mse_loss(plain(x), target) / 2).backward()
         x, target = data(mesh["dp"].get_local_rank(), step)
-        schedule.step(x) if position == 0 else schedule.step(target=target)
+        schedule.step(*[x][position:], target=target if owners[-1] == position else None)
         for optimizer in optimizers:
             optimizer.step()
         assert {unit.reductions for unit in summary(mine)} == {1}

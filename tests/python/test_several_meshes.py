@@ -54,6 +54,33 @@ def test_placement_results_train_as_the_plain_model_and_lie_as_under_fsdp2():
     twins.train()
 
 
+def skip_by_rank(net, x, rank, step):
+    for index, block in enumerate(net.blocks):
+        x = x if (index + step) % 4 == rank else block(x)
+    return x
+
+
+@needs_placement_results
+@on_ranks(4)
+def test_experts_on_some_of_the_ranks_share_the_pass_of_the_rest():
+    """In passes of their own, every rank would have to call them, and none would start early."""
+    info = _fsdp_common.FSDPMeshInfo(mesh_of(2, 2)["inner"], shard_mesh_dim=0)
+
+    def place(param):
+        return _fsdp_common.ShardPlacementResult(None, info) if param.shape == (13, WIDTH) else None
+
+    twins = Twins(lambda: Net(skip_by_rank), mesh=mesh_of(), shard_placement_fn=place)
+    pair = dist.get_process_group_ranks(info.mesh.get_group())
+    for step in range(3):
+        twins.sharded.zero_grad()
+        twins.sharded_loss(step).backward()
+        for name, param in twins.sharded.named_parameters():
+            ranks = pair if name.endswith("up.weight") else range(4)
+            loss = sum(twins.loss(twins.plain, rank, step) for rank in ranks) / len(ranks)
+            (expected,) = torch.autograd.grad(loss, twins.plain.get_parameter(name))
+            assert_same(param.grad, expected, 1e-5)
+
+
 @needs_placement_results
 @on_default(4)
 def test_a_units_methods_and_a_load_reach_its_parameters_on_another_mesh(tmp_path):

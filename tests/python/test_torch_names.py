@@ -26,10 +26,7 @@ MODULES = [
 # They take code that would run inside FSDP's own collectives, or give out its streams.
 REFUSED = {
     "get_all_gather_copy_in_stream": (),
-    "set_all_reduce_hook": (print,),
-    "set_custom_all_gather": (None,),
     "set_custom_all_reduce": (None,),
-    "set_custom_reduce_scatter": (None,),
     "set_reduce_scatter_input_fn": (print,),
 }
 # They tune FSDP2's own buffers, streams and communicators.

@@ -17,7 +17,8 @@ from torch.optim.lr_scheduler import LRScheduler
 from shardkit import _C
 from shardkit import _torch_private as private
 from shardkit._C import LoadMode, Role, Tagged
-from shardkit.checkpoint import _full, _model, _model_load, _optimizer, _shards, _values
+from shardkit._subclasses import unwrapped
+from shardkit.checkpoint import _full, _model, _model_load, _optimizer, _quantised, _shards, _values
 from shardkit.checkpoint._optimizer import OptimizerStateDict, ParamLayouts
 from shardkit.checkpoint._optimizer_load import Assignment, has_own_loader
 from shardkit.checkpoint._values import SCALARS, Path, PerRank, quoted
@@ -111,16 +112,26 @@ class Description:
                 self._refused.append(f"{quoted(path)}: {error}")
                 return None
             local = private.local_of(tensor)
-        if not private.is_ordinary_tensor(local):
-            local = private.awaited(local)
-            if not private.is_ordinary_tensor(local):
-                self._refused.append(
-                    f"{quoted(path)} is a {type(local).__name__}; a checkpoint holds ordinary "
-                    "tensors and DTensors, so save the tensors that it is made of"
-                )
+        if private.is_ordinary_tensor(local := unwrapped(local)):
+            self.tensors.append(tensor)
+            return self.out.add(local, layout, getattr(local, _model.ROLE, role))
+        if _quantised.is_quantised(tensor):
+            return self._inner_tensors(tensor, path)
+        self._refused.append(
+            f"{quoted(path)} is a {type(local).__name__} with no __tensor_flatten__, so save the "
+            "tensors that it is made of"
+        )
+        return None
+
+    def _inner_tensors(self, tensor: torch.Tensor, path: Path) -> object:
+        nodes = {}
+        for key, (_, inner, layout) in _quantised.entries_of(tensor).items():
+            if not private.is_ordinary_tensor(inner):
+                self._refused.append(f"{quoted((*path, key))} is a subclass inside a subclass")
                 return None
-        self.tensors.append(tensor)
-        return self.out.add(local, layout, getattr(local, _model.ROLE, role))
+            self.tensors.append(inner)
+            nodes[key] = self.out.add(inner, layout, Role.VALUE)
+        return nodes
 
     def _node(self, value: Any, path: Path) -> Any:
         if type(value) in SCALARS:
@@ -228,8 +239,7 @@ class Description:
 
     def _request_optimizer(self, layouts: ParamLayouts, path: Path) -> None:
         parameters = [
-            # A meta parameter cannot be given memory while the engine refers to it.
-            (name, self._tensor(p.detach() if p.is_meta else p, path), elementwise)
+            (name, self._tensor(_as_pattern(p), path), elementwise)
             for name, (p, elementwise) in layouts.parameters.items()
         ]
         if not self._refused:
@@ -274,6 +284,16 @@ class Description:
         return Restorable(
             state, lambda loaded: Assignment(names, loaded, True).apply, has_own_loader(optimizer)
         )
+
+
+def _as_pattern(parameter: torch.Tensor) -> torch.Tensor:
+    """What shows the engine how a parameter's state is sharded."""
+    if _quantised.is_quantised(parameter):
+        local = private.local_of(parameter)
+        blank = torch.empty((), dtype=local.dtype, device=local.device).expand(local.shape)
+        return private.dtensor_like(parameter, blank) if isinstance(parameter, DTensor) else blank
+    # A meta parameter cannot be given memory while the engine refers to it.
+    return parameter.detach() if parameter.is_meta else parameter
 
 
 def _prepare_generator(generator: torch.Generator, path: Path, loaded: Any) -> Change:

@@ -13,7 +13,9 @@ from torch.distributed.tensor import DTensor
 from shardkit import _C
 from shardkit import _torch_private as private
 from shardkit._mesh import full_tensor, mesh_of_ranks
+from shardkit._subclasses import unwrapped
 from shardkit.checkpoint import _shards
+from shardkit.checkpoint._quantised import is_quantised
 from shardkit.checkpoint._values import copy_tree
 
 
@@ -82,11 +84,13 @@ class Broadcast:
             self.device = torch.device(accelerator.type, torch.accelerator.current_device_index())
         self._full: list[torch.Tensor] = []
         message = [copy_tree(state, self._outline_of) if _is_rank_zero() else None]
-        if any(isinstance(tensor, DTensor) or tensor.is_meta for tensor in self._full):
+        if any(isinstance(t, DTensor) or t.is_meta or is_quantised(t) for t in self._full):
             message = [None]
         dist.broadcast_object_list(message, src=0)
         if message[0] is None:
-            raise _C.Error("broadcast_from_rank0: rank 0 must pass a full state dict, with values")
+            raise _C.Error(
+                "broadcast_from_rank0: rank 0 must pass a full state dict of plain values"
+            )
         self.outline: Any = message[0]
 
     def _outline_of(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -104,7 +108,13 @@ class Broadcast:
                 targets[id(meta)] if id(meta) in targets else torch.empty_like(meta, device="cpu")
             )
             layout = layouts.of(target) if isinstance(target, DTensor) else None
-            _C.broadcast_full(next(sources, meta), private.local_of(target), layout, send, buffer)
+            _C.broadcast_full(
+                unwrapped(next(sources, meta)),
+                unwrapped(private.local_of(target)),
+                layout,
+                send,
+                buffer,
+            )
             if isinstance(target, DTensor):
                 _shards.keep_one_term(target)
             return target

@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from shardkit import _C
 from shardkit import _torch_private as private
 from shardkit._mesh import device_of
+from shardkit._subclasses import inner_tensors, marks_of, unwrapped
 from shardkit.checkpoint import _full, _shards
 from shardkit.checkpoint._model import (
     EXTRA_STATE,
@@ -21,6 +22,7 @@ from shardkit.checkpoint._model import (
     plain_modules,
     unwrap,
 )
+from shardkit.checkpoint._quantised import is_quantised
 from shardkit.checkpoint._ranks import fail_together
 from shardkit.checkpoint._values import copy_tree
 
@@ -30,7 +32,7 @@ def _materialise(target: torch.Tensor, device: torch.device) -> None:
     real = _shards.empty_like(target, target.dtype, _shards.home_of(target, device))
     if isinstance(target, nn.Parameter):
         real = nn.Parameter(real, target.requires_grad)
-    vars(real).update(vars(target))
+    vars(real).update(marks_of(target))
     torch.utils.swap_tensors(target, real)  # type: ignore[no-untyped-call]
 
 
@@ -195,7 +197,7 @@ def _memory_of(value: object) -> torch.Tensor | None:
     """The local tensor, if its values lie densely in its own storage."""
     if not isinstance(value, torch.Tensor) or nn.parameter.is_lazy(value):
         return None
-    local = private.local_of(value)
+    local = unwrapped(private.local_of(value))
     dense = local.layout is torch.strided and not (local.is_nested or local.is_quantized)
     return local if dense and private.is_ordinary_tensor(local) else None
 
@@ -205,11 +207,13 @@ def _is_in_place(value: object, target: object) -> bool:
     return given is not None and own is not None and given.data_ptr() == own.data_ptr()
 
 
-def _back_up(values: Iterable[object]) -> _C.Backup:
+def _back_up(values: Iterable[Any]) -> _C.Backup:
     backup = _C.Backup()
-    for local in map(_memory_of, values):
-        if local is not None:
-            backup.add(local)
+    for value in values:
+        inner = inner_tensors(private.local_of(value)).values() if is_quantised(value) else [value]
+        for local in map(_memory_of, inner):
+            if local is not None:
+                backup.add(local)
     return backup
 
 
@@ -280,6 +284,7 @@ def load_from_rank_0(
         key: target
         for key, target in live_state(model).items()
         if (isinstance(target, DTensor) or _memory_of(target) is not None)
+        and not is_quantised(target)
         and getattr(outline.get(key), "shape", None) == target.shape
         and not key.endswith(EXTRA_STATE)
     }

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from shardkit import _C
 from shardkit import _torch_private as private
-from shardkit.checkpoint import _model, _shards, _values
+from shardkit.checkpoint import _model, _quantised, _shards, _values
 from shardkit.checkpoint._describe import Change, Description, Restorable, in_visiting_order
 from shardkit.checkpoint._optimizer_load import unowned
 from shardkit.checkpoint._ranks import collector_paused, lock_of, reason_of
@@ -136,6 +136,8 @@ class Restoration:
         kind = type(node)
         if kind in SCALARS:
             return node
+        if kind is dict and _quantised.is_quantised(fresh):
+            return _quantised.restored(fresh, self._mapping(node, None, path, False), path)
         if kind is dict:
             return self._mapping(node, fresh, path, in_place)
         if kind in (list, tuple, set, frozenset):

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from shardkit import _C
 from shardkit import _torch_private as private
-from shardkit.checkpoint import _full, _model
+from shardkit.checkpoint import _full, _model, _quantised
 from shardkit.checkpoint._dcp import WatchedOption
 from shardkit.checkpoint._values import copy_tree
 
@@ -124,6 +124,17 @@ class Names:
         return ParamLayouts(parameters)
 
 
+def _add_low_bit_state(optimizer: Optimizer, names: Names, states: dict[Any, Any]) -> None:
+    """A load needs tensors of the quantised class to fill, and zeros are as good as no state."""
+    for group in optimizer.param_groups:
+        for p in group["params"]:
+            name = names.by_id[id(p)]
+            if name not in states and p.requires_grad and not p.is_meta:
+                states[name] = _quantised.blank_state(optimizer, p, group["amsgrad"])
+            if name in states:
+                states[name] = {k: _quantised.as_on_all_ranks(v) for k, v in states[name].items()}
+
+
 def keyed_by_name(names: Names, given: dict[str, Any] | None) -> dict[str, Any]:
     """In new containers, so that filling it changes no optimizer. `given` stands in for the
     `state_dict()` of a single one."""
@@ -141,6 +152,8 @@ def keyed_by_name(names: Names, given: dict[str, Any] | None) -> dict[str, Any]:
             # Looking a parameter up in optimizer.state leaves an empty entry behind.
             if not (isinstance(state, dict) and not state):
                 nested["state"][name_of.get(key, key)] = copy_tree(state)
+        if private.is_low_bit(optimizer):
+            _add_low_bit_state(optimizer, names, nested["state"])
         if clash := own.keys() & nested.keys():
             raise _C.Error(
                 f'get_optimizer_state_dict: two of the optimizers save "{min(clash)}"; '

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from shardkit import _C
 from shardkit import _torch_private as private
 from shardkit._mesh import placed_as
-from shardkit.checkpoint import _full, _shards
+from shardkit.checkpoint import _full, _quantised, _shards
 from shardkit.checkpoint._optimizer import LAST_LAYOUTS, Names, is_elementwise, parameters_of
 from shardkit.checkpoint._ranks import fail_together
 from shardkit.checkpoint._values import copy_tree
@@ -98,6 +98,19 @@ class _Placer:
         return placed
 
 
+def _place_low_bit(
+    optimizer: Optimizer, saved: dict[str, Any], present: dict[str, Any], parameter: torch.Tensor
+) -> dict[str, Any]:
+    def place(key: str, value: Any) -> Any:
+        if value is present.get(key):
+            return value
+        if key == "step":
+            return value.clone()
+        return _quantised.low_bit_moment(optimizer, parameter, key, value)
+
+    return {key: place(key, value) for key, value in saved.items()}
+
+
 class Assignment:
     """Which saved options and state go where. Making one checks all and changes nothing."""
 
@@ -117,6 +130,12 @@ class Assignment:
 
     def _misfits(self) -> Iterator[str]:
         for optimizer, group, options in self.groups:
+            for parameter in group["params"] if private.is_low_bit(optimizer) else ():
+                name = self.names.by_id[id(parameter)]
+                if any(
+                    map(_quantised.is_cut_for_other_ranks, (self.states.get(name) or {}).values())
+                ):
+                    yield f'the state of "{name}" was quantised shard by shard, on another mesh'
             if not is_elementwise(optimizer):
                 continue
             for parameter in group["params"]:
@@ -156,7 +175,9 @@ class Assignment:
             placer = _Placer(is_elementwise(optimizer), steps_on_device)
             for p in group["params"]:
                 name, present = self.names.by_id[id(p)], optimizer.state.get(p)
-                if self.states.get(name) is not None:
+                if self.states.get(name) is not None and private.is_low_bit(optimizer):
+                    states[p] = _place_low_bit(optimizer, self.states[name], present or {}, p)
+                elif self.states.get(name) is not None:
                     states[p] = placer.place(self.states[name], present, p, None)
                 elif name not in self.states and present is not None:
                     states[p] = present

@@ -108,7 +108,7 @@ class StorageReader(storage.StorageReader):
         return boxes if ends == tensor.shape else [([0] * len(tensor.shape), tensor.shape)]
 
     def set_up_storage_reader(
-        self, metadata: dcp_metadata.Metadata, *args: Any, **kwargs: Any
+        self, metadata: dcp_metadata.Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
     ) -> None:
         """`read_metadata` has opened the checkpoint."""
 
@@ -160,9 +160,9 @@ class FileSystemReader(filesystem.FileSystemReader):
         return (self._ours or super()).read_metadata(*args, **kwargs)
 
     def set_up_storage_reader(
-        self, metadata: dcp_metadata.Metadata, *args: Any, **kwargs: Any
+        self, metadata: dcp_metadata.Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
     ) -> None:
-        (self._ours or super()).set_up_storage_reader(metadata, *args, **kwargs)
+        (self._ours or super()).set_up_storage_reader(metadata, is_coordinator, *args, **kwargs)
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         return (self._ours or super()).read_data(plan, planner)

@@ -1,12 +1,13 @@
 """Which boxes of a DTensor this rank holds, and moving between full tensors and shards."""
 
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
 
-from shardkit import _C
+from shardkit import _C, _subclasses
 from shardkit import _torch_private as private
 from shardkit._mesh import full_tensor, placed_as
 
@@ -108,17 +109,49 @@ def copy_into(target: torch.Tensor, source: torch.Tensor) -> None:
     if not isinstance(target, DTensor):
         target.copy_(source)
         return
-    local = private.local_of(target)
+    local = _subclasses.unwrapped(private.local_of(target))
     if isinstance(source, DTensor):
-        local.copy_(private.local_of(source))
-        return
-    for offsets, sizes, local_offsets in parts_of(target):
-        here, there = (
+        local.copy_(_subclasses.unwrapped(private.local_of(source)))
+    elif not private.is_ordinary_tensor(source := _subclasses.unwrapped(source)):
+        local.copy_(_chunk_like(target, source))
+    elif not private.is_ordinary_tensor(local):
+        values = private.dtensor_like(target, source.new_empty(local.shape, device=local.device))
+        copy_into(values, source)
+        local.copy_(private.local_of(values))
+    else:
+        for here, there in _slices_of(target):
+            local[here].copy_(source[there])
+        keep_one_term(target)
+
+
+def _slices_of(tensor: DTensor) -> Iterator[tuple[tuple[slice, ...], ...]]:
+    """For each part, where it is in the local tensor and in the full one."""
+    for offsets, sizes, local_offsets in parts_of(tensor):
+        yield tuple(
             tuple(slice(start, start + size) for start, size in zip(starts, sizes, strict=True))
             for starts in (local_offsets, offsets)
         )
-        local[here].copy_(source[there])
-    keep_one_term(target)
+
+
+def _chunk_like(target: DTensor, full: torch.Tensor) -> torch.Tensor:
+    mesh = target.device_mesh
+    for mesh_dim, placement in enumerate(target.placements):
+        if (factor := private.split_factor_of(placement)) is None:
+            continue
+        if factor > 1:
+            raise _C.Error(f"a full {type(full).__name__} cannot be cut as {target.placements}")
+        dim = placement.dim  # type: ignore[attr-defined]
+        full = _subclasses.chunk_of(full, dim, mesh.size(mesh_dim), mesh.get_local_rank(mesh_dim))
+    return full
+
+
+def copy_own_part(full: torch.Tensor, source: torch.Tensor) -> None:
+    """Into a plain tensor of the full shape. Of a DTensor it gets only what this rank holds."""
+    if not isinstance(source, DTensor):
+        full.copy_(source)
+        return
+    for here, there in _slices_of(source):
+        full[there].copy_(private.local_of(source)[here])
 
 
 def home_of(tensor: torch.Tensor, otherwise: torch.device) -> torch.device:
@@ -131,7 +164,9 @@ def home_of(tensor: torch.Tensor, otherwise: torch.device) -> torch.device:
 
 
 def empty_like(pattern: torch.Tensor, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    if not isinstance(pattern, DTensor):
-        return torch.empty_like(pattern, dtype=dtype, device=device, requires_grad=False)
-    local = torch.empty_like(private.local_of(pattern), dtype=dtype, device=device)
-    return private.dtensor_like(pattern, local)
+    local = private.local_of(pattern).detach()
+    if private.is_ordinary_tensor(_subclasses.unwrapped(local)):
+        local = torch.empty_like(local, dtype=dtype, device=device)
+    else:
+        local = _subclasses.blank_like(local, device)
+    return private.dtensor_like(pattern, local) if isinstance(pattern, DTensor) else local

@@ -81,6 +81,7 @@ def rebind(pairs: list[tuple[object, object]]) -> None:
 
     A class is replaced only among modules' names, since its own parts refer to it too.
     """
+    gc.collect()  # What only garbage holds does not count.
     rebinding = _Rebinding(pairs)
     rebinding.check_callers()
     functions = tuple(old for old, _ in pairs if not isinstance(old, type))

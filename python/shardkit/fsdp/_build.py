@@ -9,12 +9,14 @@ import torch
 from torch import nn
 from torch.distributed.tensor import Shard
 
-from .. import _C, _mesh, _torch_private
+from .. import _C, _mesh, _subclasses, _torch_private
 from .._torch_private import Spec, SpmdTypes
 from . import _direct_calls, _dtensor
+from ._layout import Layout
 from ._param import FSDPParam, fsdp_param_of
 from ._scan import ModuleScan
 from ._state import STATE, UnitOptions, UnitState, owner_of
+from ._subclass_gather import Subclass
 
 
 class Plan(NamedTuple):
@@ -29,13 +31,18 @@ class Plan(NamedTuple):
 Part = tuple[UnitOptions, list[nn.Parameter]]
 
 
-def _refuse_subclass(param: torch.Tensor) -> None:
-    local = _torch_private.local_of(param)
-    if not _torch_private.is_ordinary_tensor(local):
-        raise TypeError(
-            f"it is a {type(local).__name__}, and only ordinary tensors and DTensors can be "
-            "sharded; list it in ignored_params"
-        )
+def _check_subclass(param: torch.Tensor, dim: int, layout: Layout) -> None:
+    local = _torch_private.local_of(param).detach()
+    name = type(local).__name__
+    if not _subclasses.gathers_itself(local):
+        if not _torch_private.is_ordinary_tensor(local):
+            raise TypeError(
+                f"it is a {name} with no fsdp_pre_all_gather; list it in ignored_params"
+            )
+    elif not layout.shards or local.ndim == 0:
+        raise TypeError(f"it is a {name}, which can only be sharded; list it in ignored_params")
+    else:
+        _subclasses.chunk_of(local, dim, layout.mesh.size(layout.mesh.ndim - 1), 0)
 
 
 def _shard_dim(param: nn.Parameter, options: UnitOptions) -> int:
@@ -55,9 +62,9 @@ def _shard_dim(param: nn.Parameter, options: UnitOptions) -> int:
 
 
 def plan_for(param: nn.Parameter, options: UnitOptions) -> Plan:
-    _refuse_subclass(param)
     dim = _shard_dim(param, options)
     layout = options.layout
+    _check_subclass(param, dim, layout)
     if not SpmdTypes.annotate(param):
         return Plan(layout.spec_for(param, dim), dim)
     types = SpmdTypes(param, layout.outer, layout.dims)
@@ -117,8 +124,12 @@ def make_param(
     home = torch.device("cpu") if options.offload else _mesh.device_of(options.layout.mesh)
     _dtensor.watch_mesh(plan.spec.mesh)
     summed_dims = options.layout.own_dims()
+    subclass = None
+    if options.subclasses:
+        shape = _torch_private.local_of(original).shape
+        subclass = Subclass(shape, plan.dim, options.layout, options.precision)
     return FSDPParam(
-        original, plan.spec, plan.dim, mesh, home, summed_dims, sharded, plan.spmd_types
+        original, plan.spec, plan.dim, mesh, home, summed_dims, sharded, plan.spmd_types, subclass
     )
 
 
@@ -186,13 +197,25 @@ def _find_parts(scan: ModuleScan, options: UnitOptions) -> list[Part]:
     return parts
 
 
+def _host_of(scan: ModuleScan, options: UnitOptions, outer: Layout) -> _C.Mesh | None:
+    """A part on another mesh shares its unit's passes if it lies within the unit's ranks, and the
+    others of those have a like one. Else it has passes of its own."""
+    if options.layout == outer:
+        return None
+    mesh = _mesh.training_mesh(outer.mesh, outer.replicas)
+    inside = set(_mesh.ranks_of(options.layout.mesh)) <= set(_mesh.ranks_of(outer.mesh))
+    shapes = [_torch_private.local_of(found.param).shape for found in scan.found.values()]
+    return mesh if mesh.all_equal("fully_shard", repr(shapes) * inside) else None
+
+
 def _prepare(
-    roots: Sequence[nn.Module], scan: ModuleScan, options: UnitOptions
+    roots: Sequence[nn.Module], scan: ModuleScan, options: UnitOptions, outer: Layout
 ) -> Callable[[], tuple[UnitState, list[FSDPParam]]]:
     """Raises on all ranks, or returns what makes the unit."""
     mesh = _mesh.training_mesh(options.layout.mesh, options.layout.replicas)
     reshard, keep_across = _keep_across(options.reshard_after_forward, mesh.shards)
     plans = agree_on_plans(scan, options, mesh)
+    host = _host_of(scan, options, outer)
 
     def make() -> tuple[UnitState, list[FSDPParam]]:
         fsdp_params = [
@@ -200,7 +223,7 @@ def _prepare(
             for key, found in scan.found.items()
         ]
         state = UnitState(
-            mesh, options, roots, install_params(scan, fsdp_params, None), keep_across
+            mesh, options, roots, install_params(scan, fsdp_params, None), keep_across, host
         )
         state.unit.reshard_after_forward = reshard
         state.mirror_unit()
@@ -226,7 +249,9 @@ def build_unit(
         scan = ModuleScan(roots, [*ignored, *(p for _, params in parts for p in params)])
     scans = [scan, *(ModuleScan.of_part(roots, own) for own in places)]
     all_options = [options, *(own for own, _ in parts)]
-    makers = [_prepare(roots, *each) for each in zip(scans, all_options, strict=True)]
+    makers = [
+        _prepare(roots, *each, options.layout) for each in zip(scans, all_options, strict=True)
+    ]
     made = [make() for make in makers]
     state = made[0][0]
     state.parts = [part for part, _ in made[1:]]

@@ -8,6 +8,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor, Shard
 
 from .. import _C, _mesh
+from .._subclasses import gathers_itself
 from .._torch_private import hide_from_compiler
 from . import _build, _row_views, _superseded
 from ._param import FSDPParam, fsdp_param_of
@@ -23,6 +24,10 @@ def before_pass(reference: "weakref.ref[UnitState]", caller: _C.Caller) -> None:
     for state in _states_to_run(root, caller):
         for show_edits in state.summons:
             show_edits()
+        for fsdp_param in state.params if state.options.subclasses else ():
+            fsdp_param.follow_subclass()
+            if fsdp_param.subclass is not None:
+                fsdp_param.subclass.check(fsdp_param.name, state.mesh)
         if state.unset.watched and caller != _C.Caller.UNSHARD:
             state.unset.check(state.unit.name)
 
@@ -108,6 +113,8 @@ def _plan_added(param: nn.Parameter, options: UnitOptions) -> _build.Plan:
             f"it was replaced by a {type(param).__name__} of {list(param.shape)} that is no "
             "Parameter. To call the model with other weights, give it DTensors like its own"
         )
+    if options.subclasses or gathers_itself(param):
+        raise TypeError("a tensor subclass cannot come or go after sharding; convert it before")
     if not _lies_on_shards(param, options):
         return _build.plan_for(param, options)
     if isinstance(param, DTensor) and isinstance(placement := param.placements[-1], Shard):

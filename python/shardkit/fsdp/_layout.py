@@ -5,6 +5,7 @@ from math import prod
 from typing import Any
 
 import torch
+from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
@@ -46,6 +47,17 @@ class Layout:
     @property
     def replicas(self) -> int:
         return self.mesh.size(0) if self.replicates else 1
+
+    def shard_mesh(self) -> DeviceMesh:
+        """The ranks of this one's replica."""
+        if self.mesh.ndim == 1:
+            return self.mesh
+        if names := self.mesh.mesh_dim_names:
+            return self.mesh[names[-1]]
+        return DeviceMesh.from_group(self.shard_group(), self.mesh.device_type)
+
+    def shard_group(self) -> ProcessGroup:
+        return self.mesh.get_group(self.mesh.ndim - 1)
 
     def own_dims(self) -> frozenset[int]:
         """The dimensions of the outer mesh over which the engine sums gradients."""

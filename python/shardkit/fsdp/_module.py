@@ -16,6 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from .. import _C, _torch_private
 from .._torch_private import CHECKPOINT_WRAPPED, traced_only_inline
 from . import _calls, _row_views
+from ._backward import serve_compiled_autograd, serve_split_backward
 from ._build import build_unit
 from ._changes import before_pass, register_sharded_for_unsharded, rescan
 from ._direct_calls import unwind_interrupted
@@ -141,12 +142,31 @@ class FSDPModule(_Base):  # type: ignore[misc, valid-type]
         self._shardkit_state.unit.finish_backward()
         return UnshardHandle() if async_op else None
 
+    # With these three, that part of the unit's traffic goes over torch's process groups.
+
+    def set_custom_all_gather(self, comm: Any) -> None:
+        for state in states_in(self, recurse=False):
+            state.collectives.set_all_gather(comm)
+
+    def set_custom_reduce_scatter(self, comm: Any) -> None:
+        for state in states_in(self, recurse=False):
+            state.collectives.set_reduce_scatter(comm)
+
+    def set_all_reduce_hook(
+        self, hook: Callable[[torch.Tensor], None], *, stream: torch.Stream | None = None
+    ) -> None:
+        """The hook may change, in place, the unit's reduced gradients as one flat tensor. With or
+        without ``stream`` it runs on the current one."""
+        for state in states_in(self, recurse=False):
+            state.collectives.set_reduced_hook(hook)
+
+    def set_is_last_backward(self, is_last_backward: bool) -> None:
+        """Every backward ends with its reductions complete. Pipelines call it before each."""
+        serve_split_backward()
+
     # What these ask for holds without them.
 
     def set_manual_backward_finalization(self, enabled: bool) -> None:
-        """Every backward ends with its reductions complete."""
-
-    def set_is_last_backward(self, is_last_backward: bool) -> None:
         """Every backward ends with its reductions complete."""
 
     def set_force_sum_reduction_for_comms(self, enable: bool) -> None:
@@ -309,6 +329,7 @@ def _fsdp_class(plain: type[nn.Module]) -> type[nn.Module]:
 @functools.cache
 def _register_global_hooks() -> None:
     register_optimizer_step_pre_hook(before_step)
+    serve_compiled_autograd()
     watch_to_empty()
     watch_zero_grad()
     register_module_parameter_registration_hook(register_sharded_for_unsharded)  # type: ignore[arg-type]

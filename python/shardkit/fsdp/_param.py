@@ -11,8 +11,9 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .. import _C, _mesh, _torch_private
+from .. import _C, _mesh, _subclasses, _torch_private
 from .._torch_private import Spec, SpmdTypes, hide_from_compiler
+from ._subclass_gather import Gather, Shard, Subclass, gather_rows
 
 # By the ids of its tensors, which it keeps alive. A weak reference to a tensor would keep
 # to_empty from swapping it.
@@ -51,9 +52,9 @@ class Place(NamedTuple):
 class FSDPParam:
     """``sharded`` is the DTensor that users hold, and ``unsharded`` what modules compute with."""
 
-    # The engine's ModuleBinding reads the first six.
+    # The engine's ModuleBinding reads the first seven.
     __slots__ = (  # noqa: RUF023
-        "sharded", "unsharded", "summoned", "tp_spec", "places", "last_grad",
+        "sharded", "unsharded", "summoned", "tp_spec", "places", "last_grad", "stand_in",
         "__dict__", "__weakref__",
     )  # fmt: skip
 
@@ -72,11 +73,13 @@ class FSDPParam:
         summed_dims: frozenset[int],
         sharded: nn.Parameter | None = None,
         spmd_types: SpmdTypes | None = None,
+        subclass: Subclass | None = None,
     ) -> None:
         """The sharded parameter is cut from the original, unless it is given."""
         self.dim = dim
         self.mesh = mesh
         self.home = home
+        self.subclass = subclass
         #: If the original was a DTensor, so is the unsharded form, and we shard its local tensor.
         self.tp_spec = _torch_private.spec_of(original) if isinstance(original, DTensor) else None
         #: With these the original stands for such a DTensor, and the unsharded form stays plain.
@@ -108,6 +111,9 @@ class FSDPParam:
         # In its owner.
         self.name = ""
         self.index = 0
+        #: For a subclass: what the engine takes for the local shard, and the one that it is for.
+        self.stand_in: torch.Tensor | None = None
+        self._local: torch.Tensor | None = None
         self._set_sharded(sharded)
 
     def unit(self) -> _C.Unit | None:
@@ -122,7 +128,13 @@ class FSDPParam:
     def cut(self, full: torch.Tensor, spec: Spec | None = None) -> DTensor:
         """This rank's shard of a tensor like the original, in memory of its own."""
         spec = spec or self._spec_as(full.dtype)
-        rows = _C.shard_of(_torch_private.local_of(full).detach(), self.dim, self.mesh)
+        local = _torch_private.local_of(full).detach()
+        if _subclasses.gathers_itself(local):
+            shards = self.mesh.shards
+            chunk = _subclasses.chunk_of(local, self.dim, shards, self.mesh.rank % shards)
+            own = _subclasses.exact_copy(chunk)
+            return _torch_private.make_dtensor(own if own.is_meta else own.to(self.home), spec)
+        rows = _C.shard_of(local, self.dim, self.mesh)
         device = rows.device if rows.is_meta else self.home
         return _torch_private.make_dtensor(
             _C.copy_in_format(rows, spec.stride, spec.shape, device), spec
@@ -139,7 +151,9 @@ class FSDPParam:
     def clone(self) -> "FSDPParam":
         """With a copy of the values, in no module and no unit."""
         twin = copy.copy(self)
-        values = self.like_sharded(_torch_private.local_of(self.sharded).detach().clone())
+        twin.subclass = copy.copy(self.subclass)
+        local = _torch_private.local_of(self.sharded).detach()
+        values = self.like_sharded(_subclasses.exact_copy(local))
         twin._begin(_parameter(values, like=self.sharded))
         return twin
 
@@ -179,6 +193,8 @@ class FSDPParam:
 
     @hide_from_compiler
     def make_unsharded(self, blank: torch.Tensor) -> nn.Parameter:
+        if self.subclass is not None:
+            blank = self._gather_first_subclass(self.subclass)
         if self.tp_spec is not None and self.spmd_types is None:
             spec = _torch_private.make_spec(
                 self.tp_spec.mesh, self.tp_spec.placements, self.sharded, blank.dtype
@@ -188,8 +204,35 @@ class FSDPParam:
         if self.spmd_types is not None:
             vars(self.unsharded).update(self._spmd_notes)
             self.spmd_types.restore(self.unsharded)
+        if self.subclass is not None:
+            self.subclass.keep(self.unsharded)
         self._exchange(before, self.unsharded)
         return self.unsharded
+
+    def _gather_first_subclass(self, subclass: Subclass) -> torch.Tensor:
+        """Only its own code can make one, and that needs a gather. Every rank must call it."""
+        subclass.copy_first_replica(_torch_private.local_of(self.sharded))
+        subclass.unsharded = None
+        all_gather = functools.partial(gather_rows, subclass.mesh.get_group())
+        return Gather([self.prepare_subclass()], all_gather).take()[0]
+
+    def prepare_subclass(self) -> tuple[Subclass, Shard]:
+        assert self.subclass is not None
+        module = next((place.module() for place in self.places), None)
+        return self.subclass, self.subclass.prepare(self.sharded, module)
+
+    def follow_subclass(self) -> None:
+        """Another stand-in tells the engine that the shard has been replaced."""
+        local = _torch_private.local_of(self.sharded)
+        if self.subclass is None or local is self._local:
+            return
+        if not _subclasses.gathers_itself(local):
+            raise TypeError(
+                f"{self.name!r} is no longer a tensor subclass; convert the model before sharding"
+            )
+        zero = torch.zeros((), dtype=local.dtype, device=local.device)
+        self._local, self.stand_in = local, zero.expand(local.shape)
+        self.subclass.forget_shared()
 
     @hide_from_compiler
     def plain_gradient(self, gradient: torch.Tensor) -> torch.Tensor:
@@ -237,6 +280,7 @@ class FSDPParam:
         return (
             isinstance(tensor, DTensor)
             and fsdp_param_of(tensor) is None
+            and _subclasses.gathers_itself(tensor) == (self.subclass is not None)
             and tensor.shape == self.sharded.shape
             and _mesh.placed_as(tensor, _torch_private.spec_of(self.sharded))
         )
@@ -269,6 +313,7 @@ class FSDPParam:
         self.sharded = sharded
         _by_id[id(sharded)] = self
         FSDPParam.generation += 1
+        self.follow_subclass()
 
 
 @hide_from_compiler
@@ -289,7 +334,6 @@ def _run_hooks_on_full_gradient(
 
 
 def _parameter(values: torch.Tensor, like: torch.Tensor) -> nn.Parameter:
-    """Keeps the marks that users put on parameters, such as ``no_weight_decay``."""
     parameter = nn.Parameter(values, requires_grad=like.requires_grad)
-    vars(parameter).update(vars(like))
+    vars(parameter).update(_subclasses.marks_of(like))
     return parameter

@@ -13,8 +13,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from .. import _C, _mesh, _torch_private
+from .._subclasses import gathers_itself
 from .._torch_private import traced_only_inline
 from . import _attributes
+from ._collectives import Collectives
 from ._layout import Layout
 from ._param import FSDPParam
 from ._unset import UnsetTensors
@@ -32,10 +34,11 @@ class UnitOptions:
     offload: bool = False
     placement_fn: Callable[[nn.Parameter], Any] | None = None
     pin_memory: bool = True
+    subclasses: bool = False  #: Its parameters are tensor subclasses that gather themselves.
 
     def for_param(self, param: nn.Parameter) -> tuple["UnitOptions", Any]:
-        """The options that it asks for, which are these unless it needs another mesh or keeps its
-        dtype, and its placement."""
+        """The options that it asks for, and its placement. They are these unless it needs another
+        mesh, keeps its dtype, or gathers itself."""
         layout, dtype = self.layout, self.precision.param_dtype
         placement = self.placement_fn(param) if self.placement_fn else None
         if hasattr(placement, "mesh_info"):
@@ -48,10 +51,11 @@ class UnitOptions:
                     f"param_dtype_override_fn gave {wanted}, not {dtype} or {param.dtype}"
                 )
             dtype = dtype if wanted in (None, dtype) else None
-        if layout == self.layout and dtype == self.precision.param_dtype:
+        subclass = gathers_itself(param)
+        if (layout, dtype, subclass) == (self.layout, self.precision.param_dtype, self.subclasses):
             return self, placement
         precision = MixedPrecisionPolicy(dtype, self.precision.reduce_dtype, None, False)
-        return replace(self, layout=layout, precision=precision), placement
+        return replace(self, layout=layout, precision=precision, subclasses=subclass), placement
 
 
 def _layout_of(mesh: DeviceMesh, dims: Any, usual: Layout) -> Layout:
@@ -106,15 +110,18 @@ class UnitState:
         roots: Sequence[nn.Module],
         params: dict[FSDPParam, str],
         keep_across: int,
+        host: _C.Mesh | None,
     ) -> None:
-        """Every rank must call it. ``params`` are those that the unit is to own, with names."""
+        """Every rank must call it. ``params`` are those that the unit is to own, with names.
+        ``host`` is a mesh around its own, whose passes it is to share."""
         self.mesh = mesh
         self.options = options
         self.roots = [weakref.ref(root) for root in roots]
         self.members = len(roots)
+        self.collectives = Collectives(options.layout)
         self.params: list[FSDPParam] = []
         self.tied_owners: list[UnitState] = []  #: Those that own weights tied to its modules.
-        #: For its modules' parameters that need another mesh or dtype, a unit each, which runs
+        #: For its modules' parameters that need other options, a unit each, which runs
         #: inside this one's calls. Those have no module to themselves, and only ``fixed_places``.
         self.parts: list[UnitState] = []
         self.fixed_places: list[tuple[weakref.ref[nn.Module], str]] | None = None
@@ -142,6 +149,8 @@ class UnitState:
             offload=options.offload,
             pin_memory=options.pin_memory,
             keep_across=keep_across,
+            subclasses=options.subclasses,
+            host=host,
         )
         self._own(params)
         _living.append(weakref.ref(self, _living.remove))
@@ -165,7 +174,7 @@ class UnitState:
     def _bind(self, params: dict[FSDPParam, str]) -> tuple[_C.ModuleBinding, list[Any]]:
         # Kept here, so that the cycle collector finds what it holds.
         self._binding = _C.ModuleBinding(
-            FSDPParam, tuple(params), self.direct_call_hooks, _attributes.show_all
+            FSDPParam, tuple(params), self.direct_call_hooks, _attributes.show_all, self.collectives
         )
         return self._binding, [
             (name, p.shape, p.dim, p.index if owner_of(p) is self else None)

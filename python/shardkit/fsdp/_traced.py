@@ -33,7 +33,9 @@ def run_traced(state: UnitState, function: Callable[..., Any], args: Any, kwargs
     if any(fsdp_param.tp_spec is not None for fsdp_param in fsdp_params):
         _torch_private.break_graph("shardkit does not trace units under tensor parallelism")
     if state.parts:
-        _torch_private.break_graph("shardkit does not trace a unit with several meshes or dtypes")
+        _torch_private.break_graph(
+            "shardkit does not trace a unit with several meshes or dtypes, or tensor subclasses"
+        )
     outermost = not state.nested
     token, *unsharded = ops.enter(
         state.handle,

@@ -235,9 +235,11 @@ class FullyShardedDataParallel(nn.Module):
         return optim.clip_grad_norm_(self.parameters(), max_norm, norm_type)
 
     def register_comm_hook(self, state: object, hook: Any) -> None:
-        raise NotImplementedError(
-            "shardkit runs its own collectives; to compress gradients, set a reduce_dtype"
-        )
+        """As FSDP1's, but the flat gradient has its elements in FSDP2's order."""
+        if not callable(hook):
+            raise ValueError(f"register_comm_hook: the hook must be callable, not {hook!r}")
+        for each in states_in(self):
+            each.collectives.set_fsdp1_hook(hook, state)
 
     @staticmethod
     def summon_full_params(

@@ -4,6 +4,7 @@ shardkit_layer(comm
     c10d_transport.cpp
     collectives.cpp
     connect.cpp
+    custom.cpp
     environment.cpp
     gather_bucket.cpp
     gloo_backend.cpp

@@ -16,10 +16,9 @@ namespace {
 
 namespace autograd = torch::autograd;
 
+/// It comes before any node has run. `shardkit.fsdp._backward` knows the words, and starts again.
 [[noreturn]] void refuse_compiled_autograd() {
-  fail(
-      "compiled autograd is not supported through sharded modules, whose backward gathers and "
-      "frees weights as it goes; turn it off, and torch.compile will still compile backward");
+  fail("compiled autograd cannot trace a sharded module, whose backward gathers and frees weights");
 }
 
 /// Whether the running backward needs the parameter whose node this is.

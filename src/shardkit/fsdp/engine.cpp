@@ -9,16 +9,23 @@
 #include <utility>
 
 namespace shardkit::fsdp {
+namespace {
+
+MeshContext context_of(const comm::MeshState& mesh) {
+  return {mesh.position, mesh.device, mesh.channel, mesh.transport};
+}
+
+}  // namespace
 
 std::shared_ptr<Engine> Engine::of(comm::MeshState& mesh) {
   if (!mesh.engine) mesh.engine = std::make_shared<Engine>(mesh);
   return mesh.engine;
 }
 
-Engine::Engine(const comm::MeshState& mesh)
-    : registry_({mesh.position, mesh.device, mesh.channel, mesh.transport}) {}
+Engine::Engine(const comm::MeshState& mesh) : registry_(context_of(mesh)) {}
 
-std::shared_ptr<ParamGroup> Engine::make_group(const std::string& name, const ParamList& params,
+std::shared_ptr<ParamGroup> Engine::make_group(const comm::MeshState& mesh, const std::string& name,
+                                               const ParamList& params,
                                                const GroupOptions& options) {
   const std::scoped_lock lock(mutex_);
   close_failed_pass();
@@ -29,7 +36,7 @@ std::shared_ptr<ParamGroup> Engine::make_group(const std::string& name, const Pa
     const std::scoped_lock lock(engine->mutex_);
     engine->join_backward(group.root.lock()).collect(part, std::move(gradient));
   };
-  return registry_.make(name, params, options, collect);
+  return registry_.make(context_of(mesh), name, params, options, collect);
 }
 
 void Engine::set_params(const std::shared_ptr<ParamGroup>& group, const ParamList& params) {
@@ -276,6 +283,12 @@ void Engine::before_backward_of(const std::shared_ptr<Call>& call) {
          ", since the new graph would outlive the gathered weights");
   }
   join_backward(call->root.lock()).begin_call(call, unit);
+}
+
+void Engine::gather_for_backward(Unit& unit) {
+  const std::scoped_lock lock(mutex_);
+  for (const auto& group : unit.groups())
+    join_backward(group->root.lock()).executor().gather(*group);
 }
 
 // Compiled graphs.

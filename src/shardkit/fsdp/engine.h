@@ -21,8 +21,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
   explicit Engine(const comm::MeshState& mesh);
 
   // Every rank must call these two.
-  std::shared_ptr<ParamGroup> make_group(const std::string& name, const ParamList& params,
-                                         const GroupOptions& options);
+  std::shared_ptr<ParamGroup> make_group(const comm::MeshState& mesh, const std::string& name,
+                                         const ParamList& params, const GroupOptions& options);
   void set_params(const std::shared_ptr<ParamGroup>& group, const ParamList& params);
 
   /// Gathers the unit. Every rank must make the outermost call; those inside it may differ. It must
@@ -50,6 +50,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void unshard(Unit& unit);
   void reshard(Unit& unit);
 
+  /// Within a backward that has not passed the unit's outputs: gathers it as if it had.
+  void gather_for_backward(Unit& unit);
   /// See Unit::finish_backward.
   void finish_backward(Unit& root);
   /// For an optimizer that is about to step some of a group's parameters. It throws if a part of

@@ -49,6 +49,7 @@ ForwardPass::ForwardPass(GroupRegistry& registry, Unit& root, comm::GatherFor pu
 void ForwardPass::prepare(const Groups& groups, const PassFlags& flags) {
   Groups first_seen;
   bool adopted = false;
+  c10::SmallVector<Channel*, 2> published;
   for (const auto& group : groups) {
     UnshardedParams& unsharded = group->unsharded;
     if (unsharded.resting_view() == View::kUnshardedAttributes)
@@ -64,10 +65,14 @@ void ForwardPass::prepare(const Groups& groups, const PassFlags& flags) {
       unsharded.end_hold();
       group->shards.publish();
     }
+    Channel* channel = group->shards.mesh().channel.get();
+    if (group->shards.gathers_locally() && std::ranges::count(published, channel) == 0) {
+      published.push_back(channel);
+    }
     group->shards.watch_memory(true);
   }
-  const MeshContext& mesh = registry_.mesh();
-  if (adopted || mesh.transport->gathers_locally()) mesh.channel->barrier("publishing shards");
+  if (adopted) registry_.mesh().channel->barrier("adopting shards");
+  for (Channel* channel : published) channel->barrier("publishing shards");
   const bool drawn = !first_seen.empty() && registry_.has_drawn_since_sharding();
   for (const auto& group : first_seen) group->shards.check_shards_differ(drawn);
 }
@@ -86,7 +91,7 @@ void ForwardPass::admit(Unit& unit, Caller caller) {
     group->shards.acknowledge_edits();
     if (!replaced) continue;
     // The barrier throws unless every rank is making this call.
-    registry_.mesh().transport->wait_for_reductions();
+    executor_->wait_for_reductions();
     registry_.mesh().channel->barrier(concat("the first call of unit ", quote(group->name())));
     group->adopt();
   }

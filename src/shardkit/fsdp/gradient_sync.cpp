@@ -68,7 +68,9 @@ bool GradientSync::needs_reduce() {
   if (!shards_.is_allocated()) return false;
   bool needed = false;
   for (const auto& part : parts_) needed |= part->needs_reduce(reduces_across_replicas());
-  return needed && settings.sync;
+  // The program's own reduction cannot stop at the replica, so the gradients wait here.
+  return needed && settings.sync &&
+         (reduces_across_replicas() || !shards_.binding().custom_reduce());
 }
 
 int64_t GradientSync::start_reduce(bool across_replicas, bool contribute) {
@@ -88,7 +90,7 @@ int64_t GradientSync::start_reduce(bool across_replicas, bool contribute) {
                static_cast<int64_t>(c10::elementSize(spec.reduce_dtype));
     }
   });
-  shards_.exchange().start_reduce(std::move(reduction));
+  shards_.start_reduce(std::move(reduction));
   return bytes;
 }
 

@@ -2,6 +2,7 @@
 
 #include <ATen/Context.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "shardkit/base/checksum.h"
@@ -9,10 +10,10 @@
 
 namespace shardkit::fsdp {
 
-std::shared_ptr<ParamGroup> GroupRegistry::make(const std::string& name, const ParamList& list,
-                                                const GroupOptions& options,
+std::shared_ptr<ParamGroup> GroupRegistry::make(MeshContext mesh, const std::string& name,
+                                                const ParamList& list, const GroupOptions& options,
                                                 ParamGroup::Collect collect) {
-  MeshContext mesh = mesh_;
+  if (std::ranges::count(transports_, mesh.transport) == 0) transports_.push_back(mesh.transport);
   mesh.pool = pool_.lock();
   if (!mesh.pool) pool_ = mesh.pool = std::make_shared<tensor::Pool>();
   auto group = std::make_shared<ParamGroup>(next_id_++, mesh, options, std::move(collect));

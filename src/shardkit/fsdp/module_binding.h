@@ -4,6 +4,9 @@
 #include <c10/util/FunctionRef.h>
 
 #include <cstdint>
+#include <memory>
+
+#include "shardkit/comm/custom.h"
 
 namespace shardkit::fsdp {
 
@@ -59,6 +62,17 @@ class ModuleBinding {
   /// The local tensor of the gradient that was kept, if nobody else can reach that any more.
   /// `wrap_gradient` then gives the same gradient again.
   [[nodiscard]] virtual at::Tensor spare_gradient(size_t /*param*/) const { return {}; }
+
+  // The program's own collectives for the unit, if it has given any. All ranks have the same.
+
+  [[nodiscard]] virtual comm::AllGatherRows custom_all_gather() const { return {}; }
+  [[nodiscard]] virtual comm::ReduceRows custom_reduce() const { return {}; }
+
+  // For GroupOptions::subclasses.
+
+  /// Its `take` fills the unsharded parameters, and returns nothing.
+  virtual std::unique_ptr<comm::Gather> start_gathering_subclasses() { return nullptr; }
+  virtual void free_subclasses() {}
 
   /// Whether optimizers announce their steps. If not, an incomplete gradient throws when it is
   /// read.

@@ -58,9 +58,8 @@ void ParamGroup::note_step(const std::vector<size_t>& params) {
 
 std::unique_ptr<comm::Gather> ParamGroup::start_gather(comm::GatherFor purpose) {
   ++costs.gathers;
-  if (!shards.mesh().transport->gathers_locally())
-    costs.bytes_gathered += unsharded.foreign_bytes();
-  return shards.exchange().start_gather(purpose);
+  if (!shards.gathers_locally()) costs.bytes_gathered += unsharded.foreign_bytes();
+  return shards.start_gather(purpose);
 }
 
 UnitSummary ParamGroup::summary(bool reset) {

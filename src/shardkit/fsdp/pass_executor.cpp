@@ -28,7 +28,7 @@ PassExecutor::PassExecutor(const GroupRegistry& registry, const std::string& ope
                            const std::function<void(const PassFlags&)>& prepare)
     : registry_(registry),
       channel_(*registry.mesh().channel),
-      transport_(*registry.mesh().transport),
+      transports_(registry.transports()),
       schedule_(schedule ? std::move(schedule) : std::make_shared<schedule::Schedule>()) {
   RECORD_USER_SCOPE("shardkit::open_pass");
   const auto is_alive = [&](const auto& line) { return retain(line.op.group) != nullptr; };
@@ -80,7 +80,7 @@ void PassExecutor::need(Op op, const ParamGroup& group) {
 
 std::unique_ptr<comm::Gather> PassExecutor::obtain(ParamGroup& group, comm::GatherFor local_purpose,
                                                    bool regather) {
-  const bool local = transport_.gathers_locally();
+  const bool local = group.shards.gathers_locally();
   if (regather || !local)
     need({regather ? Op::Kind::kRegather : Op::Kind::kGather, group.id()}, group);
   if (regather) {
@@ -163,14 +163,27 @@ PassFlags PassExecutor::close(PassFlags flags) {
 
 void PassExecutor::abandon() {
   if (!is_over()) state_ = State::kAbandoned;
-  transport_.forget_targets();
+  for (const auto& transport : transports_) transport->forget_targets();
+}
+
+void PassExecutor::drain_shared_memory(const comm::Transport* next) {
+  for (const auto& transport : transports_) {
+    if (transport.get() != next && transport->gathers_locally()) transport->wait_for_reductions();
+  }
+}
+
+void PassExecutor::turn_to(const ParamGroup& group) {
+  const ShardStore& shards = group.shards;
+  drain_shared_memory(shards.has_custom_collectives() ? nullptr : shards.mesh().transport.get());
+  // Also before a start, since they must still go first if `reach` ran out of memory.
+  for (const auto& transport : transports_) transport->send_reductions();
 }
 
 void PassExecutor::start(size_t line, Op op) {
   ParamGroup* group = retain(op.group);
   if (group == nullptr) fail("another rank is running a sharded model that this rank has dropped");
   const InternalScope internal;
-  transport_.send_reductions();  // If `reach` ran out of memory, they must still go first.
+  turn_to(*group);
   switch (op.kind) {
     case Op::Kind::kGather:
       in_flight_[line] = group->start_gather(purpose_);
@@ -188,12 +201,13 @@ void PassExecutor::start(size_t line, Op op) {
 
 void PassExecutor::start_regather(size_t line, ParamGroup& group) {
   if (group.shards.may_be_edited()) invalidate_prefetches(group);
-  if (transport_.gathers_locally()) {
-    transport_.wait_for_reductions();
+  if (group.shards.gathers_locally()) {
+    wait_for_reductions();
     group.unsharded.notice_writes();
     const std::string operation = concat("gathering unit ", quote(group.name()), " afresh");
-    channel_.barrier(operation);
-    channel_.fail_together(operation, [&] { group.shards.take_edits(); });
+    Channel& channel = *group.shards.mesh().channel;
+    channel.barrier(operation);
+    channel.fail_together(operation, [&] { group.shards.take_edits(); });
     return;
   }
   group.shards.take_edits();
@@ -208,12 +222,12 @@ void PassExecutor::start_regather(size_t line, ParamGroup& group) {
 void PassExecutor::send_gathers() {
   const InternalScope internal;
   RECORD_USER_SCOPE("shardkit::send_gathers");
-  transport_.send_gathers();
+  for (const auto& transport : transports_) transport->send_gathers();
 }
 
-void PassExecutor::reach(size_t line, Op /*op*/, bool wanted) {
+void PassExecutor::reach(size_t line, Op op, bool wanted) {
   const InternalScope internal;
-  transport_.send_reductions();
+  turn_to(*retain(op.group));
   auto gather = in_flight_.extract(line);
   if (!gather) return;
   gather.mapped()->wait();
@@ -222,7 +236,8 @@ void PassExecutor::reach(size_t line, Op /*op*/, bool wanted) {
 
 void PassExecutor::wait_for_reductions() {
   const InternalScope internal;
-  transport_.wait_for_reductions();
+  drain_shared_memory(transports_.front().get());
+  for (const auto& transport : transports_) transport->wait_for_reductions();
 }
 
 }  // namespace shardkit::fsdp

@@ -38,6 +38,8 @@ class PassExecutor final : private schedule::Executor {
     uses_[group.id()].gathers = Gathers::kStale;
   }
 
+  void wait_for_reductions() override;
+
   /// Returns the union of the ranks' flags. The reductions are complete.
   PassFlags close(PassFlags flags);
   /// From now on this rank only takes part, with zeros. It does not communicate.
@@ -67,7 +69,6 @@ class PassExecutor final : private schedule::Executor {
   void start(size_t line, schedule::Op op) override;
   void send_gathers() override;
   void reach(size_t line, schedule::Op op, bool wanted) override;
-  void wait_for_reductions() override;
   [[nodiscard]] bool can_retry(const std::exception& error) const override;
 
   /// Null if the group is gone.
@@ -77,6 +78,11 @@ class PassExecutor final : private schedule::Executor {
   std::unique_ptr<comm::Gather> obtain(ParamGroup& group, comm::GatherFor local_purpose,
                                        bool regather);
   void fill(ParamGroup& group, bool regather);
+  /// A rank that sends through shared memory needs its peers to keep reading. So those reductions
+  /// must end before this rank may block on anything but `next`, which may be null.
+  void drain_shared_memory(const comm::Transport* next);
+  /// Before an op on the group starts, or is waited for.
+  void turn_to(const ParamGroup& group);
   void start_regather(size_t line, ParamGroup& group);
   void need(schedule::Op op, const ParamGroup& group);
   template <typename Action>
@@ -84,7 +90,7 @@ class PassExecutor final : private schedule::Executor {
 
   const GroupRegistry& registry_;
   Channel& channel_;
-  comm::Transport& transport_;
+  const Transports& transports_;
   comm::GatherFor purpose_ = comm::GatherFor::kForward;
   State state_ = State::kRunning;
   std::shared_ptr<schedule::Schedule> schedule_;

@@ -57,7 +57,43 @@ comm::ShardExchange& ShardStore::exchange() const {
   return *exchange_;
 }
 
+bool ShardStore::has_custom_gather() const {
+  return options_.subclasses || binding_->custom_all_gather();
+}
+
+bool ShardStore::gathers_locally() const {
+  return mesh_.transport->gathers_locally() && !has_custom_gather();
+}
+
+bool ShardStore::has_custom_collectives() const {
+  return has_custom_gather() || binding_->custom_reduce();
+}
+
+comm::CustomContext ShardStore::custom_context() const {
+  comm::CustomContext context{mesh_.position, mesh_.device, mesh_.pool};
+  for (const auto& param : params_) context.specs.push_back(param->spec);
+  return context;
+}
+
+std::unique_ptr<comm::Gather> ShardStore::start_gather(comm::GatherFor purpose) const {
+  comm::ShardExchange& usual = exchange();
+  if (options_.subclasses) return binding_->start_gathering_subclasses();
+  const comm::AllGatherRows all_gather = binding_->custom_all_gather();
+  if (!all_gather) return usual.start_gather(purpose);
+  std::vector<at::Tensor> shards;
+  for (const auto& param : params_) shards.push_back(param->values());
+  return comm::start_custom_gather(all_gather, custom_context(), std::move(shards));
+}
+
+void ShardStore::start_reduce(comm::Reduction reduction) const {
+  const comm::ReduceRows reduce = binding_->custom_reduce();
+  reduce ? comm::custom_reduce(reduce, custom_context(), std::move(reduction))
+         : exchange().start_reduce(std::move(reduction));
+}
+
 ShardStore::Changes ShardStore::inspect(std::string& signature) {
+  signature += {binding_->custom_all_gather() ? 'g' : '-', binding_->custom_reduce() ? 'r' : '-'};
+  outdated_ |= options_.subclasses;  // Their edits cannot be watched.
   bool any_replaced = awaits_first_pass();
   for (const auto& param : params_) {
     signature += static_cast<char>(param->local().scalar_type());
@@ -77,6 +113,9 @@ void ShardStore::check_local(const ShardedParam& param) const {
   const at::Tensor& local = param.local();
   if (local.is_meta()) {
     fail(who, " is still on the meta device; call to_empty() and then initialise or load it");
+  }
+  if (local.key_set().has(c10::DispatchKey::Python)) {
+    fail(who, " has become a tensor subclass; convert the model before sharding it");
   }
   if (local.device() != home()) fail(who, " is on ", local.device(), " but must be on ", home());
   const layout::Shape expected = param.split().box(mesh_.position.shard()).sizes;
@@ -108,7 +147,7 @@ void ShardStore::adopt() {
     // Every rank has a copy of a scalar, and ranks may have been seeded differently.
     if (param->split().is_scalar()) copy_from_first_rank(*mesh_.channel, param->values());
   }
-  if (mesh_.position.replicas > 1) exchange_->copy_first_replica();
+  if (mesh_.position.replicas > 1 && !options_.subclasses) exchange_->copy_first_replica();
   for (const auto& param : params_) param->watch();
   state_ = State::kInUse;
 }
@@ -152,7 +191,7 @@ void ShardStore::check_shards_differ(bool drawn) const {
 }
 
 void ShardStore::publish() {
-  if (!mesh_.transport->gathers_locally()) return;
+  if (!gathers_locally()) return;
   for (size_t i = 0; i < size(); ++i) exchange().publish(i);
 }
 

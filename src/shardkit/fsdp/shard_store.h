@@ -27,6 +27,9 @@ struct GroupOptions {
   bool offload = false;    ///< Shards rest on the CPU,
   bool pin_memory = true;  ///< in page-locked memory.
   int keep_across = 0;     ///< See comm::ExchangeSpec.
+  /// The parameters are tensor subclasses, whose own code makes the unsharded ones. The binding
+  /// gathers them, and its local shards only stand in for theirs, with the shape of a gradient.
+  bool subclasses = false;
 };
 
 /// A unit's parameters, in the order of their binding.
@@ -66,6 +69,13 @@ class ShardStore {
   [[nodiscard]] ShardedParam& operator[](size_t param) const { return *params_.at(param); }
   [[nodiscard]] bool is_on_meta() const;
   [[nodiscard]] bool is_allocated() const { return exchange_ != nullptr; }
+  [[nodiscard]] bool has_subclasses() const { return options_.subclasses; }
+
+  // See comm::Transport and comm::ShardExchange. These use the program's collectives, if any.
+  [[nodiscard]] bool gathers_locally() const;
+  [[nodiscard]] bool has_custom_collectives() const;
+  std::unique_ptr<comm::Gather> start_gather(comm::GatherFor purpose) const;
+  void start_reduce(comm::Reduction reduction) const;
   [[nodiscard]] comm::ShardExchange& exchange() const;
 
   struct Changes {
@@ -105,6 +115,8 @@ class ShardStore {
   enum class State : uint8_t { kAwaitingFirstPass, kInUse };
 
   [[nodiscard]] at::Device home() const { return options_.offload ? at::kCPU : mesh_.device; }
+  [[nodiscard]] bool has_custom_gather() const;
+  [[nodiscard]] comm::CustomContext custom_context() const;
   void check_local(const ShardedParam& param) const;
   void take_memory(ShardedParam& param);
   void allocate();

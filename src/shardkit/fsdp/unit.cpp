@@ -42,8 +42,8 @@ void Unit::check_same_everywhere(const Mesh& mesh, const std::vector<std::string
 
 Unit::Unit(Mesh mesh, const UnitInit& init)
     : mesh_(std::move(mesh)),
-      engine_(Engine::of(*mesh_.state())),
-      own_(engine_->make_group(init.type_name, init.params, init.options)) {
+      engine_(Engine::of(*init.host.value_or(mesh_).state())),
+      own_(engine_->make_group(*mesh_.state(), init.type_name, init.params, init.options)) {
   if (own_->size() > 0) groups_.push_back(own_);
 }
 

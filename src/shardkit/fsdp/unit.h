@@ -28,6 +28,8 @@ struct UnitInit {
   std::string type_name;
   ParamList params;
   GroupOptions options;
+  /// A mesh around the unit's own, whose passes it is to share. See GroupRegistry.
+  std::optional<Mesh> host;
 };
 
 /// What tells apart the passes of one unit that run different collectives.

@@ -16,12 +16,12 @@ UnshardedParam::~UnshardedParam() {
   if (is_filled() && tensor::is_over(values_, gathered_)) tensor::release(values_, message_);
 }
 
-void UnshardedParam::make(at::Device device) {
+void UnshardedParam::make(at::Device device, bool subclass) {
   const at::ScalarType dtype = shard_.spec.compute_dtype;
   required_grad_ = shard_.tensor().requires_grad();
   if (values_.defined()) {
     tensor_.set_requires_grad(required_grad_);
-    if (values_.scalar_type() == dtype && order_ == shard_.order()) return;
+    if (!subclass && values_.scalar_type() == dtype && order_ == shard_.order()) return;
     tensor::release(values_, message_);
   }
   state_ = State::kReleased;

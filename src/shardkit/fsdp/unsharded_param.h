@@ -24,8 +24,9 @@ class UnshardedParam {
   UnshardedParam& operator=(const UnshardedParam&) = delete;
   ~UnshardedParam();
 
-  /// Makes the tensor, released, unless it fits the shard's spec already.
-  void make(at::Device device);
+  /// Makes the tensor, released, unless it fits the shard's spec already. A `subclass` is
+  /// made anew and has memory of its own, so it is never filled here.
+  void make(at::Device device, bool subclass);
   /// Names the parameter anew in what a touch of the released tensor throws.
   void rename();
 

@@ -16,7 +16,7 @@ void UnshardedParams::set_params(const ParamList& list) {
 void UnshardedParams::make_tensors() {
   bytes_ = foreign_bytes_ = 0;
   for (const auto& param : params_) {
-    param->make(shards_.mesh().device);
+    param->make(shards_.mesh().device, shards_.has_subclasses());
     const at::Tensor& values = param->values();
     bytes_ += static_cast<int64_t>(values.nbytes());
     const int64_t own = param->shard().split().numel(shards_.mesh().position.shard());
@@ -25,7 +25,7 @@ void UnshardedParams::make_tensors() {
 }
 
 bool UnshardedParams::is_aliased_by(const at::Tensor& tensor) const {
-  return tensor.defined() && tensor.has_storage() &&
+  return !shards_.has_subclasses() && tensor.defined() && tensor.has_storage() &&
          std::ranges::any_of(params_, [&](auto& p) { return tensor.is_alias_of(p->values()); });
 }
 
@@ -36,7 +36,7 @@ bool UnshardedParams::is_kept() const {
 
 void UnshardedParams::fill(comm::Gather& gather) {
   std::vector<at::DataPtr> memory = gather.take();
-  for (size_t i = 0; i < params_.size(); ++i) params_[i]->fill(std::move(memory[i]));
+  for (size_t i = 0; i < memory.size(); ++i) params_[i]->fill(std::move(memory[i]));
   state_ = State::kGathered;
 }
 
@@ -60,6 +60,7 @@ void UnshardedParams::release() {
 }
 
 void UnshardedParams::drop() {
+  if (is_gathered() && shards_.has_subclasses()) shards_.binding().free_subclasses();
   state_ = std::min(state_, State::kPartlyReleased);
   set_resting_view(View::kSharded);
   if (state_ == State::kReleased) return;
@@ -72,6 +73,7 @@ void UnshardedParams::drop() {
 }
 
 bool UnshardedParams::differ_from_shards(bool all) const {
+  if (shards_.has_subclasses()) return all;
   const MeshContext& mesh = shards_.mesh();
   return std::ranges::any_of(params_, [&](const auto& p) {
     const bool suspect = all || p->shard().edit_watch().saw_write_access() ||
@@ -147,6 +149,7 @@ void UnshardedParams::sync_requires_grad() {
 }
 
 void UnshardedParams::take_assigned_data() {
+  if (shards_.has_subclasses()) return;
   for (const auto& param : params_) {
     if (!param->take_assigned_data()) reshaped_ = param->shard().full_name;
     if (param->is_filled()) state_ = std::max(state_, State::kPartlyReleased);

@@ -1,5 +1,6 @@
 #include "shardkit/fsdp/engine.h"
 #include "shardkit/python/binding.h"
+#include "shardkit/tensor/memory.h"
 
 namespace shardkit::python {
 namespace {
@@ -22,29 +23,21 @@ fsdp::ParamList to_params(const Mesh& mesh, BindingPtr binding, const ParamArgum
   return list;
 }
 
-/// An exception of the function's becomes an Error, which the engine can tell the other ranks.
 void set_before_pass(Unit& unit, const py::function& function) {
   unit.before_pass = [function = share(function)](fsdp::Caller caller) {
-    const py::gil_scoped_acquire gil;
-    try {
-      (*function)(caller);
-    } catch (const py::error_already_set& error) {
-      if (!error.matches(PyExc_Exception)) throw;
-      const std::string message = py::str(error.value());
-      if (error.matches(py::module_::import("shardkit._C").attr("PeerError")))
-        throw PeerError(message);
-      fail(message);
-    }
+    calling_python([&] { (*function)(caller); });
   };
 }
 
 UnitPtr make_unit(const Mesh& mesh, std::string type_name, BindingPtr binding,
                   const ParamArguments& params, std::optional<at::ScalarType> param_dtype,
                   std::optional<at::ScalarType> reduce_dtype, bool offload, bool pin_memory,
-                  int keep_across) {
-  const fsdp::UnitInit init{std::move(type_name),
-                            to_params(mesh, std::move(binding), params),
-                            {param_dtype, reduce_dtype, offload, pin_memory, keep_across}};
+                  int keep_across, bool subclasses, std::optional<Mesh> host) {
+  const fsdp::UnitInit init{
+      std::move(type_name),
+      to_params(mesh, std::move(binding), params),
+      {param_dtype, reduce_dtype, offload, pin_memory, keep_across, subclasses},
+      std::move(host)};
   const py::gil_scoped_release no_gil;
   return std::make_shared<Unit>(mesh, init);
 }
@@ -97,7 +90,7 @@ void bind_fsdp(py::module_& module) {
   py::class_<Unit, UnitPtr> unit(module, "Unit");
   unit.def(py::init(&make_unit), py::arg("mesh"), py::arg("type_name"), py::arg("binding"),
            py::arg("params"), py::arg("param_dtype"), py::arg("reduce_dtype"), py::arg("offload"),
-           py::arg("pin_memory"), py::arg("keep_across"))
+           py::arg("pin_memory"), py::arg("keep_across"), py::arg("subclasses"), py::arg("host"))
       .def_static("check_same_everywhere", &Unit::check_same_everywhere, ReleaseGil())
       .def_property_readonly("name", &Unit::name)
       .def_readwrite("reshard_after_forward", &Unit::reshard_after_forward)
@@ -142,6 +135,9 @@ void bind_fsdp(py::module_& module) {
           ReleaseGil())
       .def(
           "keep_writes", [](Unit& self) { self.engine().keep_writes(self.group()); }, ReleaseGil())
+      .def(
+          "gather_for_backward", [](Unit& self) { self.engine().gather_for_backward(self); },
+          ReleaseGil())
       .def("finish_backward", &Unit::finish_backward, ReleaseGil())
       .def(
           "enter",
@@ -160,6 +156,12 @@ void bind_fsdp(py::module_& module) {
 
   module.def("watch_alias", &tensor::EditWatch::watch_alias);
   module.def("report_edit", &tensor::EditWatch::report_edit);
+  module.def("release", &tensor::release);
+  module.def("refill", [](const at::Tensor& released) {
+    const auto bytes = static_cast<int64_t>(released.storage().nbytes());
+    tensor::refill(released, tensor::take_memory(at::empty(
+                                 {bytes}, at::dtype(at::kByte).device(released.device()))));
+  });
   module.def("copy_in_format", &copy_in_format);
   module.def("shard_of", [](const at::Tensor& full, int64_t dim, const Mesh& mesh) {
     return tensor::Split(full.sizes().vec(), dim, mesh.shards())

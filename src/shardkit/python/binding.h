@@ -6,7 +6,10 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include <memory>
+#include <string>
 #include <utility>
+
+#include "shardkit/base/fail.h"
 
 namespace shardkit::python {
 
@@ -21,6 +24,22 @@ inline std::shared_ptr<py::object> share(py::object object) {
             const py::gil_scoped_acquire gil;
             delete held;
           }};
+}
+
+/// Calls Python from the engine, on any thread. An exception becomes an Error, which the engine can
+/// tell the other ranks.
+template <typename Call>
+auto calling_python(const Call& call) {
+  const py::gil_scoped_acquire gil;
+  try {
+    return call();
+  } catch (const py::error_already_set& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    const std::string message = py::str(error.value());
+    if (error.matches(py::module_::import("shardkit._C").attr("PeerError")))
+      throw PeerError(message);
+    fail(message);
+  }
 }
 
 /// A name for attribute and dictionary lookups. It is never freed.

@@ -22,7 +22,8 @@ struct ParamSlots {
         summoned(type, "summoned"),
         tp_spec(type, "tp_spec"),
         places(type, "places"),
-        last_grad(type, "last_grad") {}
+        last_grad(type, "last_grad"),
+        stand_in(type, "stand_in") {}
 
   /// Whether `tensor` is one of the parameter's own forms.
   [[nodiscard]] bool has(py::handle param, py::handle tensor) const {
@@ -30,7 +31,24 @@ struct ParamSlots {
                                  tensor.is(summoned.of(param)));
   }
 
-  Slot sharded, unsharded, summoned, tp_spec, places, last_grad;
+  Slot sharded, unsharded, summoned, tp_spec, places, last_grad, stand_in;
+};
+
+/// A gather of `shardkit.fsdp._subclasses`.
+class SubclassGather final : public comm::Gather {
+ public:
+  explicit SubclassGather(py::object gather) : gather_(share(std::move(gather))) {}
+
+  void wait() override {
+    calling_python([&] { gather_->attr("wait")(); });
+  }
+  std::vector<at::DataPtr> take() override {
+    calling_python([&] { gather_->attr("take")(); });
+    return {};
+  }
+
+ private:
+  std::shared_ptr<py::object> gather_;
 };
 
 /// It holds no C++ reference to a sharded parameter or a gradient, since `Module.to` cannot swap a
@@ -38,10 +56,13 @@ struct ParamSlots {
 class PythonBinding final : public fsdp::ModuleBinding {
  public:
   PythonBinding(const py::type& param_type, const py::tuple& params, const py::list& hooks,
-                const py::function& show_attributes)
-      : held_(share(py::make_tuple(params, hooks, show_attributes))),
+                const py::function& show_attributes, const py::object& collectives)
+      : held_(share(py::make_tuple(params, hooks, show_attributes, collectives))),
         params_(params),
-        slots_(param_type) {}
+        collectives_(collectives),
+        slots_(param_type),
+        all_gather_(py::type::of(collectives), "all_gather"),
+        reduce_(py::type::of(collectives), "reduce") {}
 
   /// All its references, for the cycle collector.
   [[nodiscard]] py::handle held() const { return *held_; }
@@ -51,7 +72,8 @@ class PythonBinding final : public fsdp::ModuleBinding {
   }
 
   [[nodiscard]] const at::Tensor& local(size_t i) const override {
-    return unpack(dtensors_.local(slots_.sharded.of(param(i))));
+    const py::handle stand_in = slots_.stand_in.of(param(i));
+    return unpack(stand_in.is_none() ? dtensors_.local(slots_.sharded.of(param(i))) : stand_in);
   }
 
   void show(fsdp::View view) override {
@@ -73,8 +95,7 @@ class PythonBinding final : public fsdp::ModuleBinding {
   [[nodiscard]] at::Tensor pattern(size_t i) const override { return sharded(i); }
 
   at::Tensor make_unsharded(size_t i, const at::Tensor& blank) override {
-    const py::gil_scoped_acquire gil;
-    return unpack(param(i).attr("make_unsharded")(blank));
+    return calling_python([&] { return unpack(param(i).attr("make_unsharded")(blank)); });
   }
 
   void restore_hooks(size_t i) override {
@@ -106,6 +127,33 @@ class PythonBinding final : public fsdp::ModuleBinding {
     const bool spare = is_untouched(local) && unpack(local).storage().use_count() == 1 &&
                        dtensors_.spec(grad).is(dtensors_.spec(slots_.sharded.of(param(i))));
     return spare ? unpack(local) : at::Tensor();
+  }
+
+  [[nodiscard]] comm::AllGatherRows custom_all_gather() const override {
+    if (all_gather_.of(collectives_).is_none()) return {};
+    return [this](const at::Tensor& rows) {
+      return [wait = calling_python([&] { return share(all_gather_.of(collectives_)(rows)); })] {
+        calling_python([&] { (*wait)(); });
+      };
+    };
+  }
+
+  [[nodiscard]] comm::ReduceRows custom_reduce() const override {
+    if (reduce_.of(collectives_).is_none()) return {};
+    return [this](const at::Tensor& rows, double scale) {
+      return calling_python([&] { return unpack(reduce_.of(collectives_)(rows, scale)); });
+    };
+  }
+
+  std::unique_ptr<comm::Gather> start_gathering_subclasses() override {
+    return calling_python([&] {
+      return std::make_unique<SubclassGather>(collectives_.attr("gather_subclasses")(params_));
+    });
+  }
+
+  void free_subclasses() override {
+    const py::gil_scoped_acquire gil;
+    for (const py::handle param : params_) param.attr("subclass").attr("free")();
   }
 
   [[nodiscard]] bool announces_steps() const override { return true; }
@@ -164,7 +212,9 @@ class PythonBinding final : public fsdp::ModuleBinding {
 
   std::shared_ptr<py::object> held_;
   py::handle params_;
+  py::handle collectives_;  ///< A `_collectives.Collectives`.
   ParamSlots slots_;
+  Slot all_gather_, reduce_;
   const DTensors& dtensors_ = DTensors::get();
   bool as_attributes_ = false;
 };
@@ -232,8 +282,9 @@ void bind_module_binding(py::module_& module) {
   using Binding = std::shared_ptr<fsdp::ModuleBinding>;
   py::class_<fsdp::ModuleBinding, Binding>(module, "ModuleBinding", collected)
       .def(py::init([](const py::type& type, const py::tuple& params, const py::list& hooks,
-                       const py::function& show_attributes) -> Binding {
-        return std::make_shared<PythonBinding>(type, params, hooks, show_attributes);
+                       const py::function& show_attributes,
+                       const py::object& collectives) -> Binding {
+        return std::make_shared<PythonBinding>(type, params, hooks, show_attributes, collectives);
       }));
   module.def("snapshots_fit", &snapshots_fit);
 }

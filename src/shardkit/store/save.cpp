@@ -131,7 +131,7 @@ SaveResult save(const std::string& path, const Snapshot& snapshot, Channel& chan
   const int rank = channel.rank();
   const bool for_dcp = options.packing == format::Packing::kDcp;
   channel.fail_together(kSave, [&] { check_snapshot(snapshot, rank); });
-  if (!channel.all_equal(kSave, for_dcp ? "dcp" : ""))
+  if (!channel.all_equal(kSave, for_dcp ? "dcp" : "shardkit"))
     fail("save: the ranks were given different formats");
   MergedTree merged = merge_trees(snapshot, channel);
   std::vector<std::string> names = format::name_tensors(merged.tree);

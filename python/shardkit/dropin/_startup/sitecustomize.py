@@ -12,12 +12,12 @@ from types import ModuleType
 
 
 class _AfterTorch:
-    """A finder that finds nothing itself."""
+    """A finder that finds nothing itself. shardkit imports torch, and must then be whole first."""
 
     is_looking = False
 
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
-        if name != "torch" or self.is_looking:
+        if name not in ("torch", "shardkit") or self.is_looking:
             return None
         self.is_looking = True
         try:
@@ -29,8 +29,8 @@ class _AfterTorch:
         execute = spec.loader.exec_module
 
         def execute_and_install(module: ModuleType) -> None:
-            execute(module)
             sys.meta_path.remove(self)
+            execute(module)
             importlib.import_module("shardkit.dropin").install()
 
         spec.loader.exec_module = execute_and_install  # type: ignore[method-assign]
