@@ -1,5 +1,5 @@
 # Every target does its own set-up. The work is in scripts/.
-.PHONY: build demo test bench test-other-torches test-gpu bench-gpu offline lint format sanitize \
+.PHONY: build demo test test-trainers bench test-other-torches test-gpu bench-gpu offline lint format sanitize \
 	sanitize-engine fuzz clean help
 .NOTPARALLEL:
 
@@ -24,6 +24,9 @@ test: build ## Run the C++ and Python tests
 	@scripts/build.sh release tests
 	ctest --preset release
 	$(PY) -m pytest tests
+
+test-trainers: build ## Run every case of every trainer; `make test` runs one of each
+	SHARDKIT_ALL_TRAINERS=1 $(PY) -m pytest tests/trainers
 
 test-other-torches: ## Run the main job on the oldest and the newest torch, each in its own venv
 	@scripts/setup.sh system oldest newest

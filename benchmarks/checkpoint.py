@@ -35,6 +35,7 @@ RANKS = 2
 # How many float32 tensors, and of what shape.
 STATES = {"large": (128, (2048, 1024)), "many": (5000, (64, 64))}
 FLOOR_TARGETS = {"save": 1.2, "load": 2.0, "stall": 1.5}
+OURS = {"shardkit": "shardkit", "format=dcp": "dcp"}
 OPERATIONS = list(FLOOR_TARGETS)
 
 # A contender may return what to do once the clock has stopped.
@@ -95,8 +96,8 @@ class Storage:
                 for local in self.locals:
                     file.write(local.numpy())
                 os.fsync(file.fileno())
-        elif name == "shardkit":
-            checkpoint.save(self.state, checkpoint_id=path)
+        elif name in OURS:
+            checkpoint.save(self.state, checkpoint_id=path, format=OURS[name])
         elif name == "DCP":
             dcp.save(self.state, checkpoint_id=path)
         else:
@@ -113,7 +114,7 @@ class Storage:
                 for local in self.locals:
                     file.readinto(local.numpy())
         else:
-            loader = checkpoint.load if name == "shardkit" else dcp.load
+            loader = dcp.load if name == "DCP" else checkpoint.load
             loader(self.state, checkpoint_id=self.root / name)
         return self.check_and_clear
 
@@ -128,8 +129,8 @@ class Storage:
                 copy.copy_(local)
             return None
         path = self.root / name
-        if name == "shardkit":
-            future = checkpoint.async_save(self.state, checkpoint_id=path)
+        if name in OURS:
+            future = checkpoint.async_save(self.state, checkpoint_id=path, format=OURS[name])
         else:
             tuned = {} if name == "DCP" else {"planner": self.planner, "async_stager": self.stager}
             pending = dcp.async_save(
@@ -141,7 +142,7 @@ class Storage:
 
 def time_storage(name: str, operation: str, root: Path, options: argparse.Namespace) -> None:
     storage = Storage(name, root)
-    names = ["floor", "shardkit", *options.peers]
+    names = ["floor", *OURS, *options.peers]
     if operation == "load":
         names = [n for n in names if n != "DCP-tuned"]  # Its settings concern saves alone.
         for contender in names:
@@ -153,7 +154,7 @@ def time_storage(name: str, operation: str, root: Path, options: argparse.Namesp
             storage.remove(contender)
     line = ", ".join(f"{contender} {ms:.0f} ms" for contender, ms in times.items())
     line += f"; {times['shardkit'] / times['floor']:.2f}x the floor"
-    for peer in names[2:]:
+    for peer in names[3:]:
         line += f", {times[peer] / times['shardkit']:.1f}x {peer}'s speed"
     target = (
         f"at most {FLOOR_TARGETS[operation]}x the floor" if name == "large" else "10x DCP's speed"

@@ -24,6 +24,7 @@ PARTS = {
     "shards": ["bench_memory"],
     "depth": ["bench_step", "bench_memory"],
     "checkpoint": [],
+    "trainers": [],
     "planning": ["bench_planning"],
 }
 LANGUAGES = ["cpp", "python"]
@@ -38,7 +39,8 @@ def parse_options() -> argparse.Namespace:
         default=list(PARTS),
         help="step: time; compiled: time and memory under torch.compile; delay: time over a slow "
         "link; memory: peak against FSDP2; shards: memory on 1 to 4 ranks; depth: "
-        "growth with the layers; checkpoint: save, load; planning: many ranks (default: all)",
+        "growth with the layers; checkpoint: save, load; trainers: under the drop-in; "
+        "planning: many ranks (default: all)",
     )
     parser.add_argument(
         "--workloads",
@@ -93,6 +95,8 @@ def run_part(part: str, options: argparse.Namespace) -> None:
                 training.growth_with_depth(workload, options.rounds)
         case "checkpoint":
             subprocess.run([sys.executable, launch.ROOT / "benchmarks/checkpoint.py"], check=True)
+        case "trainers":
+            subprocess.run([sys.executable, launch.ROOT / "benchmarks/trainers.py"], check=True)
         case "planning":
             subprocess.run([launch.BUILD / "bench_planning"], check=True)
             print("targets: save and load each under 1000 ms")

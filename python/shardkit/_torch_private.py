@@ -147,7 +147,8 @@ class SpmdTypes:
     """FSDP2's own reading of a plain parameter's ``spmd_types`` annotations."""
 
     def __init__(self, param: nn.Parameter, mesh: DeviceMesh | None, dp_mesh_dims: Any) -> None:
-        self._param: Any = object.__new__(_fsdp_param.FSDPParam)
+        kind: Any = _fsdp_param.FSDPParam
+        self._param = object.__new__(kind)
         self._param._module_info = SimpleNamespace(param_name="")
         self._param.is_spmd_types = True
         local_type, partition_spec = map(vars(param).get, SPMD_NOTES)

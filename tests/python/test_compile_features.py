@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 from transformer import next_token_loss, sharded_transformer, tokens_of, train_step
 from transformers import LlamaConfig, LlamaForCausalLM
-from twins import Block, Net, Twins, batch, loss_of, sgd, shard_blocks, whole
+from twins import Block, Net, Twins, batch, loss_of, sgd, whole
 
 import shardkit.checkpoint as dcp
 from shardkit.checkpoint.state_dict import get_state_dict, set_state_dict

@@ -1,4 +1,4 @@
-"""Parameters of one unit on other meshes or in other dtypes, and units beside replicated modules."""
+"""A unit's parameters on other meshes or in other dtypes, and units beside replicated modules."""
 
 import copy
 

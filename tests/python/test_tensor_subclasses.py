@@ -142,7 +142,9 @@ def save_and_go_on(name, folder, format):
 def resume(name, folder, by_getters):
     run = new_run(name, 1)
     parts = state_dict.get_state_dict(*run) if by_getters else run
-    checkpoint.load(state := dict(zip(("model", "optimizer"), parts)), checkpoint_id=folder)
+    checkpoint.load(
+        state := dict(zip(("model", "optimizer"), parts, strict=True)), checkpoint_id=folder
+    )
     if by_getters:
         state_dict.set_state_dict(
             *run, model_state_dict=state["model"], optim_state_dict=state["optimizer"]

@@ -10,7 +10,7 @@ from accelerate.state import AcceleratorState
 from accelerate.utils import merge_fsdp_weights
 from comparison import SAVED_AT, STEPS
 from datasets import Dataset
-from material import passages, reductions_in
+from material import Stopwatch, passages, reductions_in, timing_rows
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.distributed import DistributedConfig
@@ -228,6 +228,32 @@ def adapters_after_sharding(weights):
     arguments = transformers.TrainingArguments(**_options(ranks=2), save_strategy="no")
     data = _tokens(AutoTokenizer.from_pretrained(weights))
     return _train(transformers.Trainer(model, arguments, train_dataset=data), None)
+
+
+def timed(weights, resume=None):
+    """For benchmarks/trainers.py."""
+    options = _options(_begin(version=2)) | {"max_steps": 7, "save_steps": 7, "learning_rate": 1e-5}
+    config = {"version": 2, "state_dict_type": "SHARDED_STATE_DICT"}
+    arguments = transformers.TrainingArguments(**options, fsdp=True, fsdp_config=config)
+    model = AutoModelForCausalLM.from_pretrained(weights, dtype=torch.float32)
+    rows = [{"input_ids": row, "labels": row} for row in timing_rows()]
+    trainer = transformers.Trainer(model, arguments, train_dataset=rows)
+    watch = Stopwatch()
+
+    class EachStep(transformers.TrainerCallback):
+        def on_step_begin(self, *args, **kwargs):
+            watch.start()
+
+        def on_step_end(self, *args, **kwargs):
+            watch.stop("step")
+
+    trainer.add_callback(EachStep())
+    watch.wrap(trainer, "_save_checkpoint", "save")
+    watch.wrap(trainer, "_load_from_checkpoint", "load")
+    watch.wrap(trainer, "_load_optimizer_and_scheduler", "load")
+    trainer.train(resume_from_checkpoint=resume)
+    losses = [log["loss"] for log in trainer.state.log_history if "loss" in log]
+    return {"seconds": watch.seconds, "loss": losses[-1]}
 
 
 def merge(checkpoint):

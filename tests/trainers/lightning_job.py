@@ -12,7 +12,7 @@ from lightning.fabric import strategies as fabric_strategies
 from lightning.fabric.utilities.load import _load_distributed_checkpoint
 from lightning.pytorch import strategies as trainer_strategies
 from lightning.pytorch.callbacks import ModelCheckpoint
-from material import passages, reductions_in
+from material import Stopwatch, passages, reductions_in, timing_rows
 from torch.distributed.checkpoint import state_dict as state_dicts
 from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM
@@ -87,17 +87,18 @@ def fabric(weights, strategy, full=False, resume=None):
     if resume:
         fabric.load(resume, state)
     batches, steps = iter(_batches(state["step"] + 1)), {}
-    for state["step"] in range(state["step"] + 1, STEPS + 1):
+    for step in range(state["step"] + 1, STEPS + 1):
+        state["step"] = step
         total = 0
         for index, batch in zip(range(MICROBATCHES), batches, strict=False):
             with fabric.no_backward_sync(model, enabled=index < MICROBATCHES - 1):
                 loss = model(batch, labels=batch).loss / MICROBATCHES
                 fabric.backward(loss)
             total += loss
-        steps[state["step"]] = _mean(total), _norm(model)
+        steps[step] = _mean(total), _norm(model)
         optimizer.step()
         optimizer.zero_grad()
-        if state["step"] == SAVED_AT:
+        if step == SAVED_AT:
             fabric.save("saved.ckpt", state)
     _export(model._forward_module)
     return {"steps": steps, "reductions": reductions_in(model)}
@@ -144,6 +145,30 @@ def trainer(weights, strategy, full=False, resume=None):
     trainer.fit(model, DataLoader(batches, batch_size=None), ckpt_path=resume)
     _export(model)
     return {"steps": model.steps, "reductions": reductions_in(model)}
+
+
+def timed(weights, resume=None):
+    """For benchmarks/trainers.py."""
+    strategy = _strategy(fabric_strategies, "model_parallel", full=False, parallelize_fn=_shard)
+    fabric = lightning.Fabric(accelerator="cpu", strategy=strategy, devices=2)
+    fabric.launch()
+    model = fabric.setup(AutoModelForCausalLM.from_pretrained(weights, dtype=torch.float32).train())
+    optimizer = fabric.setup_optimizers(torch.optim.AdamW(model.parameters(), 1e-5, fused=True))
+    state, watch = {"model": model, "optimizer": optimizer}, Stopwatch()
+    watch.wrap(fabric, "save", "save")
+    watch.wrap(fabric, "load", "load")
+    if resume:
+        fabric.load(resume, state)
+        return {"seconds": watch.seconds}
+    for batch in timing_rows().split(4)[:7]:
+        watch.start()
+        rows = batch.chunk(2)[fabric.global_rank]
+        fabric.backward(loss := model(rows, labels=rows).loss)
+        optimizer.step()
+        optimizer.zero_grad()
+        watch.stop("step")
+    fabric.save("run/checkpoint-7", state)
+    return {"seconds": watch.seconds, "loss": _mean(loss)}
 
 
 def consolidate(checkpoint):

@@ -1,6 +1,8 @@
 """The text and the small model that the trainers' jobs start from."""
 
 import sys
+import time
+from collections import defaultdict
 from pathlib import Path
 
 import torch
@@ -12,6 +14,36 @@ TEXT = " ".join((Path(__file__).parents[2] / "LICENSE").read_text().split())
 
 def passages(count, length):
     return [TEXT[at * length : (at + 1) * length] for at in range(count)]
+
+
+def timing_rows():
+    return torch.tensor([list(text.encode()) for text in passages(64, 64)])
+
+
+class Stopwatch:
+    """Times until the slowest rank is done."""
+
+    def __init__(self):
+        self.seconds = defaultdict(list)
+
+    def start(self):
+        torch.distributed.barrier()
+        self._began = time.perf_counter()
+
+    def stop(self, name):
+        torch.distributed.barrier()
+        self.seconds[name].append(time.perf_counter() - self._began)
+
+    def wrap(self, owner, method, name):
+        call = getattr(owner, method)
+
+        def timed(*args, **kwargs):
+            self.start()
+            result = call(*args, **kwargs)
+            self.stop(name)
+            return result
+
+        setattr(owner, method, timed)
 
 
 def write_model(folder, tied=False):

@@ -21,13 +21,16 @@ from shardkit.checkpoint.state_dict_saver import save_state_dict
 
 share_submodules(__name__, _torch_checkpoint)
 __all__ = [
-    *public_names(globals(), _torch_checkpoint),
     "ConvertResult",
     "Manager",
     "PerRank",
     "Stateful",
+    "async_save",
     "convert",
+    "load",
     "read",
+    "save",
     "state_dict",
     "stateful",
 ]
+__all__ += [name for name in public_names(globals(), _torch_checkpoint) if name not in __all__]

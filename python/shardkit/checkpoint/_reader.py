@@ -4,7 +4,7 @@ import io
 import operator
 import os
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -154,18 +154,21 @@ class FileSystemReader(filesystem.FileSystemReader):
 
     _ours: StorageReader | None = None
 
+    def _reader(self) -> storage.StorageReader:
+        return self._ours or cast("storage.StorageReader", super())
+
     def read_metadata(self, *args: Any, **kwargs: Any) -> dcp_metadata.Metadata:
         only_ours = _is_ours(self.path) and not has_file(os.fsencode(self.path), ".metadata")
         self._ours = StorageReader(self.path) if only_ours else None
-        return (self._ours or super()).read_metadata(*args, **kwargs)
+        return self._reader().read_metadata(*args, **kwargs)
 
     def set_up_storage_reader(
         self, metadata: dcp_metadata.Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
     ) -> None:
-        (self._ours or super()).set_up_storage_reader(metadata, is_coordinator, *args, **kwargs)
+        self._reader().set_up_storage_reader(metadata, is_coordinator, *args, **kwargs)
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
-        return (self._ours or super()).read_data(plan, planner)
+        return self._reader().read_data(plan, planner)
 
 
 _OF_FOLDERS = (type(None), filesystem.FileSystemReader, FileSystemReader)

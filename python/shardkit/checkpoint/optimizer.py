@@ -32,12 +32,10 @@ def load_sharded_optimizer_state_dict(
         if (size := getattr(stored, "size", None)) is not None:
             like = model_state_dict.get(path[2]) if len(path) > 2 else None
             dtype = stored.properties.dtype
-            is_sharded = isinstance(like, DTensor) and like.shape == size and path[-1] != "step"
-            wanted[key] = (
-                torch.empty_like(like, dtype=dtype)
-                if is_sharded
-                else torch.empty(size, dtype=dtype)  # type: ignore[arg-type]
-            )
+            if isinstance(like, DTensor) and like.shape == size and path[-1] != "step":
+                wanted[key] = torch.empty_like(like, dtype=dtype)
+            else:
+                wanted[key] = torch.empty(size, dtype=dtype)
     load(wanted, storage_reader, planner=planner, **options)
     return private.unflatten(wanted, metadata.planner_data)
 

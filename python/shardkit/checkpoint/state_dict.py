@@ -13,7 +13,6 @@ from torch import nn
 from torch.distributed.checkpoint import state_dict as _torch_module
 from torch.distributed.checkpoint.state_dict import StateDictOptions as StateDictOptions
 from torch.optim import Optimizer
-from torch.overrides import is_tensor_like
 
 from shardkit import _torch_private as private
 from shardkit._stand_in import public_names
@@ -39,7 +38,8 @@ def _form(options: StateDictOptions) -> _full.Form:
 
 def _with_real_tensors(state: Mapping[str, Any]) -> Mapping[str, Any]:
     """`load_state_dict` takes what only acts like a tensor, such as Lightning's unread ones."""
-    lazy = [k for k, v in (state or {}).items() if not torch.is_tensor(v) and is_tensor_like(v)]
+    others = {key: value for key, value in (state or {}).items() if not torch.is_tensor(value)}
+    lazy = [key for key, value in others.items() if hasattr(value, "__torch_function__")]
     return {**state, **{key: torch.detach(state[key]) for key in lazy}} if lazy else state
 
 

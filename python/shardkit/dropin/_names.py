@@ -27,7 +27,7 @@ _STATE_DICTS = tuple(
 )
 # As DCP does, they take any object.
 _SAVING = {"format": "dcp", "allow_pickle": True}
-_LOADING = {"allow_pickle": True}
+_LOADING: dict[str, Any] = {"allow_pickle": True}
 
 
 def _is_url(path: object) -> bool:
@@ -79,9 +79,12 @@ def replacements() -> list[tuple[object, object]]:
         *((getattr(torch_fsdp, name), getattr(fsdp, name)) for name in _SHARDING),
         (replicate_with_fsdp.replicate, replicate),
         *((getattr(torch_state_dict, n), getattr(checkpoint.state_dict, n)) for n in _STATE_DICTS),
-        (_torch_driver.torch_save, _saver(checkpoint.save, background=False)),
-        (_torch_driver.torch_async_save, _saver(checkpoint.async_save, background=True)),
-        (_torch_driver.torch_load, _load),
+        (torch_checkpoint.state_dict_saver.save, _saver(checkpoint.save, background=False)),
+        (
+            torch_checkpoint.state_dict_saver.async_save,
+            _saver(checkpoint.async_save, background=True),
+        ),
+        (torch_checkpoint.state_dict_loader.load, _load),
         _with_options("save_state_dict", _SAVING),
         _with_options("load_state_dict", _LOADING),
         _with_options("load_sharded_optimizer_state_dict", _LOADING),

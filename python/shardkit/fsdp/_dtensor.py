@@ -103,7 +103,7 @@ def _all_reduce(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     """FSDP2 leaves an added parameter plain, so programs reduce its gradient by hand. Here that is
     a DTensor and the mean already: all ranks hold the same one, which a sum only scales."""
     (tensor,), group, *rest = args
-    ranks = dist.get_process_group_ranks(dist.ProcessGroup.unbox(group))  # type: ignore[attr-defined]
+    ranks = dist.get_process_group_ranks(dist.ProcessGroup.unbox(group))
     if (
         not _is_on_our_mesh(tensor)
         or any(placement.is_partial() for placement in tensor.placements)

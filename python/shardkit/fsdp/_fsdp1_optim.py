@@ -24,7 +24,7 @@ def _optimizer_for(model: nn.Module, optim_input: Any, optim: Optimizer | None) 
     """Without one, only the order of its parameters is known."""
     if optim is not None:
         return optim
-    given = list(model.parameters() if optim_input is None else optim_input)
+    given: list[Any] = list(model.parameters() if optim_input is None else optim_input)
     return Optimizer([{"params": g["params"]} if isinstance(g, dict) else g for g in given], {})
 
 

@@ -40,7 +40,7 @@ class UnitOptions:
         """The options that it asks for, and its placement. They are these unless it needs another
         mesh, keeps its dtype, or gathers itself."""
         layout, dtype = self.layout, self.precision.param_dtype
-        placement = self.placement_fn(param) if self.placement_fn else None
+        placement: Any = self.placement_fn(param) if self.placement_fn else None
         if hasattr(placement, "mesh_info"):
             layout = _layout_of(*_torch_private.mesh_of_placement(placement), self.layout)
             placement = placement.placement

@@ -5,7 +5,8 @@ The engine says when, as for any unit, and reduces their gradients as usual.
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
@@ -91,8 +92,8 @@ class Subclass:
 
     def _make(self, shard: Shard, joined: list[torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
         self._outputs = [each.clone(memory_format=torch.contiguous_format) for each in joined]
-        made: torch.Tensor
-        made, inner = shard.local.fsdp_post_all_gather(tuple(self._outputs), shard.metadata, dtype)
+        result = shard.local.fsdp_post_all_gather(tuple(self._outputs), shard.metadata, dtype)
+        made, inner = cast("tuple[torch.Tensor, Sequence[torch.Tensor]]", result)
         self._memory = list({storage_id(t): t for t in (*self._outputs, *inner)}.values())
         used = set(map(storage_id, inner_tensors(made).values()))
         self._shared = [
@@ -148,7 +149,8 @@ class Subclass:
 def gather_rows(group: dist.ProcessGroup, rows: torch.Tensor) -> Wait:
     """Starts to fill the other ranks' rows."""
     work = dist.all_gather_into_tensor(rows.view(-1), rows[group.rank()], group, async_op=True)
-    return work.wait  # type: ignore[no-any-return]
+    assert work is not None
+    return partial(work.wait)
 
 
 class Gather:
@@ -164,7 +166,7 @@ class Gather:
         rows = torch.empty(mesh.size(), sum(sizes), dtype=torch.uint8, device=inputs[0].device)
         self._gathered = [
             part[:, : each.nbytes].view(each.dtype).view(mesh.size(), *each.shape)
-            for part, each in zip(rows.split(sizes, dim=1), inputs, strict=True)
+            for part, each in zip(rows.split_with_sizes(sizes, 1), inputs, strict=True)
         ]
         for gathered, each in zip(self._gathered, inputs, strict=True):
             gathered[mesh.get_local_rank()].copy_(each)
