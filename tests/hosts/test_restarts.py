@@ -1,5 +1,6 @@
 """Workers that two torchrun agents have restarted meet again, and go on as one process would."""
 
+import contextlib
 import os
 import shlex
 import signal
@@ -66,6 +67,10 @@ class Job:
         for agent in self.agents:
             agent.terminate()
         for agent in self.agents:
+            # One that is just leaving may miss the signal, and wait five minutes for the others.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                agent.wait(5)
+            agent.kill()
             agent.wait()
 
 

@@ -42,6 +42,7 @@ def describe(name, value):
 
 def public_names():
     modules = [m.name for m in pkgutil.walk_packages(shardkit.__path__, "shardkit.")]
+    modules += ["shardkit.checkpoint.stateful", "shardkit.fsdp.wrap"]  # They are PyTorch's own.
     lines = set()
     for path in ["shardkit", *(m for m in modules if "._" not in m)]:
         module = importlib.import_module(path)

@@ -107,9 +107,10 @@ void retire_dcp(io::FileSystem& files, const std::string& folder, const std::str
     if (name == kFirstRanksDcpIndex || &name == &of_ranks.back()) files.sync_folder(folder);
   }
   const std::string index = io::join_path(folder, kDcpIndex);
-  // The successor is gone if another job's save has replaced this one already.
-  if (successor.empty() ||
-      !unless_gone(files, successor, [&] { files.rename(successor, index); })) {
+  if (!successor.empty()) {
+    // It is gone if another job's save has replaced this one already. The index is then that job's.
+    unless_gone(files, successor, [&] { files.rename(successor, index); });
+  } else {
     if (!files.status(index)) return;
     own_dcp_id(files, folder) ? remove_own_dcp(files, folder) : retire(kDcpIndex);
   }
