@@ -40,6 +40,7 @@ if(SHARDKIT_PYTHON)
 endif()
 
 if(SHARDKIT_TESTS)
+  add_subdirectory(tests/device)
   add_subdirectory(tests/engine)
   add_subdirectory(tests/gpu)
 endif()

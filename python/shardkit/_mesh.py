@@ -2,10 +2,12 @@
 
 import atexit
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from functools import partial
 from hashlib import sha256
 from weakref import WeakKeyDictionary
 
@@ -23,25 +25,20 @@ _CPU = torch.device("cpu")
 # the default process group goes.
 _meshes: WeakKeyDictionary[object, dict[str, _C.Mesh]] = WeakKeyDictionary()
 _device_meshes: dict[tuple[str, tuple[int, ...]], DeviceMesh] = {}
-_has_connected = threading.Event()
+_trains_on_cpus = threading.Event()
 
-
-def _nccl(store: Store, rank: int, size: int, timeout: timedelta) -> object:
-    options = dist.ProcessGroupNCCL.Options()
-    options._timeout = timeout
-    return dist.ProcessGroupNCCL(store, rank, size, options)
-
-
-#: By device type: how to make a communicator whose own collectives are used.
-BACKENDS: dict[str, Callable[[Store, int, int, timedelta], object]] = {"cuda": _nccl}
+#: By device type: how to make a communicator whose own collectives are used. It is given a store,
+#: this rank, their number, the timeout, their ranks in the job, and the device.
+BACKENDS: dict[str, Callable[..., object]] = {"cuda": _torch_private.nccl_backend}
 
 
 @atexit.register
-def _let_gloo_finish() -> None:
-    """A worker of torch's Gloo group needs the GIL to drop the tensors of its last collective, and
-    aborts the process if Python is finalising by then. A DeviceMesh keeps those workers alive past
-    `destroy_process_group`, and nothing can join them, so they are given a moment."""
-    if _has_connected.is_set():
+def _close() -> None:
+    _C.close_communicators(hasattr(sys, "last_value"))  # That is an uncaught exception.
+    # A worker of torch's Gloo group needs the GIL to drop the tensors of its last collective, and
+    # aborts the process if Python is finalising by then. A DeviceMesh keeps those workers alive past
+    # `destroy_process_group`, and nothing can join them, so they are given a moment.
+    if _trains_on_cpus.is_set():
         time.sleep(0.1)
 
 
@@ -59,19 +56,25 @@ def _known_meshes() -> dict[str, _C.Mesh]:
     return _meshes.setdefault(dist.group.WORLD, {})
 
 
+def _name_of(purpose: str, ranks: Sequence[int], device: torch.device) -> str:
+    """What one rank might get wrong is left out, so that the others hear of it."""
+    return sha256(repr((purpose, list(ranks), device.type)).encode()).hexdigest()[:16]
+
+
 def _connect(purpose: str, ranks: Sequence[int], replicas: int, device: torch.device) -> _C.Mesh:
     if device.type != "cpu" and device.type not in BACKENDS:
         raise NotImplementedError(f"shardkit runs on cpu and cuda meshes, not on {device.type}")
     if dist.get_rank() not in ranks:
         raise ValueError(f"rank {dist.get_rank()} is not among the mesh's ranks {list(ranks)}")
-    # What one rank might get wrong is left out of the name, so that the others hear of it.
-    name = sha256(repr((purpose, list(ranks), device.type)).encode()).hexdigest()[:16]
+    name = _name_of(purpose, ranks, device)
     key = f"{name}/{replicas}/{os.environ.get('SHARDKIT_TRANSPORT', '')}"
     known = _known_meshes()
     if key not in known:
-        _has_connected.set()
+        if device.type == "cpu" and (purpose == "training" or default_device_type() == "cpu"):
+            _trains_on_cpus.set()
         store = _torch_private.default_store()
         simulated = purpose != "checkpoint" and dist.get_backend() == "fake"
+        backend = _torch_private.fake_backend if simulated else BACKENDS.get(device.type)
         known[key] = _C.Mesh(
             store=None if simulated else PrefixStore(f"shardkit/{name}", store),
             rank=ranks.index(dist.get_rank()),
@@ -81,7 +84,7 @@ def _connect(purpose: str, ranks: Sequence[int], replicas: int, device: torch.de
             timeout=_torch_private.default_timeout(),
             master_host=_store_host(store),
             rank_0_hosts_store=os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True",
-            make_backend=_torch_private.fake_backend if simulated else BACKENDS.get(device.type),
+            make_backend=backend and partial(backend, device=device),
             trains=purpose == "training",
         )
     return known[key]
@@ -129,6 +132,14 @@ def ranks_of(mesh: DeviceMesh) -> list[int]:
 def training_mesh(mesh: DeviceMesh, replicas: int) -> _C.Mesh:
     """The first call for a mesh is collective."""
     return _connect("training", ranks_of(mesh), replicas, device_of(mesh))
+
+
+def mesh_on_device(ranks: Sequence[int], like: DeviceMesh) -> _C.Mesh:
+    """For small things that stay on an accelerator. The first call is collective."""
+    device = device_of(like)
+    name = _name_of("training", ranks, device)
+    known = (mesh for key, mesh in _known_meshes().items() if key.startswith(name))
+    return next(known, None) or _connect("training", ranks, 1, device)
 
 
 def mesh_of_ranks(ranks: Sequence[int]) -> _C.Mesh:

@@ -6,6 +6,7 @@ The binding also reads ``_local_tensor`` and ``_spec`` of a DTensor, and ``_para
 
 import functools
 import inspect
+import itertools
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
@@ -29,7 +30,7 @@ from torch.distributed.fsdp._fully_shard import _fsdp_param
 from torch.distributed.tensor import DTensor, Placement, Shard
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor.placement_types import _StridedShard
-from torch.distributed.utils import _apply_to_tensors
+from torch.distributed.utils import _apply_to_tensors, _to_kwargs
 from torch.nn.modules.module import _IncompatibleKeys
 from torch.utils.checkpoint import CheckpointPolicy
 
@@ -188,6 +189,18 @@ def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: _T) -> 
     return mapped
 
 
+def inputs_on(device: torch.device, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """As FSDP2 moves those of the outermost unit."""
+    if not args and not kwargs:
+        return args, kwargs
+    moved_args, moved_kwargs = _to_kwargs(args, kwargs, device, False)
+    return moved_args[0], moved_kwargs[0]
+
+
+#: From torch 2.15 on, FSDP2's ``reduce_dtype=None`` means the parameter's ``grad_dtype``.
+REDUCES_IN_OWN_DTYPE = torch.__version__ >= "2.15.0a0"
+
+
 def pre_hooks_of(module: nn.Module) -> tuple[dict[int, Any], dict[int, bool]]:
     """Its forward pre-hooks, and which of them take keywords."""
     return module._forward_pre_hooks, module._forward_pre_hooks_with_kwargs
@@ -211,7 +224,25 @@ def default_timeout() -> timedelta:
     return timedelta(minutes=10)
 
 
-def fake_backend(store: Store, rank: int, size: int, timeout: timedelta) -> object:
+_communicators = itertools.count()
+
+
+def nccl_backend(
+    store: Store, rank: int, size: int, timeout: timedelta, ranks: list[int], device: torch.device
+) -> object:
+    """As ``new_group`` makes one. That itself needs all the job's ranks, or has them name the group
+    by how many each has made, and pipeline stages shard at their own times."""
+    nccl: Any = dist.ProcessGroupNCCL
+    options = nccl.Options(is_high_priority_stream=True)
+    options._timeout = timeout
+    options.global_ranks_in_group = ranks
+    options.group_name = f"shardkit-{next(_communicators)}"
+    # In torch 2.16 the class is this one, which binds a GPU as it is made.
+    binds = nccl is getattr(torch._C._distributed_c10d, "ProcessGroupNCCL2", None)
+    return nccl(store, rank, size, options, *[device] * binds)
+
+
+def fake_backend(store: Store, rank: int, size: int, *_: object, device: torch.device) -> object:
     """A communicator whose collectives do nothing."""
     return torch._C._distributed_c10d.FakeProcessGroup._create_internal(rank, size)
 

@@ -72,6 +72,13 @@ class _Fused(torch.optim.Optimizer):
 
 
 class _FusedAdam(_Fused):
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """With ``fused=True`` a load puts each count on the device, and the step reads it."""
+        super().__setstate__(state)
+        for own in self.state.values():
+            if isinstance(step := own.get("step"), torch.Tensor) and not step.is_meta:
+                own["step"] = step.cpu()
+
     def _step_group(self, group: dict[str, Any]) -> None:
         def complete_state(param: torch.Tensor) -> dict[str, Any]:
             state: dict[str, Any] = self.state[param]
@@ -156,7 +163,14 @@ def _plan_norm(
         partial = spec is not None and spec.mesh.size() < len(everybody)
         return str(spec.mesh.get_coordinate()) if spec is not None and partial else ""
 
-    return _mesh.mesh_of_ranks(everybody), [*map(counts_here, specs)], [*map(place_in, specs)]
+    places = [*map(place_in, specs)]
+    stays_on_device = meshes[0].device_type != "cpu" and not any(places)
+    mesh = (
+        _mesh.mesh_on_device(everybody, meshes[0])
+        if stays_on_device
+        else _mesh.mesh_of_ranks(everybody)
+    )
+    return mesh, [*map(counts_here, specs)], places
 
 
 @torch.no_grad()

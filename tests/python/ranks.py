@@ -1,22 +1,27 @@
 """Runs functions on real rank processes, which are kept between tests."""
 
+import contextlib
 import functools
 import importlib
 import inspect
 import multiprocessing
 import os
 import signal
+import sys
 import tempfile
 import time
 import traceback
 from datetime import timedelta
 from multiprocessing.connection import wait
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 
-TRANSPORTS = ("shm", "c10d")
+#: In place of a transport: with the checking device as the default one. See tests/device.
+DEVICE = "device"
+TRANSPORTS = ("shm", "c10d", DEVICE)
 
 # Importing torch takes seconds, and forking a process that has done so does not.
 _context = multiprocessing.get_context("forkserver")
@@ -26,13 +31,26 @@ _context.set_forkserver_preload(
 )
 
 
-def _serve(rank, size, store_file, pipe, timeout):
+def device_type():
+    """Of the rank that calls it."""
+    return getattr(torch.accelerator.current_accelerator(check_available=True), "type", "cpu")
+
+
+def _use_checking_device():
+    sys.path.append(str(Path(__file__).parents[1] / "device"))
+    checking_device = importlib.import_module("checking_device")
+    checking_device.install()
+    return checking_device
+
+
+def _serve(rank, size, store_file, pipe, timeout, on_device):
+    device = _use_checking_device() if on_device else None
     os.environ.update(GLOO_SOCKET_IFNAME="lo", RANK=str(rank), WORLD_SIZE=str(size))
     torch.set_num_threads(1)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     store = dist.FileStore(store_file, size)
     dist.init_process_group(
-        "gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=timeout)
+        device.BACKEND if device else "gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=timeout)
     )
     while True:
         try:
@@ -42,7 +60,10 @@ def _serve(rank, size, store_file, pipe, timeout):
         os.environ["SHARDKIT_TRANSPORT"] = transport
         try:
             function = inspect.unwrap(getattr(importlib.import_module(module), name))
-            pipe.send((True, function(*args, **kwargs)))
+            with torch.device(device.NAME) if device else contextlib.nullcontext():
+                result = function(*args, **kwargs)
+            assert not (reports := device and device.native.take_reports()), reports
+            pipe.send((True, result))
         except BaseException:
             pipe.send((False, traceback.format_exc()))
 
@@ -50,14 +71,14 @@ def _serve(rank, size, store_file, pipe, timeout):
 class Ranks:
     """Processes with a default Gloo process group, whose collectives wait `timeout` seconds."""
 
-    def __init__(self, size, timeout=60):
+    def __init__(self, size, timeout=60, on_device=False):
         self._timeout = timeout
         self._folder = tempfile.TemporaryDirectory()
         self._pipes, self.processes = [], []
         for rank in range(size):
             ours, theirs = _context.Pipe()
             store_file = os.path.join(self._folder.name, "store")
-            args = (rank, size, store_file, theirs, timeout)
+            args = (rank, size, store_file, theirs, timeout, on_device)
             process = _context.Process(target=_serve, args=args)
             process.start()
             theirs.close()
@@ -103,10 +124,10 @@ class Ranks:
 _pools = {}
 
 
-def pool(size, timeout=60):
-    key = size, timeout
+def pool(size, timeout=60, on_device=False):
+    key = size, timeout, on_device
     if key not in _pools or not _pools[key].processes:
-        _pools[key] = Ranks(size, timeout)
+        _pools[key] = Ranks(*key)
     return _pools[key]
 
 
@@ -121,7 +142,9 @@ def on_ranks(*sizes, transports=TRANSPORTS):
     def decorate(function):
         @functools.wraps(function)
         def test(size, transport, **kwargs):
-            pool(size).run(function, transport=transport, **kwargs)
+            on_device = transport == DEVICE
+            ranks = pool(size, on_device=on_device)
+            ranks.run(function, transport="c10d" if on_device else transport, **kwargs)
 
         names = ["size", "transport", *inspect.signature(function).parameters]
         test.__signature__ = inspect.Signature(
@@ -134,5 +157,5 @@ def on_ranks(*sizes, transports=TRANSPORTS):
 
 
 def on_default(*sizes):
-    """`on_ranks` with one transport, for what does not depend on it."""
-    return on_ranks(*sizes, transports=("auto",))
+    """`on_ranks` with one transport on CPUs, for what does not depend on it."""
+    return on_ranks(*sizes, transports=("auto", DEVICE))

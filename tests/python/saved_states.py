@@ -5,6 +5,7 @@ import weakref
 import torch
 import torch.distributed as dist
 import torch.distributed.fsdp as torch_fsdp
+from ranks import device_type
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
@@ -21,7 +22,7 @@ def mesh_of(*shape):
     shape = shape or (dist.get_world_size(),)
     if shape not in _meshes:
         names = ("outer", "inner")[-len(shape) :]
-        _meshes[shape] = init_device_mesh("cpu", shape, mesh_dim_names=names)
+        _meshes[shape] = init_device_mesh(device_type(), shape, mesh_dim_names=names)
     return _meshes[shape]
 
 

@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import on_ranks
+from ranks import device_type, on_ranks
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from twins import WIDTH, Net, Twins, batch, loss_of, sgd, whole
@@ -18,7 +18,7 @@ SETTERS = ["set_requires_gradient_sync", "set_requires_all_reduce"]
 
 @functools.cache
 def mesh_2d():
-    return init_device_mesh("cpu", (2, 2), mesh_dim_names=("outer", "inner"))
+    return init_device_mesh(device_type(), (2, 2), mesh_dim_names=("outer", "inner"))
 
 
 def unsynced_backward(twins, setter, step=9):

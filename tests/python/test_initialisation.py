@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import on_default, on_ranks
+from ranks import device_type, on_default, on_ranks
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from twins import Net, Twins, batch, shard_blocks, whole
@@ -29,7 +29,7 @@ def test_a_buffer_left_unset_after_meta_construction():
     twins.sharded = model = on_meta(with_buffers)
     with pytest.raises(RuntimeError, match="on the meta device"):
         model(batch(0, 0))
-    model.to_empty(device="cpu").double().float()
+    model.to_empty(device=device_type()).double().float()
     model.load_state_dict(twins.plain.state_dict())
     layer = model.blocks[1].up
     layer.filled.fill_(1)
@@ -52,7 +52,7 @@ def test_what_a_partial_load_left_unset():
     for missing in ("head.bias", "blocks.2.running_var"):
         model = on_meta(make)
         for part in (model.head, model.blocks):  # The first is no unit, but a module inside one.
-            part.to_empty(device="cpu")
+            part.to_empty(device=device_type())
         state = {key: value for key, value in make().state_dict().items() if key != missing}
         model.load_state_dict(state, strict=False)
         with pytest.raises(
@@ -64,9 +64,9 @@ def test_what_a_partial_load_left_unset():
 @pytest.mark.parametrize("shape", [(4,), (2, 2)])
 @on_default(4)
 def test_one_seed_gives_the_plain_models_values(shape):
-    mesh = init_device_mesh("cpu", shape, mesh_dim_names=("replicate", "shard")[-len(shape) :])
+    mesh = init_device_mesh(device_type(), shape, mesh_dim_names=("replicate", "shard")[-len(shape) :])
     twins = Twins()
-    twins.sharded = on_meta(mesh=mesh).to_empty(device="cpu")
+    twins.sharded = on_meta(mesh=mesh).to_empty(device=device_type())
     after = []
     for model in (twins.plain, twins.sharded):
         torch.manual_seed(3)
@@ -85,7 +85,7 @@ def test_local_shards_that_drew_the_same_numbers_are_refused():
         with torch.device("meta"):
             model = fully_shard(nn.Linear(7, 9, bias=False))
         torch.manual_seed(seed)
-        nn.init.uniform_(model.to_empty(device="cpu").weight.to_local())
+        nn.init.uniform_(model.to_empty(device=device_type()).weight.to_local())
         return model
 
     with pytest.raises(RuntimeError, match=r'same random numbers into their shards of "weight"'):

@@ -7,7 +7,7 @@ import weakref
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import on_ranks
+from ranks import device_type, on_ranks
 from shardkit.fsdp.wrap import ModuleWrapPolicy
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
@@ -80,8 +80,8 @@ def test_replaced_parameters(how):
     if how == "assign":
         values = shard_blocks(copy.deepcopy(twins.plain)).state_dict()
     if how == "to_empty":
-        twins.sharded.to_empty(device="cpu")
-        twins.sharded.head.to_empty(device="cpu")
+        twins.sharded.to_empty(device=device_type())
+        twins.sharded.head.to_empty(device=device_type())
     if how == "double":
         twins.plain.double(), twins.sharded.double()
         twins.loss = lambda model, rank, step: loss_of(model(batch(rank, step).double()))

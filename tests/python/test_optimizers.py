@@ -3,7 +3,7 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import on_ranks
+from ranks import device_type, on_ranks
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from twins import Block, Net, Twins, batch, loss_of, shard_blocks, whole
@@ -138,7 +138,7 @@ def test_stock_lbfgs():
 
 @on_ranks(4, transports=["auto"])
 def test_clipping_and_stepping_with_tensor_parallelism():
-    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    mesh = init_device_mesh(device_type(), (2, 2), mesh_dim_names=("dp", "tp"))
 
     def shard(model):
         plan = {"up": ColwiseParallel(), "down": RowwiseParallel()}

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import twins
-from ranks import on_ranks
+from ranks import device_type, on_ranks
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
@@ -24,7 +24,7 @@ from shardkit import _mesh
 # FSDP2 needs even shards on other dimensions than the first.
 Block = functools.partial(twins.Block, 8, 12)
 Net = functools.partial(twins.Net, block=Block, width=8)
-mesh_2d = functools.cache(lambda *names: init_device_mesh("cpu", (2, 2), mesh_dim_names=names))
+mesh_2d = functools.cache(lambda *names: init_device_mesh(device_type(), (2, 2), mesh_dim_names=names))
 
 
 def train(model, optimizer=None, before_micro=None, after_backward=None, rank=None, feed=None):
@@ -73,7 +73,7 @@ def ignored(fsdp):
 def meta(fsdp):
     with torch.device("meta"):
         model = shard_blocks(Net(), fsdp.fully_shard, mesh=mesh_2d("replicate", "shard"))
-    model.to_empty(device="cpu")
+    model.to_empty(device=device_type())
     for index, param in enumerate(model.parameters()):
         nn.init.constant_(param, 0.02 * (index - 5))
     return train(model)
@@ -165,7 +165,7 @@ def ignoring_head(fsdp):
 
 def initialised_late(fsdp):
     def initialise(module):
-        module.to_empty(device="cpu", recurse=False)
+        module.to_empty(device=device_type(), recurse=False)
         for param in module.parameters(recurse=False):
             param.data.copy_(torch.linspace(-0.3, 0.3, param.numel()).view_as(param))
 
@@ -274,7 +274,7 @@ def test_only_the_import_changes(name):
 def test_a_backends_own_collectives():
     """The road that NCCL takes, here with Gloo's."""
     _mesh._meshes.clear()
-    _mesh.BACKENDS["cpu"] = dist.ProcessGroupGloo
+    _mesh.BACKENDS["cpu"] = lambda *peers, device: dist.ProcessGroupGloo(*peers[:4])
     try:
         for name in ("defaults", "reshard to 2", "placement", "no all-reduce"):
             inspect.unwrap(test_only_the_import_changes)(name)

@@ -7,7 +7,7 @@ from multiprocessing.reduction import ForkingPickler
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import on_ranks
+from ranks import device_type, on_ranks
 from torch import nn
 from twins import Net, Twins, batch, loss_of, shard_blocks, whole
 
@@ -20,7 +20,7 @@ def twins_from_meta():
     twins = Twins()
     with torch.device("meta"):
         twins.sharded = shard_blocks(Net())
-    twins.sharded.to_empty(device="cpu").load_state_dict(twins.plain.state_dict())
+    twins.sharded.to_empty(device=device_type()).load_state_dict(twins.plain.state_dict())
     return twins
 
 

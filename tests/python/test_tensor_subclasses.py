@@ -56,7 +56,8 @@ def train(model, optimizer, steps, rank=0, after_step=lambda model: None):
         x = torch.randn(16, WIDTH, generator=torch.Generator().manual_seed(10 * step + rank))
         losses.append(loss_of(model(x)))
         losses[-1].backward()
-        optimizer.step()
+        with torch.compiler.set_stance("force_eager"):  # torchao would compile for each shape.
+            optimizer.step()
         after_step(model)
     return torch.stack(losses).detach()
 
@@ -129,7 +130,6 @@ def new_run(name, seed):
     return adamw(shard_blocks(make(seed)), optimizer)
 
 
-@torch.compiler.set_stance("force_eager")
 def save_and_go_on(name, folder, format):
     model, optimizer = run = new_run(name, 0)
     train(*run, range(2))
@@ -138,7 +138,6 @@ def save_and_go_on(name, folder, format):
     return train(*run, range(2, 5))
 
 
-@torch.compiler.set_stance("force_eager")
 def resume(name, folder, by_getters):
     run = new_run(name, 1)
     parts = state_dict.get_state_dict(*run) if by_getters else run

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import on_ranks
+from ranks import device_type, on_ranks
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
@@ -327,7 +327,7 @@ def test_the_optimizer_steps_inside_backward():
 
 @on_ranks(4)
 def test_ranks_seeded_differently():
-    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
+    mesh = init_device_mesh(device_type(), (2, 2), mesh_dim_names=("replicate", "shard"))
     torch.manual_seed(dist.get_rank())
     model = shard_blocks(Net(block=OddBlock), mesh=mesh)
     model.head.weight.to_local().detach().normal_()

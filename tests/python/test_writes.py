@@ -5,7 +5,7 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import on_ranks
+from ranks import device_type, on_ranks
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
@@ -83,7 +83,7 @@ def test_a_write_by_some_ranks_under_recomputation_on_a_hybrid_mesh():
         return checkpoint(net.blocks[rank % 3], x, use_reentrant=False)
 
     masked_twins(
-        "data", route, mesh=init_device_mesh("cpu", (2, 2), mesh_dim_names=("r", "s"))
+        "data", route, mesh=init_device_mesh(device_type(), (2, 2), mesh_dim_names=("r", "s"))
     ).train()
 
 

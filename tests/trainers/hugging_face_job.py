@@ -45,7 +45,7 @@ def _let_accelerate_shard_on_cpus():
         plugin.sync_module_states, plugin.cpu_ram_efficient_loading = syncs, loads
         if syncs:
             plugin.param_init_fn = lambda module: module.to_empty(device="cpu", recurse=False)
-        os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = str(loads)
+        os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = str(bool(loads))
 
     if os.environ["FSDP_VERSION"] == "1":
         FullyShardedDataParallelPlugin.__post_init__ = with_any_device

@@ -164,9 +164,9 @@ def home_of(tensor: torch.Tensor, otherwise: torch.device) -> torch.device:
 
 
 def empty_like(pattern: torch.Tensor, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    local = private.local_of(pattern).detach()
+    local = private.local_of(pattern)
     if private.is_ordinary_tensor(_subclasses.unwrapped(local)):
-        local = torch.empty_like(local, dtype=dtype, device=device)
+        local = torch.empty_like(local, dtype=dtype, device=device, requires_grad=False)
     else:
-        local = _subclasses.blank_like(local, device)
+        local = _subclasses.blank_like(local.detach(), device)
     return private.dtensor_like(pattern, local) if isinstance(pattern, DTensor) else local

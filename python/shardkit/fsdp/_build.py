@@ -45,6 +45,15 @@ def _check_subclass(param: torch.Tensor, dim: int, layout: Layout) -> None:
         _subclasses.chunk_of(local, dim, layout.mesh.size(layout.mesh.ndim - 1), 0)
 
 
+def refuse_grad_dtype(param: torch.Tensor) -> None:
+    wanted = getattr(param, "grad_dtype", None)
+    if _torch_private.REDUCES_IN_OWN_DTYPE and wanted not in (None, param.dtype):
+        raise ValueError(
+            f"a parameter of {param.dtype} has grad_dtype {wanted}, but shardkit keeps gradients in "
+            "the parameter's dtype; keep it in the wider one, and set mp_policy.param_dtype"
+        )
+
+
 def _shard_dim(param: nn.Parameter, options: UnitOptions) -> int:
     wanted, placement = options.for_param(param)
     if wanted is not options:
@@ -65,6 +74,7 @@ def plan_for(param: nn.Parameter, options: UnitOptions) -> Plan:
     dim = _shard_dim(param, options)
     layout = options.layout
     _check_subclass(param, dim, layout)
+    refuse_grad_dtype(param)
     if not SpmdTypes.annotate(param):
         return Plan(layout.spec_for(param, dim), dim)
     types = SpmdTypes(param, layout.outer, layout.dims)

@@ -33,6 +33,8 @@ def run(
     unwind_interrupted()
     if not state.nested and _unfinished_lists and state.unit.is_idle:
         _finish_lists(state, None)  # Their members were called on their own.
+    if state.on_accelerator and (not state.nested or state.unit.is_idle):
+        args, kwargs = _move_inputs(state, args, kwargs)
     call = state.unit.enter()
     try:
         state.running.append(id(module))
@@ -46,6 +48,11 @@ def run(
         raise
     finally:
         state.running.pop()
+
+
+@hide_from_compiler
+def _move_inputs(state: UnitState, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    return state.move_inputs(args, kwargs)
 
 
 @hide_from_compiler

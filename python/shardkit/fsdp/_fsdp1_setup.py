@@ -109,7 +109,8 @@ def _precision(module: nn.Module, mixed: MixedPrecision, is_root: bool) -> Mixed
     ):
         return MixedPrecisionPolicy(torch.float32, output_dtype=mixed.param_dtype)
     cast = mixed.cast_forward_inputs or (is_root and mixed.cast_root_forward_inputs)
-    return MixedPrecisionPolicy(mixed.param_dtype, mixed.reduce_dtype, cast_forward_inputs=cast)
+    reduce_dtype = mixed.reduce_dtype or mixed.param_dtype
+    return MixedPrecisionPolicy(mixed.param_dtype, reduce_dtype, cast_forward_inputs=cast)
 
 
 class Setup:

@@ -1,5 +1,5 @@
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any, overload
 
 from torch import nn
@@ -15,6 +15,9 @@ from ._state import UnitOptions, state_of
 
 _FULL_PRECISION = MixedPrecisionPolicy()
 _NO_OFFLOAD = OffloadPolicy()
+_KNOWN_FIELDS = frozenset(
+    ("param_dtype", "reduce_dtype", "output_dtype", "cast_forward_inputs", "param_dtype_override_fn")
+)
 
 
 def shard_modules(
@@ -36,6 +39,15 @@ def shard_modules(
     build_unit(roots, options, ignored)
     for root in roots:
         become_fsdp_module(root)
+
+
+def _refuse_unknown_fields(policy: MixedPrecisionPolicy) -> None:
+    """A later torch may add some."""
+    for field in fields(MixedPrecisionPolicy):
+        if field.name not in _KNOWN_FIELDS and getattr(policy, field.name) != getattr(
+            _FULL_PRECISION, field.name
+        ):
+            raise NotImplementedError(f"fully_shard: shardkit does not know mp_policy.{field.name}")
 
 
 @overload
@@ -63,6 +75,7 @@ def fully_shard(  # type: ignore[misc]
     modules = [module] if isinstance(module, nn.Module) else list(module)
     if not modules or not all(isinstance(m, nn.Module) for m in modules):
         raise TypeError("fully_shard: expected a module, or a list of one or more")
+    _refuse_unknown_fields(mp_policy)
     ignored = ignored_params or ()
     if auto_wrap_policy is not None:
         shared = {

@@ -95,6 +95,10 @@ def _cast(dtype: torch.dtype, tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to(dtype) if tensor.is_floating_point() else tensor
 
 
+def _move(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(device)
+
+
 @traced_only_inline
 def _cast_all(dtype: torch.dtype, value: _T) -> _T:
     return _torch_private.map_tensors(partial(_cast, dtype), value)
@@ -150,6 +154,7 @@ class UnitState:
             pin_memory=options.pin_memory,
             keep_across=keep_across,
             subclasses=options.subclasses,
+            reduce_in_own_dtype=_torch_private.REDUCES_IN_OWN_DTYPE,
             host=host,
         )
         self._own(params)
@@ -159,6 +164,7 @@ class UnitState:
         self._handle = _C.Handle(self.unit)
         self.handle = self._handle.tensor
         self.device = _mesh.device_of(options.layout.mesh)
+        self.on_accelerator = self.device.type != "cpu"
         self.traced = False  #: Whether it is tracing a call of the unit.
         self.mirror_unit()
 
@@ -207,6 +213,12 @@ class UnitState:
             return False
         roots = [root for reference in self.roots if (root := reference()) is not None]
         return not set(map(id, params)).isdisjoint(id(p) for r in roots for p in r.parameters())
+
+    @traced_only_inline
+    def move_inputs(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        if torch.compiler.is_dynamo_compiling():
+            return _torch_private.map_tensors(partial(_move, self.device), (args, kwargs))
+        return _torch_private.inputs_on(self.device, args, kwargs)
 
     @traced_only_inline
     def cast_inputs(self, args: Any, kwargs: Any) -> tuple[Any, Any]:

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from .._torch_private import hide_from_compiler
 from . import _outside, _superseded
+from ._build import refuse_grad_dtype
 from ._changes import rescan
 from ._param import FSDPParam, fsdp_param_of
 from ._state import UnitState, living_states, owner_of
@@ -38,6 +39,7 @@ class _Stepped:
         for param in params:
             fsdp_param = fsdp_param_of(param)
             if fsdp_param and fsdp_param.sharded is param and (owner := owner_of(fsdp_param)):
+                refuse_grad_dtype(param)
                 indices[weakref.ref(owner)].append(fsdp_param.index)
             else:
                 others.append(param)

@@ -58,6 +58,8 @@ def run_traced(state: UnitState, function: Callable[..., Any], args: Any, kwargs
     inner_token = token if outermost else _outermost.token
     before = _torch_private.mutate_while_tracing(_exchange, state, places, inner_token, True)
     try:  # Dynamo does not resume inside a try, so a break never leaves the modules unsharded.
+        if outermost and state.on_accelerator:
+            args, kwargs = state.move_inputs(args, kwargs)
         args, kwargs = state.cast_inputs(args, kwargs)
         output = state.cast_output(function(*args, **kwargs))
     finally:

@@ -181,9 +181,6 @@ class FullyShardedDataParallel(nn.Module):
         return self._fsdp_wrapped_module[key]  # type: ignore[index]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        device = _mesh.device_of(self._shardkit_state.options.layout.mesh)
-        if device.type != "cpu":
-            args, kwargs = _torch_private.map_tensors(lambda t: t.to(device), (args, kwargs))
         return self._fsdp_wrapped_module(*args, **kwargs)
 
     def named_modules(

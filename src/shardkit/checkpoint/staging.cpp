@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 
 #include <cstring>
+#include <unordered_map>
 #include <unordered_set>
 #include <utility>
 
@@ -13,11 +14,21 @@
 #include "shardkit/tensor/stream.h"
 
 namespace shardkit::checkpoint {
+namespace {
+
+/// Sets what makes a write to the tensor wait, if that can be.
+bool can_be_read_beside(const at::Tensor& source) {
+  return !source.is_cpu() && tensor::is_from_allocator(source.storage()) &&
+         tensor::set_tripwire(source.storage());
+}
+
+}  // namespace
 
 store::Snapshot Staging::take(state::StateDict dict, bool copy_all, bool may_differ) {
   struct Copy {
     at::Tensor source;
     store::Piece* piece;
+    bool is_buffer;
   };
   const at::NoGradGuard no_grad;
   store::Snapshot snapshot{.tensors = std::vector<store::LocalTensor>(dict.tensors.size()),
@@ -45,7 +56,7 @@ store::Snapshot Staging::take(state::StateDict dict, bool copy_all, bool may_dif
         continue;
       }
       if (!view.is_cpu()) devices.insert(view.device());
-      copies.push_back({view, &piece});
+      copies.push_back({view, &piece, held.role == state::Role::kBuffer});
     }
   });
 
@@ -53,11 +64,11 @@ store::Snapshot Staging::take(state::StateDict dict, bool copy_all, bool may_dif
   for (const Copy& copy : copies) sizes.push_back(static_cast<int64_t>(copy.source.nbytes()));
   const std::vector<Arena::Place> places =
       memory_.reserve(sizes, /*pinned=*/copy_all && !devices.empty());
-  for (size_t i = 0; i < copies.size(); ++i) {
-    const auto& [source, piece] = copies[i];
+  const auto copy_out = [&](size_t i) {
+    const at::Tensor& source = copies[i].source;
     const auto& [block, offset] = places[i];
     std::byte* target = static_cast<std::byte*>(block.mutable_data_ptr()) + offset;
-    piece->data = target;
+    copies[i].piece->data = target;
     if (tensor::is_plain_memory(source)) {
       std::memcpy(target, source.const_data_ptr(), source.nbytes());
     } else {
@@ -67,14 +78,32 @@ store::Snapshot Staging::take(state::StateDict dict, bool copy_all, bool may_dif
           .view(source.sizes())
           .copy_(source, /*non_blocking=*/true);
     }
+  };
+  std::unordered_map<at::Device, std::vector<size_t>> beside;
+  for (size_t i = 0; i < copies.size(); ++i) {
+    const at::Tensor& source = copies[i].source;
+    // The next forward may write to a buffer, and would then wait for everything.
+    const bool later = copy_all && !copies[i].is_buffer && can_be_read_beside(source);
+    later ? beside[source.device()].push_back(i) : copy_out(i);
   }
-  for (const at::Device device : devices) downloads_.push_back(tensor::mark_stream(device));
+  for (const at::Device device : devices) {
+    const tensor::SideStream stream(device);
+    stream.follow();
+    downloads_.push_back(stream.run([&] {
+      for (const size_t i : beside[device]) {
+        copy_out(i);
+        tensor::keep_for_current_stream(copies[i].source);
+      }
+    }));
+    readings_.emplace_back(downloads_.back());
+  }
   snapshot.tree = std::move(dict.tree);
   return snapshot;
 }
 
 void Staging::wait_for_devices() {
-  for (const auto& wait : std::exchange(downloads_, {})) wait();
+  for (const tensor::Mark& mark : std::exchange(downloads_, {})) mark.wait_on_host();
+  readings_.clear();
 }
 
 }  // namespace shardkit::checkpoint

@@ -5,11 +5,14 @@ shardkit_layer(comm
     collectives.cpp
     connect.cpp
     custom.cpp
+    device_reducer.cpp
+    device_watchdog.cpp
     environment.cpp
     gather_bucket.cpp
     gloo_backend.cpp
     gloo_channel.cpp
     host_collectives.cpp
+    host_reducer.cpp
     meeting.cpp
     mesh.cpp
     placement.cpp

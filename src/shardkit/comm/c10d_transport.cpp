@@ -21,7 +21,9 @@ class C10dTransport final : public Transport, public std::enable_shared_from_thi
                                               position().shards, 1)),
         across_replicas_(
             connect_some("across", position().shard(), position().replicas, position().shards)),
-        reducer_(position(), device(), *within_replica_, *across_replicas_) {}
+        reducer_((device().is_cpu() ? make_host_reducer : make_device_reducer)(
+            {position(), device(), *within_replica_, *across_replicas_})),
+        gather_stream_(device()) {}
 
   std::unique_ptr<ShardExchange> allocate(ExchangeSpec spec,
                                           std::shared_ptr<tensor::Pool> pool) override;
@@ -35,6 +37,15 @@ class C10dTransport final : public Transport, public std::enable_shared_from_thi
     return (at.shards - 1) * split.row_size() + 2 * (at.replicas - 1) * all_reduced / at.replicas;
   }
 
+  at::Tensor gather_scalars(const at::Tensor& mine) override {
+    const at::Tensor all = mine.expand({position().replicas, position().shards}).contiguous();
+    within_replica_->all_gather({all[position().replica()].unsqueeze(1)})();
+    across_replicas_->all_gather({all})();
+    return all;
+  }
+
+  void follow_edits() override { gather_stream_.follow(); }
+
   void send_gathers() override {
     if (!filling_) return;
     send(*filling_, filling_reads_host_);
@@ -42,30 +53,34 @@ class C10dTransport final : public Transport, public std::enable_shared_from_thi
     filling_reads_host_ = false;
   }
 
-  void send_reductions() override { reducer_.send_if_full(); }
+  void send_reductions() override { reducer_->send_if_full(); }
 
   void wait_for_reductions() override {
-    reducer_.wait_for_reductions();
+    reducer_->wait_for_reductions();
     // After the pass, the host may write to shards that the device is still reading.
-    if (uploads_) std::exchange(uploads_, nullptr)();
+    std::exchange(uploads_, {}).wait_on_host();
   }
 
-  void forget_targets() override { reducer_.forget_targets(); }
+  void forget_targets() override { reducer_->forget_targets(); }
 
   [[nodiscard]] const Position& position() const { return connection_.position; }
   [[nodiscard]] at::Device device() const { return connection_.device; }
   [[nodiscard]] Collectives& across_replicas() const { return *across_replicas_; }
-  [[nodiscard]] Reducer& reducer() { return reducer_; }
+  [[nodiscard]] Reducer& reducer() { return *reducer_; }
 
   void send(GatherBucket& bucket, bool reads_host) {
-    bucket.start(*within_replica_);
-    if (reads_host) uploads_ = tensor::mark_stream(device());
+    const tensor::Mark copied = bucket.start(*within_replica_);
+    if (reads_host) uploads_ = copied;
+  }
+
+  [[nodiscard]] std::shared_ptr<GatherBucket> new_bucket(std::shared_ptr<tensor::Pool> pool) const {
+    return std::make_shared<GatherBucket>(position(), device(), std::move(pool), gather_stream_);
   }
 
   /// The bucket that `send_gathers` will send.
   std::shared_ptr<GatherBucket> filling(const std::shared_ptr<tensor::Pool>& pool,
                                         at::Device home) {
-    if (!filling_) filling_ = std::make_shared<GatherBucket>(position(), device(), pool);
+    if (!filling_) filling_ = new_bucket(pool);
     filling_reads_host_ |= home != device();
     return filling_;
   }
@@ -89,10 +104,11 @@ class C10dTransport final : public Transport, public std::enable_shared_from_thi
   std::unique_ptr<ShardCollectives> within_replica_;
   std::unique_ptr<Collectives> across_replicas_;
   std::map<int, std::unique_ptr<Collectives>> neighbours_;
-  Reducer reducer_;
+  std::unique_ptr<Reducer> reducer_;
+  tensor::SideStream gather_stream_;
   std::shared_ptr<GatherBucket> filling_;
   bool filling_reads_host_ = false;
-  std::function<void()> uploads_;
+  tensor::Mark uploads_;
 };
 
 class BucketedGather final : public Gather {
@@ -116,8 +132,8 @@ class C10dExchange final : public ShardExchange {
         keep_across_(spec.keep_across),
         transport_(std::move(transport)),
         shards_(spec.params.size()),
-        context_{std::make_shared<std::vector<ParamSpec>>(std::move(spec.params)),
-                 std::move(pool)} {
+        context_{std::make_shared<std::vector<ParamSpec>>(std::move(spec.params)), std::move(pool),
+                 home_} {
     if (keep_across_ > 0) transport_->neighbours(keep_across_);
   }
 
@@ -150,8 +166,7 @@ class C10dExchange final : public ShardExchange {
  private:
   /// Slices are cut from a bucket of this unit alone.
   std::shared_ptr<GatherBucket> own_bucket() const {
-    auto bucket =
-        std::make_shared<GatherBucket>(transport_->position(), transport_->device(), context_.pool);
+    auto bucket = transport_->new_bucket(context_.pool);
     bucket->add(context_.specs, shards_);
     return bucket;
   }

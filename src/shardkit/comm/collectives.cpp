@@ -1,7 +1,14 @@
 #include "shardkit/comm/collectives.h"
 
+#include <ATen/ATen.h>
+#include <unistd.h>
+
+#include <iostream>
+#include <mutex>
+#include <optional>
 #include <utility>
 
+#include "shardkit/comm/device_watchdog.h"
 #include "shardkit/comm/gloo_backend.h"
 #include "shardkit/comm/waiter.h"
 
@@ -14,17 +21,6 @@ at::Tensor as_real(const at::Tensor& values) {
 
 at::Tensor as_bytes(const at::Tensor& values) {
   return values.view(-1).view(at::kByte);
-}
-
-/// After a failure, other than for lack of memory, nobody knows what a backend has sent.
-template <typename Call>
-auto calling_backend(const Call& call) {
-  try {
-    return call();
-  } catch (const c10::Error& error) {
-    if (tensor::is_out_of_memory(error)) throw;
-    throw PeerError(concat("a collective failed: ", error.what_without_backtrace()));
-  }
 }
 
 class SoloCollectives final : public Collectives {
@@ -117,15 +113,53 @@ class GlooCollectives final : public Collectives {
 };
 
 /// NCCL and its like. A communicator runs its collectives on a stream of its own, which waits on an
-/// event for what the current stream has been given so far. With two of them, a gather is never
-/// queued behind a reduction.
+/// event for what the current stream has been given so far. Gathers and reductions share one, since
+/// two on the same devices can deadlock unless their launches are ordered.
 class NativeCollectives final : public Collectives {
  public:
-  NativeCollectives(const Peers& members, const BackendFactory& make_backend)
-      : rank_(members.rank),
-        size_(members.size()),
-        gathering_(make_backend(members.under("gather"))),
-        reducing_(make_backend(members.under("reduce"))) {}
+  NativeCollectives(const Connection& connection, Peers members)
+      : rank_(members.rank), size_(members.size()), device_(connection.device) {
+    if (!device_.is_cpu()) members.timeout += DeviceWatchdog::kGrace;
+    backend_ = connection.make_backend(members);
+    if (device_.is_cpu() || connection.simulated) return;
+    watchdog_.emplace(connection.peers);
+    // Each kind connects when it is first used, with memory that torch's allocator may hold by
+    // then.
+    tensor::Pool pool;
+    const at::Tensor rows = at::zeros({size_, 1}, device_);
+    NativeCollectives::all_gather({rows})();
+    NativeCollectives::reduce_scatter({rows}, pool)();
+    NativeCollectives::all_reduce(rows)();
+    const std::scoped_lock lock(open().mutex);
+    open().all.push_back(this);
+  }
+  NativeCollectives(const NativeCollectives&) = delete;
+  NativeCollectives& operator=(const NativeCollectives&) = delete;
+
+  ~NativeCollectives() override {
+    const std::scoped_lock lock(open().mutex);
+    close(/*abort=*/std::uncaught_exceptions() > 0);
+    std::erase(open().all, this);
+  }
+
+  struct Open {
+    std::mutex mutex;
+    std::vector<NativeCollectives*> all;  ///< In the order of their making, as on the other ranks.
+  };
+
+  static Open& open() {
+    static auto* const open = new Open;  // Never destroyed, since it is used at exit.
+    return *open;
+  }
+
+  /// A shutdown waits for what is in flight, which never ends if a rank is lost.
+  void close(bool abort) noexcept try {
+    if (std::exchange(closed_, true) || process_ != getpid()) return;
+    abort || failed_ || (watchdog_ && !watchdog_->verdict().empty()) ? backend_->abort()
+                                                                     : backend_->shutdown();
+  } catch (const std::exception& error) {
+    std::cerr << concat("shardkit: warning: closing a communicator: ", error.what(), "\n");
+  }
 
   Wait all_gather(RowSets sets) override {
     std::vector<at::Tensor> all;
@@ -136,62 +170,94 @@ class NativeCollectives final : public Collectives {
       mine.push_back(rows[rank_]);
     }
     if (all.empty()) return [] {};
-    return start([&] { return gathering_->allgather_into_tensor_coalesced(all, mine); }, all);
+    return start([&] { return backend_->allgather_into_tensor_coalesced(all, mine); }, all);
   }
 
   WaitForSums reduce_scatter(RowSets sets, tensor::Pool& pool) override {
+    // The mean is what is mostly wanted, and in float16 a sum could overflow.
+    const bool mean = !device_.is_cpu();
+    c10d::ReduceScatterOptions options;
+    if (mean) options.reduceOp = c10d::ReduceOp::AVG;
     std::vector<Addends> sums;
     std::vector<at::Tensor> all;
     std::vector<at::Tensor> mine;
     for (const at::Tensor& rows : sets) {
-      // A sum in float16 could overflow where the mean does not.
-      const bool mean = rows.scalar_type() == at::kHalf;
       sums.push_back({{pool.empty({rows.size(1)}, rows.scalar_type(), rows.device())},
                       mean ? static_cast<double>(size_) : 1});
       if (rows.numel() == 0) continue;
-      all.push_back(as_real(mean ? rows.div(size_) : rows).view(-1));
+      all.push_back(as_real(rows).view(-1));
       mine.push_back(as_real(sums.back().terms[0]).view(-1));
     }
     const Wait wait =
         all.empty()
             ? Wait([] {})
-            : start([&] { return reducing_->reduce_scatter_tensor_coalesced(mine, all); }, all);
+            : start([&] { return backend_->reduce_scatter_tensor_coalesced(mine, all, options); },
+                    all);
     return after(wait, std::move(sums));
   }
 
   Wait all_reduce(at::Tensor values) override {
     std::vector<at::Tensor> list = {as_real(values)};
-    return start([&] { return reducing_->allreduce(list); }, list);
+    c10d::AllreduceOptions options;
+    if (!device_.is_cpu()) options.reduceOp = c10d::ReduceOp::AVG;
+    return start([&] { return backend_->allreduce(list, options); }, list);
   }
 
   Wait broadcast_from_first(at::Tensor values) override {
     std::vector<at::Tensor> list = {as_bytes(values)};
-    return start([&] { return reducing_->broadcast(list); }, list);
+    return start([&] { return backend_->broadcast(list); }, list);
   }
 
  private:
   /// The allocator may reuse a freed tensor for the current stream at once, so `in_use` must live
   /// until that stream has been made to wait.
   template <typename Post>
-  static Wait start(const Post& post, std::vector<at::Tensor> in_use) {
-    return [work = calling_backend(post), in_use = std::move(in_use)] {
+  Wait start(const Post& post, std::vector<at::Tensor> in_use) {
+    if (watchdog_) {
+      if (const std::string verdict = watchdog_->verdict(); !verdict.empty())
+        throw PeerError(verdict);
+    }
+    return [this, work = calling_backend(post), in_use = std::move(in_use)] {
       calling_backend([&] { return work->wait(); });
+      if (watchdog_) watchdog_->expect(tensor::Mark::of_current_stream(device_));
     };
+  }
+
+  /// After a failure, other than for lack of memory, nobody knows what a backend has sent.
+  template <typename Call>
+  std::invoke_result_t<Call> calling_backend(const Call& call) {
+    try {
+      return call();
+    } catch (const c10::Error& error) {
+      if (tensor::is_out_of_memory(error)) throw;
+      failed_ = true;
+      throw PeerError(concat("a collective failed: ", error.what_without_backtrace()));
+    }
   }
 
   int rank_;
   int size_;
-  c10::intrusive_ptr<c10d::Backend> gathering_;
-  c10::intrusive_ptr<c10d::Backend> reducing_;
+  at::Device device_;
+  c10::intrusive_ptr<c10d::Backend> backend_;
+  std::optional<DeviceWatchdog> watchdog_;
+  bool failed_ = false;
+  bool closed_ = false;
+  pid_t process_ = getpid();
 };
 
 }  // namespace
+
+void close_communicators(bool abort) {
+  NativeCollectives::Open& open = NativeCollectives::open();
+  const std::scoped_lock lock(open.mutex);
+  for (NativeCollectives* each : open.all) each->close(abort);
+}
 
 std::unique_ptr<Collectives> connect_collectives(const Connection& connection,
                                                  const Peers& members) {
   if (members.size() == 1) return std::make_unique<SoloCollectives>();
   if (connection.make_backend) {
-    return std::make_unique<NativeCollectives>(members, connection.make_backend);
+    return std::make_unique<NativeCollectives>(connection, members);
   }
   return std::make_unique<GlooCollectives>(members, connection.peers);
 }

@@ -50,6 +50,7 @@ inline ShardCollectives::WaitForSums after(ShardCollectives::Wait wait, std::vec
 /// Adds what replicas need. Both work in place.
 class Collectives : public ShardCollectives {
  public:
+  /// The sum; on an accelerator, the mean.
   virtual Wait all_reduce(at::Tensor values) = 0;
   virtual Wait broadcast_from_first(at::Tensor values) = 0;
 };
@@ -57,5 +58,9 @@ class Collectives : public ShardCollectives {
 /// Connects `members`, who are some of the connection's ranks. Each of them must call it.
 std::unique_ptr<Collectives> connect_collectives(const Connection& connection,
                                                  const Peers& members);
+
+/// For a process that is ending and will not destroy its meshes: shuts down their communicators on
+/// accelerators. After a failure they must be aborted instead.
+void close_communicators(bool abort);
 
 }  // namespace shardkit::comm

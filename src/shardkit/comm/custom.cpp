@@ -10,11 +10,12 @@
 namespace shardkit::comm {
 namespace {
 
+/// It stays on the current stream, which is the one that the program's code expects.
 class CustomGather final : public Gather, private ShardCollectives {
  public:
   CustomGather(AllGatherRows all_gather, CustomContext context, std::vector<at::Tensor> shards)
       : all_gather_(std::move(all_gather)),
-        bucket_(context.position, context.device, context.pool) {
+        bucket_(context.position, context.device, context.pool, tensor::SideStream(at::kCPU)) {
     bucket_.add(std::make_shared<std::vector<ParamSpec>>(std::move(context.specs)),
                 std::move(shards));
   }

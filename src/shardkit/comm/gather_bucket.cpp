@@ -15,12 +15,27 @@ bool needs_no_packing(const tensor::Split& split, at::ScalarType dtype) {
   return split.rows_are_contiguous() && split.row_size() * c10::elementSize(dtype) >= kRowBytes;
 }
 
+namespace {
+
+int64_t row_bytes_of(const ParamSpec& spec) {
+  return spec.split.row_size() * static_cast<int64_t>(c10::elementSize(spec.compute_dtype));
+}
+
+}  // namespace
+
+GatherBucket::~GatherBucket() try { copied_.wait_on_stream(); } catch (const std::exception&) {
+  return;  // A device that has failed reports that at its next use.
+}
+
 size_t GatherBucket::add(Specs specs, std::vector<at::Tensor> shards) {
   Member member{std::move(specs), std::move(shards)};
   member.places.reserve(member.shards.size());
+  int64_t unit_bytes = 0;
+  for (const ParamSpec& spec : *member.specs) unit_bytes += row_bytes_of(spec);
   for (const ParamSpec& spec : *member.specs) {
-    const int64_t bytes = spec.split.row_size() * c10::elementSize(spec.compute_dtype);
-    if (needs_no_packing(spec.split, spec.compute_dtype)) {
+    const int64_t bytes = row_bytes_of(spec);
+    if (needs_no_packing(spec.split, spec.compute_dtype) &&
+        (device_.is_cpu() || 2 * bytes > unit_bytes)) {
       member.places.push_back({row_bytes_.size(), 0});
       row_bytes_.push_back(bytes);
     } else {
@@ -36,11 +51,18 @@ size_t GatherBucket::add(Specs specs, std::vector<at::Tensor> shards) {
   return members_.size() - 1;
 }
 
-void GatherBucket::allocate() {
-  sets_.clear();
-  for (const int64_t bytes : row_bytes_) {
-    sets_.push_back(pool_->empty({position_.shards, bytes}, at::kByte, device_));
+void GatherBucket::allocate(size_t first_set, size_t end_set) {
+  sets_.resize(row_bytes_.size());
+  for (size_t set = first_set; set < end_set; ++set) {
+    sets_[set].reset();
+    sets_[set] = pool_->empty({position_.shards, row_bytes_[set]}, at::kByte, device_);
   }
+}
+
+void GatherBucket::free_shared_buffer() {
+  if (sets_.empty() || !sets_[0].defined()) return;
+  stream_.follow();
+  sets_[0].reset();
 }
 
 at::Tensor GatherBucket::rows_of(const ParamSpec& spec, Place place) const {
@@ -50,8 +72,17 @@ at::Tensor GatherBucket::rows_of(const ParamSpec& spec, Place place) const {
                              {row_bytes_[place.set] / element, 1}, place.offset / element);
 }
 
-void GatherBucket::start(ShardCollectives& replica) {
-  allocate();
+tensor::Mark GatherBucket::start(ShardCollectives& replica) {
+  allocate(1, row_bytes_.size());
+  if (sets_.size() > 1) stream_.follow();
+  return copied_ = stream_.run([&] {
+    allocate(0, 1);
+    copy_in();
+    wait_ = replica.all_gather(sets_);
+  });
+}
+
+void GatherBucket::copy_in() {
   std::vector<at::Tensor> own_rows;
   std::vector<at::Tensor> shards;
   for (const Member& member : members_) {
@@ -73,7 +104,6 @@ void GatherBucket::start(ShardCollectives& replica) {
     }
   }
   tensor::copy_each(own_rows, shards);
-  wait_ = replica.all_gather(sets_);
 }
 
 void GatherBucket::keep_slices(int count, std::shared_ptr<RowSets> slices) {
@@ -87,7 +117,7 @@ void GatherBucket::keep_slices(int count, std::shared_ptr<RowSets> slices) {
 
 void GatherBucket::start_from_slices(ShardCollectives& neighbours, int count,
                                      const RowSets& slices) {
-  allocate();
+  allocate(0, row_bytes_.size());
   RowSets recut;
   for (size_t set = 0; set < sets_.size(); ++set) {
     recut.push_back(sets_[set].view({count, slices.at(set).numel()}));
@@ -98,14 +128,51 @@ void GatherBucket::start_from_slices(ShardCollectives& neighbours, int count,
 
 void GatherBucket::wait() {
   if (!wait_) return;
+  std::exchange(copied_, {}).wait_on_stream();
   wait_();
   wait_ = nullptr;
 }
 
+void GatherBucket::unpack_on_device() {
+  std::vector<at::Tensor> outputs;
+  std::vector<int64_t> widths;
+  const auto add_output = [&](const at::Tensor& memory, int64_t offset, int64_t width) {
+    if (width == 0) return;
+    outputs.push_back(
+        tensor::reinterpret(memory, at::kByte, {position_.shards, width}, {width, 1}, offset));
+    widths.push_back(width);
+  };
+  const at::Tensor padding = pool_->empty({position_.shards, tensor::align(1)}, at::kByte, device_);
+  std::vector<std::function<void()>> reorderings;
+  for (Member& member : members_) {
+    member.block = pool_->empty({member.unpacked_bytes}, at::kByte, device_);
+    for (size_t i = 0; i < member.places.size(); ++i) {
+      const Place place = member.places[i];
+      if (place.set != 0) continue;
+      const ParamSpec& spec = (*member.specs)[i];
+      const int64_t bytes = row_bytes_of(spec);
+      add_output(member.block, place.unpacked, bytes);
+      add_output(padding, 0, tensor::align(bytes) - bytes);
+      if (spec.split.rows_are_contiguous()) continue;
+      reorderings.emplace_back([&, place, block = member.block] {
+        spec.split.unpack(rows_of(spec, place),
+                          tensor::over(tensor::part_of(block, place.unpacked), spec.split.shape(),
+                                       spec.compute_dtype));
+      });
+    }
+  }
+  if (!outputs.empty()) at::split_with_sizes_copy_out(outputs, sets_[0], widths, 1);
+  for (const auto& reorder : reorderings) reorder();
+  free_shared_buffer();
+}
+
 std::vector<at::DataPtr> GatherBucket::take(size_t unit) {
   wait();
-  const Member& member = members_[unit];
-  const at::Tensor block = pool_->empty({member.unpacked_bytes}, at::kByte, device_);
+  Member& member = members_[unit];
+  if (!device_.is_cpu() && sets_[0].defined()) unpack_on_device();
+  const at::Tensor block = device_.is_cpu()
+                               ? pool_->empty({member.unpacked_bytes}, at::kByte, device_)
+                               : std::move(member.block);
   std::vector<at::DataPtr> unsharded;
   unsharded.reserve(member.places.size());
   for (size_t i = 0; i < member.places.size(); ++i) {
@@ -118,6 +185,7 @@ std::vector<at::DataPtr> GatherBucket::take(size_t unit) {
     const tensor::Split& split = spec.split;
     const size_t element = c10::elementSize(spec.compute_dtype);
     void* memory = unsharded.emplace_back(tensor::part_of(block, place.unpacked)).get();
+    if (!device_.is_cpu()) continue;
     if (split.can_copy_bytes(device_, element)) {
       split.copy_bytes(static_cast<std::byte*>(memory), split.row_size(),
                        bytes_of(0) + place.offset, row_bytes_[0] / static_cast<int64_t>(element),

@@ -6,26 +6,35 @@
 
 #include "shardkit/comm/collectives.h"
 #include "shardkit/comm/transport.h"
+#include "shardkit/tensor/stream.h"
 
 namespace shardkit::comm {
 
-/// Whether a parameter is exchanged in its own memory. Below this size, a copy through a buffer
-/// that many parameters share costs less than a message of its own.
+/// On CPUs: whether a parameter is exchanged in its own memory. Below this size, a copy through a
+/// buffer that many parameters share costs less than a message of its own.
 bool needs_no_packing(const tensor::Split& split, at::ScalarType dtype);
 
 /// The gathers of one or more units, as one exchange. A large parameter is gathered straight into
-/// the memory that modules will compute with.
+/// the memory that modules will compute with. On an accelerator, where each such is a collective,
+/// that is only one which is most of its unit; one launch unpacks all the others.
 class GatherBucket {
  public:
   using Specs = std::shared_ptr<const std::vector<ParamSpec>>;
 
-  GatherBucket(Position position, at::Device device, std::shared_ptr<tensor::Pool> pool)
-      : position_(position), device_(device), pool_(std::move(pool)) {}
+  /// The shards are read on `stream`, which must have followed their last change. The shared buffer
+  /// is that stream's own, so it need not wait for compute in between.
+  GatherBucket(Position position, at::Device device, std::shared_ptr<tensor::Pool> pool,
+               tensor::SideStream stream)
+      : position_(position), device_(device), pool_(std::move(pool)), stream_(stream) {}
+  GatherBucket(const GatherBucket&) = delete;
+  GatherBucket& operator=(const GatherBucket&) = delete;
+  ~GatherBucket();
 
   /// Returns the unit's number in the bucket.
   size_t add(Specs specs, std::vector<at::Tensor> shards);
 
-  void start(ShardCollectives& replica);
+  /// Returns when the shards will have been read.
+  tensor::Mark start(ShardCollectives& replica);
 
   /// For `ExchangeSpec::keep_across`: once the gather has arrived, its result is cut into `count`
   /// slices, and `slices` gets the one that this rank keeps for backward.
@@ -49,9 +58,13 @@ class GatherBucket {
     std::vector<at::Tensor> shards;
     std::vector<Place> places;
     int64_t unpacked_bytes = 0;
+    at::Tensor block;
   };
 
-  void allocate();
+  void allocate(size_t first_set, size_t end_set);
+  void free_shared_buffer();
+  void copy_in();
+  void unpack_on_device();
   [[nodiscard]] std::byte* bytes_of(size_t set) const {
     return static_cast<std::byte*>(sets_[set].mutable_data_ptr());
   }
@@ -61,10 +74,12 @@ class GatherBucket {
   Position position_;
   at::Device device_;
   std::shared_ptr<tensor::Pool> pool_;
+  tensor::SideStream stream_;
   std::vector<Member> members_;
   std::vector<int64_t> row_bytes_ = {0};  ///< Of each set.
   RowSets sets_;
   ShardCollectives::Wait wait_;
+  tensor::Mark copied_;
 };
 
 }  // namespace shardkit::comm

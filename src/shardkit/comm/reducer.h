@@ -10,12 +10,9 @@
 
 namespace shardkit::comm {
 
-/// Takes gradients to their shards over collectives, in stages:
-///
-///  1. They wait in a bucket until it is full.
-///  2. It is reduce-scattered within the replica.
-///  3. On a hybrid mesh, the sum is all-reduced across the replicas.
-///  4. For offloaded shards, it is copied to the host.
+/// Takes gradients to their shards over collectives. They wait in a bucket until it is full. That
+/// is reduce-scattered within the replica, and on a hybrid mesh the sum is all-reduced across
+/// replicas.
 ///
 /// Each full bucket moves the earlier ones on by a stage, so a stage overlaps a bucket's backward.
 class Reducer {
@@ -24,55 +21,72 @@ class Reducer {
   struct Context {
     GatherBucket::Specs specs;
     std::shared_ptr<tensor::Pool> pool;
+    at::Device home = at::kCPU;
   };
 
-  Reducer(Position position, at::Device device, ShardCollectives& within_replica,
-          Collectives& across_replicas)
-      : position_(position), device_(device), within_(within_replica), across_(across_replicas) {}
+  struct Links {
+    Position position;
+    at::Device device;
+    ShardCollectives& within_replica;
+    Collectives& across_replicas;
+  };
+
+  explicit Reducer(const Links& links) : links_(links) {}
+  Reducer(const Reducer&) = delete;
+  Reducer& operator=(const Reducer&) = delete;
+  virtual ~Reducer() = default;
 
   void add(const Context& context, Reduction reduction);
   void send_if_full();
   void wait_for_reductions();
   void forget_targets();
 
- private:
+ protected:
   struct Entry {
     Context context;
     Reduction::Item item;
-    double scale = 1;
     size_t set = 0;      ///< Set 0 is the shared buffer.
     int64_t offset = 0;  ///< In elements, within a row.
     int64_t numel = 0;   ///< Of this rank's shard.
 
-    /// `target` is contiguous, and lies where the sums do.
-    void add_up(const Addends& sums, const at::Tensor& target, bool accumulate) const;
     [[nodiscard]] const tensor::Split& split() const { return (*context.specs)[item.param].split; }
   };
 
-  struct Bucket {
+  /// What a bucket's gradients have in common.
+  struct Kind {
+    at::ScalarType reduce_dtype = at::kFloat;
     at::ScalarType dtype = at::kFloat;
+    at::Device home = at::kCPU;
+    double scale = 1;
     bool across_replicas = true;
-    std::vector<Entry> entries;
-    ShardCollectives::WaitForSums wait;  ///< For the stage that it is in.
+
+    bool operator==(const Kind&) const = default;
   };
 
-  void send_filling();
-  void scatter(Bucket& bucket);
-  [[nodiscard]] at::Tensor rows_for(Entry& entry, at::ScalarType dtype) const;
-  void advance();
-  void start_all_reduce(const Bucket& bucket, const std::vector<Addends>& sums);
-  void finish(const Bucket& bucket, const std::vector<Addends>& sums);
+  struct Bucket {
+    Kind kind;
+    std::vector<Entry> entries;
+  };
 
-  Position position_;
-  at::Device device_;
-  ShardCollectives& within_;
-  Collectives& across_;
+  /// If it runs out of memory, it has sent nothing and left the bucket in place.
+  virtual void send(Bucket& bucket) = 0;
+  /// Moves the buckets in flight on by a stage. Returns whether any is left.
+  virtual bool advance() = 0;
+  /// After the last `advance`.
+  virtual void complete() {}
+  virtual std::vector<Bucket*> in_flight() = 0;
+
+  const Links links_;
+
+ private:
+  void send_filling();
+
   int64_t filling_bytes_ = 0;
   bool advanced_ = false;
   std::deque<Bucket> filling_;
-  std::deque<Bucket> scattering_;
-  std::deque<Bucket> all_reducing_;
-  std::deque<Bucket> copying_to_host_;
 };
+
+std::unique_ptr<Reducer> make_host_reducer(const Reducer::Links& links);
+std::unique_ptr<Reducer> make_device_reducer(const Reducer::Links& links);
 
 }  // namespace shardkit::comm

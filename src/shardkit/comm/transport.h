@@ -26,6 +26,9 @@ struct Position {
 /// parameters.
 constexpr int64_t kBucketBytes = int64_t{8} << 20;
 
+/// See Reduction::Item::accumulate.
+constexpr size_t kLargestOwnTarget = size_t{256} << 10;
+
 struct ParamSpec {
   tensor::Split split;
   at::ScalarType dtype = at::kFloat;          ///< Of the shard and its gradient.
@@ -63,6 +66,8 @@ struct Reduction {
     size_t param = 0;
     at::Tensor gradient;  ///< At full size, with no lazy flags. Undefined stands for zeros.
     at::Tensor target;    ///< Contiguous and like the shard. If undefined, the sum is dropped.
+    /// If not, the target is new. One that is offloaded, or is on an accelerator and larger than
+    /// kLargestOwnTarget, may then become a view of the transport's result.
     bool accumulate = false;
     /// A sum over this replica that is yet to be summed over all. The reduction takes it along.
     std::shared_ptr<at::Tensor> held_back;
@@ -116,6 +121,12 @@ class Transport {
   [[nodiscard]] virtual int64_t elements_sent(const tensor::Split& split,
                                               bool across_replicas) const = 0;
 
+  /// For a transport on an accelerator: every rank's scalar, with no wait on the host. Every rank
+  /// must call it, between passes.
+  virtual at::Tensor gather_scalars(const at::Tensor& /*mine*/) { return {}; }
+
+  /// Shards may have changed. On an accelerator, later gathers wait for the current stream.
+  virtual void follow_edits() {}
   /// Sends the gathers that have been started, together. They can be taken only after it.
   virtual void send_gathers() {}
   /// Sends the reductions that have been started, if they fill a bucket.

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "shardkit/fsdp/internal_scope.h"
+#include "shardkit/tensor/tripwire.h"
 
 namespace shardkit::fsdp {
 namespace {
@@ -133,18 +134,22 @@ void BackwardPass::commit(const PassFlags& flags) {
   const at::NoGradGuard no_grad;
   executor_.reset();
   Gradient::Hooks hooks;
+  bool step_may_follow = false;
   try {
     for (size_t i = closed_.size(); i-- > 0;) {
       const bool reached = closed_[i]->gradients.commit(flags, hooks);
       closed_[i]->unsharded.update_view_after_backward();
       // Another model's group may be waiting, gathered, for a backward of its own.
       if (reached) rest_after_backward(closed_[i]->unsharded);
+      step_may_follow |= reached && !closed_[i]->gradients.has_pending();
     }
     merge_writes(closed_, flags);
   } catch (...) {
     for (const auto& group : closed_) group->gradients.abandon();
     throw;
   }
+  // A step that is replayed from a graph asks for no pointer, and so passes no tripwire.
+  if (step_may_follow) tensor::Reading::wait_for_all();
   for (const auto& hook : hooks) hook();  // One may step an optimizer.
 }
 

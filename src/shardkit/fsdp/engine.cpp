@@ -22,25 +22,25 @@ std::shared_ptr<Engine> Engine::of(comm::MeshState& mesh) {
   return mesh.engine;
 }
 
-Engine::Engine(const comm::MeshState& mesh) : registry_(context_of(mesh)) {}
+Engine::Engine(const comm::MeshState& mesh) : registry_(context_of(mesh)), streams_(mesh.device) {}
 
 std::shared_ptr<ParamGroup> Engine::make_group(const comm::MeshState& mesh, const std::string& name,
                                                const ParamList& params,
                                                const GroupOptions& options) {
-  const std::scoped_lock lock(mutex_);
+  const Turn turn(*this);
   close_failed_pass();
   const auto collect = [weak = weak_from_this()](ParamGroup& group, Gradient& part,
                                                  at::Tensor gradient) {
     const auto engine = weak.lock();
     if (!engine) return;
-    const std::scoped_lock lock(engine->mutex_);
+    const Turn turn(*engine);
     engine->join_backward(group.root.lock()).collect(part, std::move(gradient));
   };
   return registry_.make(context_of(mesh), name, params, options, collect);
 }
 
 void Engine::set_params(const std::shared_ptr<ParamGroup>& group, const ParamList& params) {
-  const std::scoped_lock lock(mutex_);
+  const Turn turn(*this);
   close_failed_pass();
   registry_.set_params(group, params);
 }
@@ -85,7 +85,7 @@ BackwardPass& Engine::join_backward(const std::shared_ptr<Unit>& root) {
                               pass = std::weak_ptr(backward_)](const auto& action) {
     const auto engine = weak.lock();
     if (!engine) return;
-    const std::scoped_lock lock(engine->mutex_);
+    const Turn turn(*engine);
     if (engine->backward_ && engine->backward_ == pass.lock()) action(*engine);
   };
   if (outermost) {
@@ -127,7 +127,7 @@ void Engine::close_failed_pass() {
 }
 
 void Engine::recover() {
-  const std::scoped_lock lock(mutex_);
+  const Turn turn(*this);
   // A traceback keeps alive the frame of a compiled graph, and with it the call that it entered.
   if (!calls_.empty()) give_up(std::shared_ptr(calls_.front().call));
   if (backward_ && !autograd_is_running()) abandon();
@@ -135,7 +135,7 @@ void Engine::recover() {
 }
 
 void Engine::finish_backward(Unit& root) {
-  const std::scoped_lock lock(mutex_);
+  const Turn turn(*this);
   if (backward_ && !autograd_is_running()) abandon();
   if (!is_idle())
     fail("the backward of unit ", quote(root.name()), " cannot be finished in a pass");
@@ -168,7 +168,7 @@ std::shared_ptr<Call> Engine::begin_call(Unit& unit, bool with_gradients, Caller
 }
 
 std::shared_ptr<Call> Engine::enter(Unit& unit, Caller caller) {
-  const std::scoped_lock lock(mutex_);
+  const Turn turn(*this);
   const bool with_gradients = at::GradMode::is_enabled();
   std::shared_ptr<Call> call = begin_call(unit, with_gradients, caller);
   try {
@@ -231,7 +231,7 @@ bool Engine::watch_outputs(const std::shared_ptr<Call>& call, const Outputs& out
 }
 
 void Engine::leave(const std::shared_ptr<Call>& call, const Outputs& outputs) {
-  const std::scoped_lock lock(mutex_);
+  const Turn turn(*this);
   const bool backward_may_follow = at::GradMode::is_enabled();
   const auto is_returned = [&](const std::shared_ptr<ParamGroup>& group) {
     return std::ranges::any_of(
@@ -254,7 +254,7 @@ void Engine::leave(const std::shared_ptr<Call>& call, const Outputs& outputs) {
 }
 
 void Engine::give_up(const std::shared_ptr<Call>& call) noexcept {
-  const std::scoped_lock lock(mutex_);
+  const Turn turn(*this);
   // Calls that a compiled graph entered inside this one may not have been given up yet.
   while (std::ranges::find(calls_, call, &RunningCall::call) != calls_.end()) {
     for (const auto& group : pop_call(*calls_.back().call).groups) group->unsharded.release();
@@ -263,7 +263,7 @@ void Engine::give_up(const std::shared_ptr<Call>& call) noexcept {
 }
 
 void Engine::unwind(const std::shared_ptr<Call>& call) noexcept {
-  const std::scoped_lock lock(mutex_);
+  const Turn turn(*this);
   try {
     const bool was_forward = forward_ != nullptr;
     give_up(call);
@@ -275,7 +275,7 @@ void Engine::unwind(const std::shared_ptr<Call>& call) noexcept {
 }
 
 void Engine::before_backward_of(const std::shared_ptr<Call>& call) {
-  const std::scoped_lock lock(mutex_);
+  const Turn turn(*this);
   const std::shared_ptr<Unit> unit = call->unit.lock();
   if (!unit) return;
   if (at::GradMode::is_enabled()) {
@@ -286,7 +286,7 @@ void Engine::before_backward_of(const std::shared_ptr<Call>& call) {
 }
 
 void Engine::gather_for_backward(Unit& unit) {
-  const std::scoped_lock lock(mutex_);
+  const Turn turn(*this);
   for (const auto& group : unit.groups())
     join_backward(group->root.lock()).executor().gather(*group);
 }
@@ -294,13 +294,13 @@ void Engine::gather_for_backward(Unit& unit) {
 // Compiled graphs.
 
 std::shared_ptr<Call> Engine::enter_compiled(Unit& unit, bool with_gradients) {
-  const std::scoped_lock lock(mutex_);
+  const Turn turn(*this);
   if (autograd_is_running()) return nullptr;  // Backward is a pass already.
   return begin_call(unit, with_gradients, Caller::kCompiledGraph);
 }
 
 std::vector<at::Tensor> Engine::gather_copies(Unit& unit, bool with_gradients) {
-  const std::scoped_lock lock(mutex_);
+  const Turn turn(*this);
   if (calls_.empty() && autograd_is_running()) {
     join_backward(unit.compiled_root.lock()).begin_compiled_node();
   }
@@ -327,7 +327,7 @@ std::vector<at::Tensor> Engine::gather_copies(Unit& unit, bool with_gradients) {
 }
 
 void Engine::reduce_copies(Unit& unit, const std::vector<at::Tensor>& gradients) {
-  const std::scoped_lock lock(mutex_);
+  const Turn turn(*this);
   join_backward(unit.compiled_root.lock()).begin_compiled_node();
   size_t next = 0;
   for (const auto& group : unit.groups()) {
@@ -342,7 +342,7 @@ void Engine::reduce_copies(Unit& unit, const std::vector<at::Tensor>& gradients)
 // The user's own calls.
 
 void Engine::unshard(Unit& unit) {
-  const std::scoped_lock lock(mutex_);
+  const Turn turn(*this);
   const bool alone = !forward_ && !(backward_ && autograd_is_running());
   if (alone) open_forward(unit, comm::GatherFor::kUser, Caller::kUnshard);
   try {
@@ -360,7 +360,7 @@ void Engine::unshard(Unit& unit) {
 }
 
 void Engine::reshard(Unit& unit) {
-  const std::scoped_lock lock(mutex_);
+  const Turn turn(*this);
   for (const auto& group : unit.groups()) {
     if (is_idle()) group->unsharded.apply_local_writes();
     group->unsharded.end_hold();
@@ -370,12 +370,12 @@ void Engine::reshard(Unit& unit) {
 }
 
 void Engine::keep_writes(ParamGroup& group) {
-  const std::scoped_lock lock(mutex_);
+  const Turn turn(*this);
   if (is_idle() && group.unsharded.is_gathered()) group.unsharded.apply_local_writes();
 }
 
 void Engine::before_step(ParamGroup& group, const std::vector<size_t>& params) {
-  const std::scoped_lock lock(mutex_);
+  const Turn turn(*this);
   keep_writes(group);
   group.note_step(params);
 }

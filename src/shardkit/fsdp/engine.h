@@ -10,6 +10,7 @@
 #include "shardkit/comm/mesh_state.h"
 #include "shardkit/fsdp/backward_pass.h"
 #include "shardkit/fsdp/forward_pass.h"
+#include "shardkit/tensor/stream.h"
 
 namespace shardkit::fsdp {
 
@@ -66,6 +67,21 @@ class Engine : public std::enable_shared_from_this<Engine> {
   /// Which of `forward_`, `backward_` and `failed_` there is.
   enum class Phase : uint8_t { kIdle, kForward, kBackward, kFailed };
 
+  /// The lock, and the current stream's turn with the units' memory.
+  class Turn {
+   public:
+    explicit Turn(Engine& engine) : lock_(engine.mutex_), streams_(engine.streams_) {
+      streams_.begin();
+    }
+    Turn(const Turn&) = delete;
+    Turn& operator=(const Turn&) = delete;
+    ~Turn() { streams_.end(); }
+
+   private:
+    std::scoped_lock<std::recursive_mutex> lock_;
+    tensor::StreamTurns& streams_;
+  };
+
   [[nodiscard]] PassExecutor& executor() const;
   [[nodiscard]] std::weak_ptr<Unit> root() const;
 
@@ -91,6 +107,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   /// the GIL, so Python must release that first.
   std::recursive_mutex mutex_;
   GroupRegistry registry_;
+  tensor::StreamTurns streams_;
   std::atomic<Phase> phase_ = Phase::kIdle;
   std::shared_ptr<ForwardPass> forward_;
   std::shared_ptr<BackwardPass> backward_;

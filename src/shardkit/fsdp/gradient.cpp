@@ -13,9 +13,6 @@
 namespace shardkit::fsdp {
 namespace {
 
-/// A reused gradient keeps its memory after `zero_grad`. The pool would keep host memory anyway.
-constexpr size_t kLargestReusedOnDevice = size_t{256} << 10;
-
 bool nobody_else_sees(const at::Tensor& tensor) {
   if (tensor.use_count() > 1) return false;
   if (!tensor.is_view()) return tensor.storage().use_count() == 1;
@@ -144,7 +141,10 @@ void Gradient::add_to_grad(const at::Tensor& sum) {
   const at::Tensor& sharded = shard_.tensor();
   at::Tensor added;
   if (sum.defined()) {
-    added = shard_.make_grad(sum, sum.is_cpu() || sum.nbytes() <= kLargestReusedOnDevice);
+    // A reused gradient keeps its memory after `zero_grad`. The pool would keep host memory anyway.
+    const bool own = sum.storage().data() == last_memory_;
+    added = shard_.make_grad(sum, own && (sum.is_cpu() || sum.nbytes() <= comm::kLargestOwnTarget));
+    if (!own) shared_memory_ = sum.storage().getWeakStorageImpl();
   }
   if (has_hooks(sharded)) added = run_hooks(sharded, std::move(added));
   at::Tensor& grad = shard_.tensor().mutable_grad();
@@ -177,6 +177,12 @@ void Gradient::end_graph(bool used) {
 void Gradient::become_pending() {
   // It could be a buffer of the user's, such as the argument of backward().
   if (local_ == Local::kShared && !nobody_else_sees(unreduced_)) unreduced_ = unreduced_.clone();
+  if (const auto shared = shared_memory_ ? shared_memory_->lock() : nullptr) {
+    // The watch cannot tell apart the tensors of one storage.
+    const at::Tensor grad = shard_.binding->local_of(shard_.tensor().grad());
+    if (grad.storage().unsafeGetStorageImpl() == shared.get())
+      tensor::share_memory_of(grad, grad.clone());
+  }
   watch_.emplace(shard_);
   if (is_pending()) return;
   // A penalty on the weights may have a backward of its own, which adds to `grad` in place.

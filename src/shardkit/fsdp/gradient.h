@@ -78,6 +78,8 @@ class Gradient {
   std::shared_ptr<at::Tensor> held_back_ = std::make_shared<at::Tensor>();
   at::Tensor sum_;                     ///< This backward's, unless it goes straight into `grad`.
   const void* last_memory_ = nullptr;  ///< Where the previous sum lay.
+  /// If the transport has put it beside other gradients instead.
+  std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> shared_memory_;
   /// If the parameter has hooks, its autograd node from forward to backward, so that they run alike
   /// on ranks that skip it.
   NodePtr hooked_node_;

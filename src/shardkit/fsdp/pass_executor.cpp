@@ -23,8 +23,8 @@ auto time_into(double& seconds) {
 
 }  // namespace
 
-PassExecutor::PassExecutor(const GroupRegistry& registry, const std::string& operation,
-                           PassHeader header, std::shared_ptr<schedule::Schedule> schedule,
+PassExecutor::PassExecutor(GroupRegistry& registry, const std::string& operation, PassHeader header,
+                           std::shared_ptr<schedule::Schedule> schedule,
                            const std::function<void(const PassFlags&)>& prepare)
     : registry_(registry),
       channel_(*registry.mesh().channel),
@@ -37,6 +37,11 @@ PassExecutor::PassExecutor(const GroupRegistry& registry, const std::string& ope
   prepare(all.flags);
   purpose_ = all.purpose;
   const bool backward = purpose_ == comm::GatherFor::kBackward;
+  const auto may_be_edited = [](const auto& group) { return group->shards.may_be_edited(); };
+  if (!backward ||
+      (!registry.mesh().device.is_cpu() && std::ranges::any_of(registry.living(), may_be_edited))) {
+    for (const auto& transport : transports_) transport->follow_edits();
+  }
   pass_.emplace(all.schedule == 0 ? schedule::Schedule() : *schedule_,
                 schedule::Pass::Options{
                     "the schedule of " + operation,
@@ -211,6 +216,7 @@ void PassExecutor::start_regather(size_t line, ParamGroup& group) {
     return;
   }
   group.shards.take_edits();
+  group.shards.mesh().transport->follow_edits();
   // Slices that were kept for backward are as old as the forward.
   const auto purpose =
       purpose_ == comm::GatherFor::kBackward ? comm::GatherFor::kInference : purpose_;

@@ -163,8 +163,10 @@ void ShardStore::allocate() {
     const at::ScalarType dtype = param->tensor().scalar_type();
     const bool cast = c10::isFloatingType(dtype);
     const at::ScalarType compute = cast ? options_.param_dtype.value_or(dtype) : dtype;
-    param->spec = {param->order().to_memory(param->split()), dtype, compute,
-                   cast ? options_.reduce_dtype.value_or(compute) : dtype};
+    param->spec = {
+        param->order().to_memory(param->split()), dtype, compute,
+        cast ? options_.reduce_dtype.value_or(options_.reduce_in_own_dtype ? dtype : compute)
+             : dtype};
     spec.params.push_back(param->spec);
   }
   exchange_ = mesh_.transport->allocate(std::move(spec), mesh_.pool);

@@ -30,6 +30,8 @@ struct GroupOptions {
   /// The parameters are tensor subclasses, whose own code makes the unsharded ones. The binding
   /// gathers them, and its local shards only stand in for theirs, with the shape of a gradient.
   bool subclasses = false;
+  /// Without `reduce_dtype`: the parameter's own dtype, and not the one that modules compute with.
+  bool reduce_in_own_dtype = false;
 };
 
 /// A unit's parameters, in the order of their binding.

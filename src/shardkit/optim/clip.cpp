@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 #include <ATen/core/grad_mode.h>
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <map>
@@ -30,15 +31,33 @@ double join_norms(double a, double b, double order) {
   return larger * std::pow(1 + std::pow(std::min(a, b) / larger, order), 1 / order);
 }
 
+at::Tensor norm_of(const at::Tensor& norms, double order) {
+  return at::linalg_vector_norm(norms, order, {}, false, at::kDouble);
+}
+
+at::Tensor norm_of(const std::vector<at::Tensor>& list, double order) {
+  // The norm of a 16-bit tensor would be rounded to 16 bits, or overflow.
+  const auto wide = list[0].element_size() == 2 ? std::optional(at::kFloat) : std::nullopt;
+  return norm_of(at::stack(at::_foreach_norm(list, order, wide)), order);
+}
+
 double local_norm(const Lists& lists, double order) {
   double norm = 0;
-  for (const auto& [key, list] : lists) {
-    // The norm of a 16-bit tensor would be rounded to 16 bits, or overflow.
-    const auto wide = list[0].element_size() == 2 ? std::optional(at::kFloat) : std::nullopt;
-    const at::Tensor norms =
-        at::stack(at::_foreach_norm(list, order, wide)).to(at::kCPU, at::kDouble);
-    norm = join_norms(norm, at::linalg_vector_norm(norms, order).item<double>(), order);
-  }
+  for (const auto& [key, list] : lists)
+    norm = join_norms(norm, norm_of(list, order).item<double>(), order);
+  return norm;
+}
+
+/// The host does not wait. Returns the norm.
+at::Tensor clip_on_device(const Lists& all, const Lists& counted, double max_norm, double order,
+                          const comm::MeshState& mesh) {
+  std::vector<at::Tensor> norms;
+  for (const auto& [key, list] : counted) norms.push_back(norm_of(list, order));
+  if (norms.empty()) norms.push_back(at::zeros({}, at::dtype(at::kDouble).device(mesh.device)));
+  const at::Tensor mine = norms.size() == 1 ? norms[0] : norm_of(at::stack(norms), order);
+  const at::Tensor norm = norm_of(mesh.transport->gather_scalars(mine), order);
+  const at::Tensor factor = (norm + 1e-6).reciprocal_().mul_(max_norm).clamp_max_(1);
+  for (const auto& [key, list] : all) at::_foreach_mul_(list, factor.to(key.second));
   return norm;
 }
 
@@ -91,7 +110,10 @@ std::vector<bool> find_copies(const std::vector<LocalGradient>& gradients, Chann
 }  // namespace
 
 at::Tensor clip_local_gradients(const std::vector<LocalGradient>& gradients, double max_norm,
-                                const ClipOptions& options, Channel& channel, bool with_slots) {
+                                const ClipOptions& options, const comm::MeshState* mesh,
+                                bool with_slots) {
+  SoloChannel solo;
+  Channel& channel = mesh != nullptr ? *mesh->channel : solo;
   const double order = options.norm_type;
   if (!(order > 0)) fail("clip_grad_norm_: norm_type is ", order, " but must be positive");
   const at::NoGradGuard no_grad;
@@ -107,6 +129,12 @@ at::Tensor clip_local_gradients(const std::vector<LocalGradient>& gradients, dou
     if (c10::toRealValueType(values.scalar_type()) == at::kDouble)
       result = result.dtype(at::kDouble);
     result = result.device(values.device());
+  }
+  if (mesh != nullptr && !mesh->device.is_cpu() && !with_slots && !options.error_if_nonfinite) {
+    const auto is_elsewhere = [&](const auto& g) { return g.values.device() != mesh->device; };
+    if (!channel.any("clip_grad_norm_", std::ranges::any_of(gradients, is_elsewhere))) {
+      return clip_on_device(all, counted, max_norm, order, *mesh).to(result.dtype());
+    }
   }
   const auto norm =
       WireReader(channel.combine("clip_grad_norm_",
@@ -139,17 +167,16 @@ at::Tensor clip_grad_norm_(const std::vector<at::Tensor>& parameters, double max
     if (!own) fail("clip_grad_norm_: the mesh of these parameters no longer exists");
     if (!mesh) mesh = own;  // Every mesh has all ranks, so any one's channel will do.
   }
-  SoloChannel solo;
-  Channel& channel = mesh ? *mesh->channel : solo;
   std::vector<LocalGradient> gradients;
   std::unordered_set<const c10::TensorImpl*> seen;
   for (size_t i = 0; i < parameters.size(); ++i) {
     const at::Tensor& grad = parameters[i].grad();
     if (!grad.defined() || !seen.insert(parameters[i].unsafeGetTensorImpl()).second) continue;
     if (grad.has_storage()) grad.storage().data();  // It throws for one that is incomplete.
-    gradients.push_back({grad, placements[i] ? placements[i]->first_copy : channel.rank() == 0});
+    gradients.push_back(
+        {grad, placements[i] ? placements[i]->first_copy : !mesh || mesh->position.rank == 0});
   }
-  return clip_local_gradients(gradients, max_norm, options, channel, /*with_slots=*/false);
+  return clip_local_gradients(gradients, max_norm, options, mesh.get(), /*with_slots=*/false);
 }
 
 }  // namespace shardkit::optim

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "shardkit/base/channel.h"
+#include "shardkit/comm/mesh_state.h"
 #include "shardkit/optim/clip.h"
 
 namespace shardkit::optim {
@@ -18,8 +18,9 @@ struct LocalGradient {
 };
 
 /// `clip_grad_norm_` for a front that knows how its gradients lie. `with_slots` is whether any rank
-/// may have set a slot, and is the same on all.
+/// may have set a slot, and is the same on all. `mesh` is null for one process.
 at::Tensor clip_local_gradients(const std::vector<LocalGradient>& gradients, double max_norm,
-                                const ClipOptions& options, Channel& channel, bool with_slots);
+                                const ClipOptions& options, const comm::MeshState* mesh,
+                                bool with_slots);
 
 }  // namespace shardkit::optim

@@ -32,12 +32,13 @@ void set_before_pass(Unit& unit, const py::function& function) {
 UnitPtr make_unit(const Mesh& mesh, std::string type_name, BindingPtr binding,
                   const ParamArguments& params, std::optional<at::ScalarType> param_dtype,
                   std::optional<at::ScalarType> reduce_dtype, bool offload, bool pin_memory,
-                  int keep_across, bool subclasses, std::optional<Mesh> host) {
-  const fsdp::UnitInit init{
-      std::move(type_name),
-      to_params(mesh, std::move(binding), params),
-      {param_dtype, reduce_dtype, offload, pin_memory, keep_across, subclasses},
-      std::move(host)};
+                  int keep_across, bool subclasses, bool reduce_in_own_dtype,
+                  std::optional<Mesh> host) {
+  const fsdp::UnitInit init{std::move(type_name),
+                            to_params(mesh, std::move(binding), params),
+                            {param_dtype, reduce_dtype, offload, pin_memory, keep_across,
+                             subclasses, reduce_in_own_dtype},
+                            std::move(host)};
   const py::gil_scoped_release no_gil;
   return std::make_shared<Unit>(mesh, init);
 }
@@ -90,7 +91,8 @@ void bind_fsdp(py::module_& module) {
   py::class_<Unit, UnitPtr> unit(module, "Unit");
   unit.def(py::init(&make_unit), py::arg("mesh"), py::arg("type_name"), py::arg("binding"),
            py::arg("params"), py::arg("param_dtype"), py::arg("reduce_dtype"), py::arg("offload"),
-           py::arg("pin_memory"), py::arg("keep_across"), py::arg("subclasses"), py::arg("host"))
+           py::arg("pin_memory"), py::arg("keep_across"), py::arg("subclasses"),
+           py::arg("reduce_in_own_dtype"), py::arg("host"))
       .def_static("check_same_everywhere", &Unit::check_same_everywhere, ReleaseGil())
       .def_property_readonly("name", &Unit::name)
       .def_readwrite("reshard_after_forward", &Unit::reshard_after_forward)

@@ -1,3 +1,4 @@
+#include "shardkit/comm/collectives.h"
 #include "shardkit/comm/connect.h"
 #include "shardkit/comm/environment.h"
 #include "shardkit/comm/mesh_state.h"
@@ -10,7 +11,7 @@ comm::BackendFactory backend_factory(const py::object& function) {
   if (function.is_none()) return {};
   return [function = share(function)](const comm::Peers& peers) {
     const py::gil_scoped_acquire gil;
-    return (*function)(peers.store, peers.rank, peers.size(), peers.timeout)
+    return (*function)(peers.store, peers.rank, peers.size(), peers.timeout, peers.job_ranks)
         .cast<c10::intrusive_ptr<c10d::Backend>>();
   };
 }
@@ -35,6 +36,7 @@ Mesh connect_ranks(const py::object& store, int rank, std::vector<int> job_ranks
 }  // namespace
 
 void bind_mesh(py::module_& module) {
+  module.def("close_communicators", &comm::close_communicators, ReleaseGil());
   py::class_<Mesh>(module, "Mesh")
       .def(py::init(&connect_ranks), py::arg("store"), py::arg("rank"), py::arg("job_ranks"),
            py::arg("replicas"), py::arg("device"), py::arg("timeout"), py::arg("master_host"),

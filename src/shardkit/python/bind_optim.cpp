@@ -137,9 +137,8 @@ at::Tensor clip(const py::list& params, double max_norm, double norm_type, bool 
   }
   const bool with_slots = !std::ranges::all_of(places, &std::string::empty);
   const py::gil_scoped_release no_gil;
-  SoloChannel solo;
   return optim::clip_local_gradients(gradients, max_norm, {norm_type, error_if_nonfinite},
-                                     mesh ? *mesh->state()->channel : solo, with_slots);
+                                     mesh ? mesh->state().get() : nullptr, with_slots);
 }
 
 }  // namespace

@@ -8,6 +8,7 @@ shardkit_layer(tensor
     split.cpp
     stream.cpp
     sum.cpp
+    tripwire.cpp
   USES shardkit_layout)
 # Its loops must be vectorised.
 target_compile_options(shardkit_tensor PRIVATE

@@ -2,46 +2,26 @@
 
 #include <utility>
 
+#include "shardkit/tensor/tripwire.h"
+
 namespace shardkit::tensor {
-namespace {
-
-// A storage calls its materializer before it gives out a writable pointer, and then forgets it.
-
-template <typename Storage>
-constexpr bool kHasMaterializers = requires(Storage storage) { storage.has_materializer(); };
-
-template <typename Storage>
-bool has_materializer(const Storage* storage) {
-  if constexpr (kHasMaterializers<Storage>) return storage->has_materializer();
-  return true;
-}
-
-template <typename Storage>
-void set_tripwire(Storage* storage, bool set) {
-  if constexpr (kHasMaterializers<Storage>) {
-    set ? storage->set_materializer([](Storage*) {}) : storage->clear_materializer();
-  }
-}
-
-}  // namespace
 
 bool EditWatch::can_watch_memory() {
-  return kHasMaterializers<c10::StorageImpl>;
+  return has_tripwires();
 }
 
 void EditWatch::watch_memory() {
-  if (!storage_ || has_materializer(storage_.unsafeGetStorageImpl())) return;
-  set_tripwire(storage_.unsafeGetStorageImpl(), true);
-  watching_memory_ = true;
+  if (!storage_ || (watching_memory_ && is_tripwire_set(storage_))) return;
+  watching_memory_ |= set_tripwire(storage_);
 }
 
 void EditWatch::stop_watching_memory() {
   accessed_ = saw_write_access();
-  if (std::exchange(watching_memory_, false)) set_tripwire(storage_.unsafeGetStorageImpl(), false);
+  if (std::exchange(watching_memory_, false)) clear_tripwire(storage_);
 }
 
 bool EditWatch::saw_write_access() const {
-  return accessed_ || (watching_memory_ && !has_materializer(storage_.unsafeGetStorageImpl()));
+  return accessed_ || (watching_memory_ && !is_tripwire_set(storage_));
 }
 
 EditWatch::Aliases* EditWatch::aliases_of(const at::Tensor& local) {

@@ -88,6 +88,11 @@ at::Tensor reinterpret(const at::Tensor& tensor, at::ScalarType dtype, at::IntAr
   return view;
 }
 
+void share_memory_of(const at::Tensor& tensor, const at::Tensor& other) {
+  tensor.unsafeGetTensorImpl()->set_storage_keep_dtype(other.storage());
+  tensor.unsafeGetTensorImpl()->set_storage_offset(other.storage_offset());
+}
+
 bool is_plain_memory(const at::Tensor& tensor) {
   return tensor.is_cpu() && tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg() &&
          !tensor._is_zerotensor();

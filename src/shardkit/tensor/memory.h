@@ -27,6 +27,9 @@ at::DataPtr take_memory(const at::Tensor& tensor);
 at::Tensor reinterpret(const at::Tensor& tensor, at::ScalarType dtype, at::IntArrayRef sizes,
                        at::IntArrayRef strides, int64_t offset);
 
+/// Makes `tensor` a view of `other`, which has its shape, strides and dtype.
+void share_memory_of(const at::Tensor& tensor, const at::Tensor& other);
+
 /// Whether the tensor's bytes are its elements, row-major, in host memory.
 bool is_plain_memory(const at::Tensor& tensor);
 

@@ -30,8 +30,10 @@ size_t size_class(size_t bytes) {
 }  // namespace
 
 struct Pool::Shelves {
-  ~Shelves() {
-    for (const auto& [bytes, blocks] : free) {
+  ~Shelves() { clear(); }
+
+  void clear() {
+    for (const auto& [bytes, blocks] : std::exchange(free, {})) {
       for (void* block : blocks) munmap(block, bytes);
     }
   }
@@ -79,7 +81,15 @@ at::DataPtr Pool::allocate(size_t bytes, at::Device device) {
   }
   if (block == nullptr) {
     // Mapped directly, so that long-lived blocks do not pin the heap between activations.
-    block = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    const auto map = [&] {
+      return mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    };
+    block = map();
+    if (block == MAP_FAILED) {
+      const std::scoped_lock lock(shelves_->mutex);
+      shelves_->clear();
+      block = map();
+    }
     TORCH_CHECK_WITH(OutOfMemoryError, block != MAP_FAILED, "shardkit cannot allocate ", bytes,
                      " bytes of host memory");
     madvise(block, bytes, MADV_HUGEPAGE);
