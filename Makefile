@@ -39,7 +39,7 @@ bench: build ## Measure against PyTorch
 test-gpu: ## Run the GPU tests with the torch of PYTHON; installs nothing
 	@scripts/gpu.sh test
 
-bench-gpu: ## Time the host's share of a step on one GPU, beside FSDP2; installs nothing
+bench-gpu: ## Time a step of a billion parameters beside FSDP2, on one GPU or two; installs nothing
 	@scripts/gpu.sh bench
 
 offline: ## Copy the C++ libraries into .offline, for those two on a machine with no network

@@ -13,6 +13,7 @@ check "formatting (mend with: make format)" scripts/format.sh --check
 check layers .venv/bin/python scripts/check_layers.py
 check ruff .venv/bin/ruff check --quiet
 check mypy .venv/bin/python -m mypy
+check "the NCCL file" scripts/compile_nccl.sh .venv
 scripts/configure.sh release
 check clang-tidy .venv/bin/python scripts/tidy.py build/release --jobs "$(scripts/jobs.sh)"
 

@@ -18,7 +18,10 @@ if [[ $1 == oldest ]]; then
   cmake --build "$tree" --parallel "$jobs" --target engine_tests
   ctest --test-dir "$tree" --output-on-failure --no-tests=error -R 'engine_(shm|c10d)_3'
 fi
-"$venv/bin/shardkit" run -n 2 "$venv/bin/python" tests/gpu/on_device.py cpu
+scripts/compile_nccl.sh "$venv"
+cmake --build "$tree" --parallel "$jobs" --target _checking_device
+export CHECKING_DEVICE_BUILD=$PWD/$tree
+"$venv/bin/shardkit" run -n 2 "$venv/bin/python" tests/gpu/on_device.py checking
 tests=("${@:2}")
 if ((${#tests[@]} == 0)); then
   tests=(tests/python/test_{background_saves,shard_memory,unsharded_weights,writes}.py)

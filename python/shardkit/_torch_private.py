@@ -128,7 +128,7 @@ def ranks_spanned_by(meshes: Sequence[DeviceMesh]) -> list[int]:
     if any(mesh._get_root_mesh() != root for mesh in meshes):
         return list(range(dist.get_world_size()))
     grid = root.mesh
-    members = torch.tensor([rank for mesh in meshes for rank in mesh.mesh.flatten().tolist()])
+    members = torch.cat([mesh.mesh.flatten() for mesh in meshes])
     places = torch.isin(grid, members).nonzero().T
     ranks: list[int] = (
         grid[torch.meshgrid(*map(torch.unique, places), indexing="ij")].flatten().tolist()

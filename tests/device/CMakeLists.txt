@@ -12,3 +12,18 @@ if(SHARDKIT_PYTHON)
   shardkit_uses_torch(_checking_device)
   shardkit_test_program(_checking_device)
 endif()
+
+# A program of its own, since the device becomes the whole process's accelerator.
+add_executable(device_tests training_test.cpp ../engine/main.cpp)
+target_link_libraries(device_tests PRIVATE shardkit checking_device GTest::gmock)
+shardkit_warnings(device_tests)
+shardkit_uses_torch(device_tests)
+shardkit_test_program(device_tests)
+if(torch_optimisation)
+  target_compile_options(device_tests PRIVATE -Og)
+endif()
+foreach(ranks 1 4)
+  add_test(NAME device_${ranks} COMMAND shardkit_cli run -n ${ranks} $<TARGET_FILE:device_tests>)
+  set_tests_properties(device_${ranks} PROPERTIES
+    ENVIRONMENT "SHARDKIT_TIMEOUT=60;OMP_NUM_THREADS=1")
+endforeach()

@@ -62,7 +62,9 @@ def costs_of(case):
     ranks = dist.get_world_size()
     shape = {"mesh_shape": (2, ranks // 2), "mesh_dim_names": ("replicate", "shard")}
     options = {
-        "mesh": init_device_mesh(checking_device.NAME, **shape if hybrid else {"mesh_shape": (ranks,)}),
+        "mesh": init_device_mesh(
+            checking_device.NAME, **shape if hybrid else {"mesh_shape": (ranks,)}
+        ),
         "mp_policy": torch_fsdp.MixedPrecisionPolicy(torch.bfloat16, torch.float32),
         "offload_policy": (torch_fsdp.CPUOffloadPolicy if offload else torch_fsdp.OffloadPolicy)(),
     }

@@ -12,6 +12,8 @@ namespace checking {
 /// Makes it torch's accelerator, under the name "checking". It must come before the first backward.
 void register_device();
 void register_operators();
+/// While it is on, a host that waits for an event stays there, as if the work took long.
+void hold_event_waits(bool hold);
 
 /// A communicator whose bytes `gloo` carries.
 c10::intrusive_ptr<c10d::Backend> make_backend(c10::intrusive_ptr<c10d::Backend> gloo);

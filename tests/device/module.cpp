@@ -15,6 +15,11 @@ PYBIND11_MODULE(_checking_device, module) {
       .value("UP", checking::Link::kUp)
       .value("DOWN", checking::Link::kDown)
       .value("SILENT", checking::Link::kSilent);
+  module.def("hold_event_waits", &checking::hold_event_waits);
+  module.def("has_waited_for", [](const std::string& name) {
+    const auto locked = checking::lock();
+    return checking::has_waited_for(name);
+  });
   module.def("take_reports", [] {
     const auto locked = checking::lock();
     return checking::take_reports();

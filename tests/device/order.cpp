@@ -15,6 +15,7 @@ struct Device {
   std::deque<Moment> streams = {Moment()};
   Moment host;
   std::list<std::pair<Launch, std::function<void()>>> awaited;
+  std::map<std::string, Launch> latest;
   Counts counts;
   int64_t bytes = 0;
   double counted_from = 0;
@@ -78,7 +79,7 @@ Launch launch(StreamId stream, const std::string& name, int64_t bytes_written, d
   Counts::Kind& kind = device.counts.by_name[name];
   ++kind.launches;
   kind.bytes_written += bytes_written;
-  return {stream, ++moment.launches[stream], name};
+  return device.latest[name] = {stream, ++moment.launches[stream], name};
 }
 
 void stream_waits(StreamId stream, const Moment& moment) {
@@ -106,6 +107,10 @@ void host_waits_for_device() {
 
 void when_known(const Launch& launch, std::function<void()> action) {
   the_device().awaited.emplace_back(launch, std::move(action));
+}
+
+bool has_waited_for(const std::string& name) {
+  return the_device().latest.at(name).is_before(now(current_stream()));
 }
 
 Counts take_counts() {

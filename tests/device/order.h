@@ -60,6 +60,9 @@ void host_waits_for_device();
 /// Runs `action` once the host has seen the launch finish.
 void when_known(const Launch& launch, std::function<void()> action);
 
+/// Whether the current stream is ordered after the last launch of that name.
+bool has_waited_for(const std::string& name);
+
 /// Since the last call.
 Counts take_counts();
 void count_memory(int64_t bytes);

@@ -4,11 +4,14 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include <algorithm>
+#include <atomic>
 
 #include "device.h"
 
 namespace checking {
 namespace {
+
+std::atomic<bool> holding = false;
 
 c10::Stream as_stream(StreamId id) {
   return c10::Stream(c10::Stream::UNSAFE, the_only_device(), id);
@@ -58,6 +61,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   /// An answer orders nothing, or a thread that polls would hide races.
   bool queryEvent(void* /*event*/) const override { return link() != Link::kSilent; }
   void synchronizeEvent(void* event) const override {
+    holding.wait(true);
     const auto locked = lock();
     if (event != nullptr) host_waits(*static_cast<Moment*>(event));
   }
@@ -113,6 +117,11 @@ class Hooks final : public at::PrivateUse1HooksInterface {
 };
 
 }  // namespace
+
+void hold_event_waits(bool hold) {
+  holding = hold;
+  holding.notify_all();
+}
 
 void register_device() {
   c10::register_privateuse1_backend("checking");

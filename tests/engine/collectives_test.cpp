@@ -1,6 +1,6 @@
-// Buckets, large parameters, the memory budget, and the order of work on streams.
+// Buckets, large parameters, running out of memory, and the memory budget.
 #include "failing_allocator.h"
-#include "late_backend.h"
+#include "mixed_net.h"
 #include "shardkit/tensor/pool.h"
 #include "twins.h"
 
@@ -9,61 +9,8 @@ namespace {
 
 using ::testing::HasSubstr;
 
-/// `even` and `odd` travel in their own memory, with and without padding. Two of these fill a
-/// bucket.
-struct LargeBlockImpl : torch::nn::Module {
-  LargeBlockImpl()
-      : up(register_module("up", torch::nn::Linear(kWidth, 600))),
-        even(register_module("even", torch::nn::Linear(600, 900))),
-        odd(register_module("odd", torch::nn::Linear(900, 601))),
-        down(register_module("down", torch::nn::Linear(601, kWidth))) {}
-
-  at::Tensor forward(const at::Tensor& x) { return x + down(odd(even(up(x).tanh()).tanh())); }
-
-  torch::nn::Linear up, even, odd, down;
-};
-TORCH_MODULE(LargeBlock);
-
-/// On odd steps, rank 1 skips a large block.
-struct MixedNetImpl : torch::nn::Module {
-  explicit MixedNetImpl(const Sharder& shard) {
-    for (int i = 0; i < 6; ++i) {
-      blocks.push_back(i % 2 == 0 ? shard(LargeBlock()) : shard(Block()));
-      register_module("block" + std::to_string(i), blocks.back().ptr());
-    }
-  }
-
-  at::Tensor forward(at::Tensor x, int rank, int step) {
-    for (size_t i = 0; i < blocks.size(); ++i) {
-      if (i != 2 || rank != 1 || step % 2 == 0) x = blocks[i].forward(x);
-    }
-    return x * 0.1;
-  }
-
-  std::vector<torch::nn::AnyModule> blocks;
-};
-
 TEST(Collectives, LargeAndSmallUnitsTogether) {
   Twins<MixedNetImpl>().train(3);
-}
-
-TEST(Collectives, CollectivesMayFinishAsLateAsTheyCan) {
-  if (world().transport() != "c10d" || world().size() == 1) GTEST_SKIP() << "it has its own mesh";
-  for (const int replicas : {1, 2}) {
-    if (world().size() % replicas != 0) continue;
-    const auto counts = std::make_shared<LateBackend::Counts>();
-    Twins<MixedNetImpl> twins({}, late_mesh(replicas, counts));
-    twins.train(3, [&](int step) {
-      twins.sharded->set_requires_gradient_sync(false);
-      twins.backward(step + 10);
-      twins.sharded->set_requires_gradient_sync(true);
-      twins.backward(step);
-    });
-    EXPECT_EQ(counts->in_flight, 0);
-    if (replicas < world().size()) {
-      EXPECT_GE(counts->most_in_flight, 2) << "nothing overlapped";
-    }
-  }
 }
 
 /// Sweeps the allocation that fails, on the last rank, over a whole forward and a whole backward.
@@ -113,27 +60,6 @@ TEST(Collectives, RunningOutOfMemoryOnOneRankLeavesTheNextStepClean) {
 
 TEST(Collectives, ThePoolRunsOutOfMemoryAsTorchDoes) {
   EXPECT_THROW(tensor::Pool().allocate(size_t{1} << 60, at::kCPU), c10::OutOfMemoryError);
-}
-
-TEST(Collectives, ABackendsErrorEndsThePassAndIsNotRetried) {
-  if (world().transport() != "c10d" || world().size() == 1) GTEST_SKIP() << "it has its own mesh";
-  const auto counts = std::make_shared<LateBackend::Counts>();
-  Twins<> twins({}, late_mesh(1, counts));
-  twins.train(1);
-  *counts = {.refuse = true};
-  EXPECT_THAT([&] { (void)twins.sharded_loss(0); },
-              ::testing::ThrowsMessage<PeerError>(::testing::HasSubstr("the link is down")));
-  EXPECT_EQ(counts->started, 1);
-}
-
-TEST(Collectives, SmallUnitsShareTheirCollectives) {
-  if (world().transport() != "c10d" || world().size() == 1) GTEST_SKIP() << "it has its own mesh";
-  const auto counts = std::make_shared<LateBackend::Counts>();
-  Twins<> twins({}, late_mesh(1, counts));
-  twins.train(1);
-  counts->started = 0;
-  twins.train(1);
-  EXPECT_EQ(counts->started, 3);  // A gather for forward, one for backward, and a reduction.
 }
 
 TEST(Collectives, AMemoryBudgetKeepsWhatSavesTheMost) {

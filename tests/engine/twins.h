@@ -124,7 +124,7 @@ struct Twins {
   }
 
   at::Tensor sharded_loss(int step) {
-    return loss_of(sharded(batch(world().rank(), step), world().rank(), step));
+    return loss_of(sharded(batch(world().rank(), step).to(device), world().rank(), step));
   }
 
   /// With weight decay and momentum, so that a zero where no gradient belongs would show.
@@ -152,7 +152,8 @@ struct Twins {
     ASSERT_EQ(shards.keys(), plain->named_parameters().keys());
     for (const auto& entry : plain->named_parameters()) {
       const at::Tensor& shard = shards[entry.key()];
-      const auto expect_close = [&](const at::Tensor& ours, const at::Tensor& whole) {
+      const auto expect_close = [&](const at::Tensor& local, const at::Tensor& whole) {
+        const at::Tensor ours = local.cpu();
         const at::Tensor theirs = part_like(shard, whole);
         ASSERT_EQ(ours.sizes(), theirs.sizes()) << entry.key();
         ASSERT_EQ(ours.scalar_type(), theirs.scalar_type()) << entry.key();
@@ -169,6 +170,7 @@ struct Twins {
   std::shared_ptr<Impl> plain;
   Sharded<Impl> sharded = nullptr;
   double tolerance = 2e-5;
+  at::Device device = at::kCPU;  ///< The sharded model's.
 };
 
 inline Twins<> routed(const NetImpl::Route& route, const ShardOptions& options = {}) {

@@ -1,7 +1,6 @@
 """on_device.py DEVICE: one rank of the accelerator tests. It needs nothing but torch.
 
-`make test-gpu` runs it with "cuda". Ranks that outnumber the GPUs share one, with Gloo's
-collectives in NCCL's place. The ordinary tests run it with "cpu".
+`make test-gpu` runs it with "cuda", and the ordinary tests with "cpu" and "checking".
 """
 
 import os
@@ -13,11 +12,12 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from join import join_ranks
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 
 import shardkit.checkpoint as dcp
-from shardkit import _mesh, optim
+from shardkit import optim
 from shardkit.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 
 DEVICE = sys.argv[1]
@@ -26,7 +26,7 @@ DEVICE = sys.argv[1]
 def make():
     """Each block has small parameters, and a large one that the ranks do not divide."""
     torch.manual_seed(0)
-    blocks = (nn.Sequential(nn.Linear(601, 601), nn.LayerNorm(601), nn.Tanh()) for _ in range(8))
+    blocks = (nn.Sequential(nn.Linear(601, 601), nn.LayerNorm(601), nn.Tanh()) for _ in range(14))
     return nn.Sequential(*blocks).to(DEVICE)
 
 
@@ -89,7 +89,7 @@ class OnDevice(unittest.TestCase):
         model = self.follow_the_plain_model("AdamW", offload_policy=CPUOffloadPolicy())
         for parameter in model.parameters():
             self.assertEqual(parameter.to_local().device.type, "cpu")
-            self.assertEqual(parameter.to_local().is_pinned(), DEVICE == "cuda")
+            self.assertEqual(parameter.to_local().is_pinned(), DEVICE != "cpu")
 
     def test_compiled(self):
         self.follow_the_plain_model(compiled=True)
@@ -112,14 +112,7 @@ class OnDevice(unittest.TestCase):
 
 
 if __name__ == "__main__":
-    os.environ["SHARDKIT_TRANSPORT"] = "c10d"
-    gpus = torch.cuda.device_count() if DEVICE == "cuda" else 0
-    if DEVICE == "cuda":
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % gpus)
-    with_nccl = gpus >= int(os.environ["WORLD_SIZE"])
-    if not with_nccl:
-        _mesh.BACKENDS[DEVICE] = dist.ProcessGroupGloo
-    dist.init_process_group("cpu:gloo,cuda:nccl" if with_nccl else "gloo")
+    join_ranks(DEVICE)
     passed = unittest.main(argv=sys.argv[:1], failfast=True, exit=False).result.wasSuccessful()
     dist.destroy_process_group()
     sys.exit(not passed)

@@ -1,4 +1,4 @@
-"""Keeps the GPU's tests and benchmark in working order, by running them on the CPU."""
+"""Keeps the GPU's tests and benchmark in working order, by running them without one."""
 
 import subprocess
 import sys
@@ -15,8 +15,17 @@ def run(*command):
 
 def test_the_accelerator_tests():
     script = Path(__file__).with_name("on_device.py")
-    result = run(ROOT / ".venv/bin/shardkit", "run", "-n", "2", sys.executable, script, "cpu")
+    result = run(ROOT / ".venv/bin/shardkit", "run", "-n", "2", sys.executable, script, "checking")
     assert "Ran 6 tests" in result.stderr
+
+
+def test_the_benchmark():
+    script = Path(__file__).with_name("step.py")
+    sizes = ["--layers=2", "--width=32", "--vocabulary=11", "--tokens=4", "--rounds=1"]
+    result = run(
+        ROOT / ".venv/bin/shardkit", "run", "-n", "2", sys.executable, script, "checking", *sizes
+    )
+    assert [line.split(":")[0] for line in result.stdout.splitlines()] == ["FSDP2", "shardkit"]
 
 
 def test_one_process_stands_for_a_rank_of_eight():

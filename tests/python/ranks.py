@@ -50,7 +50,11 @@ def _serve(rank, size, store_file, pipe, timeout, on_device):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     store = dist.FileStore(store_file, size)
     dist.init_process_group(
-        device.BACKEND if device else "gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=timeout)
+        device.BACKEND if device else "gloo",
+        store=store,
+        rank=rank,
+        world_size=size,
+        timeout=timedelta(seconds=timeout),
     )
     while True:
         try:

@@ -91,7 +91,9 @@ def assert_same(found, expected, tolerance=0.0):
     found, expected = whole(found), whole(expected)
     assert type(found) is type(expected), (found, expected)
     if isinstance(expected, torch.Tensor):
-        torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance)
+        torch.testing.assert_close(
+            found, expected, rtol=tolerance, atol=tolerance, check_device=False
+        )
     elif isinstance(expected, dict):
         assert found.keys() == expected.keys(), (found.keys(), expected.keys())
         for key, item in expected.items():

@@ -64,7 +64,9 @@ def test_what_a_partial_load_left_unset():
 @pytest.mark.parametrize("shape", [(4,), (2, 2)])
 @on_default(4)
 def test_one_seed_gives_the_plain_models_values(shape):
-    mesh = init_device_mesh(device_type(), shape, mesh_dim_names=("replicate", "shard")[-len(shape) :])
+    mesh = init_device_mesh(
+        device_type(), shape, mesh_dim_names=("replicate", "shard")[-len(shape) :]
+    )
     twins = Twins()
     twins.sharded = on_meta(mesh=mesh).to_empty(device=device_type())
     after = []

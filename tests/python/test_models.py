@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
-from ranks import on_ranks
+from ranks import device_type, on_ranks
 from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from twins import WIDTH, Block, Net, Twins, batch, in_order, shard_blocks, whole
@@ -226,7 +226,7 @@ def test_the_users_collectives_in_backward_beside_a_large_lopsided_unit():
 def test_under_autocast():
     twins = Twins()
     twins.tolerance = 2e-2
-    twins.loss = torch.autocast("cpu", torch.bfloat16)(twins.loss)
+    twins.loss = torch.autocast(device_type(), torch.bfloat16)(twins.loss)
     twins.train()
 
 

@@ -72,7 +72,7 @@ def test_plain_parameters_of_any_dtype_and_strides(dtype, name, options):
 def test_a_grad_scaler_unscales_even_with_fused():
     param = torch.nn.Parameter(torch.zeros(3))
     optimizer = shardkit.optim.SGD([param], lr=1, fused=True)
-    scaler = torch.amp.GradScaler("cpu")
+    scaler = torch.amp.GradScaler(device_type())
     scaler.scale(param.sum()).backward()
     scaler.step(optimizer)
     assert param.eq(-1).all()

@@ -24,7 +24,9 @@ from shardkit import _mesh
 # FSDP2 needs even shards on other dimensions than the first.
 Block = functools.partial(twins.Block, 8, 12)
 Net = functools.partial(twins.Net, block=Block, width=8)
-mesh_2d = functools.cache(lambda *names: init_device_mesh(device_type(), (2, 2), mesh_dim_names=names))
+mesh_2d = functools.cache(
+    lambda *names: init_device_mesh(device_type(), (2, 2), mesh_dim_names=names)
+)
 
 
 def train(model, optimizer=None, before_micro=None, after_backward=None, rank=None, feed=None):
@@ -135,9 +137,10 @@ def stock_clipping(fsdp):
 def fsdp1(make_options=lambda fsdp: {}, use=train):
     def script(fsdp):
         policy = importlib.import_module(f"{fsdp.__name__}.wrap").ModuleWrapPolicy({twins.Block})
-        options = {"auto_wrap_policy": policy, "device_id": torch.device("cpu")} | make_options(
-            fsdp
-        )
+        options = {
+            "auto_wrap_policy": policy,
+            "device_id": torch.device(device_type(), 0 if device_type() != "cpu" else None),
+        } | make_options(fsdp)
         return use(fsdp.FullyShardedDataParallel(options.pop("module", None) or Net(), **options))
 
     return script
@@ -244,7 +247,7 @@ SCRIPTS = {
     "FSDP1 summon": fsdp1(use=summoning),
     "FSDP1 full state": fsdp1(use=full_state),
     "FSDP1 sharded state": fsdp1(
-        lambda fsdp: {"device_mesh": _mesh.world_device_mesh("cpu")}, sharded_state
+        lambda fsdp: {"device_mesh": _mesh.world_device_mesh(device_type())}, sharded_state
     ),
 }
 

@@ -14,26 +14,28 @@ from twins import WIDTH, Block, Net, Twins, batch, loss_of, shard_blocks, whole
 
 from shardkit.fsdp import MixedPrecisionPolicy, fully_shard
 
-MASK = torch.ones(13, WIDTH).tril()
+
+def mask():
+    return torch.ones(13, WIDTH).tril()
 
 
 def in_place(weight):
     with torch.no_grad():
-        weight.mul_(MASK)
+        weight.mul_(mask())
 
 
 def assigning(weight):
-    weight.data = weight.data * MASK
+    weight.data = weight.data * mask()
 
 
 def by_numpy(weight):
-    weight.detach().numpy()[...] *= MASK.numpy()
+    weight.detach().numpy()[...] *= mask().numpy()
 
 
 WRITES = {
     "in place": in_place,
-    "data": lambda weight: weight.data.mul_(MASK),
-    "data of a view": lambda weight: weight.t().data.mul_(MASK.t()),
+    "data": lambda weight: weight.data.mul_(mask()),
+    "data of a view": lambda weight: weight.t().data.mul_(mask().t()),
     "assigning": assigning,
     "numpy": by_numpy,
 }

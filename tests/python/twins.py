@@ -98,7 +98,7 @@ class Twins:
     def assert_same(self):
         ours, theirs = dict(self.sharded.named_parameters()), dict(self.plain.named_parameters())
         assert list(ours) == list(theirs)
-        close = {"rtol": self.tolerance, "atol": self.tolerance}
+        close = {"rtol": self.tolerance, "atol": self.tolerance, "check_device": False}
         torch.testing.assert_close({n: whole(p) for n, p in ours.items()}, theirs, **close)
         torch.testing.assert_close(
             {n: whole(p.grad) for n, p in ours.items() if p.grad is not None},

@@ -1,4 +1,4 @@
-"""Serves two ways of running backward that go round the engine's hooks."""
+"""Serves the ways of running or ending a backward that go round the engine's hooks."""
 
 import functools
 import sys
@@ -11,25 +11,35 @@ from torch.autograd.graph import GradientEdge
 
 from .. import _torch_private
 from ._param import fsdp_param_of
+from ._state import living_states
 
 
-def serve_compiled_autograd() -> None:
-    """It cannot trace the engine's nodes, and finds that out before it runs any. As at a break in
-    a graph, the ordinary autograd engine then takes over."""
+def wrap_backward() -> None:
+    _torch_private.wrap_function(torch.autograd, _torch_private.RUN_BACKWARD, _run_backward)
 
-    @_torch_private.traced_only_inline
-    def run_backward(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if not _torch_private.compiles_autograd():
-            return run(*args, **kwargs)
-        try:
-            return run(*args, **kwargs)
-        except RuntimeError as error:
-            if "compiled autograd cannot trace a sharded module" not in str(error):
-                raise
-        with _torch_private.without_compiled_autograd():
-            return run(*args, **kwargs)
 
-    _torch_private.wrap_function(torch.autograd, _torch_private.RUN_BACKWARD, run_backward)
+@_torch_private.traced_only_inline
+def _run_backward(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    try:
+        return run(*args, **kwargs)
+    except BaseException as error:
+        if not (_torch_private.compiles_autograd() and _NOT_TRACEABLE in str(error)):
+            _let_device_threads_finish()
+            raise
+    # It finds that out before it runs any node. As at a break in a graph, eager code takes over.
+    with _torch_private.without_compiled_autograd():
+        return _run_backward(run, *args, **kwargs)
+
+
+_NOT_TRACEABLE = "compiled autograd cannot trace a sharded module"
+
+
+def _let_device_threads_finish() -> None:
+    """The engine puts the modules in order when autograd drops a failed backward. A device's thread
+    may do that after the exception has arrived here, but before it takes other work."""
+    for device in {s.device for s in living_states() if s.on_accelerator and not s.unit.is_idle}:
+        nothing = torch.empty(0, device=device, requires_grad=True)
+        torch.autograd.backward(nothing, nothing.detach())
 
 
 def serve_split_backward() -> None:
@@ -67,7 +77,7 @@ def _weight_backward(
             done.update(ends)
 
     # Inside one backward, they are one pass of the engine's.
-    start = torch.zeros((), requires_grad=True)
+    start = torch.zeros((), device="cpu", requires_grad=True)
     start.register_hook(run_all)  # type: ignore[no-untyped-call]
     torch.autograd.backward(start)
     return tuple(weight.grad for weight in weights)

@@ -56,8 +56,8 @@ class Arguments:
 def _hybrid_mesh(
     device_type: str, within: dist.ProcessGroup, across: dist.ProcessGroup
 ) -> DeviceMesh:
-    row = torch.tensor(dist.get_process_group_ranks(within))
-    column = torch.tensor(dist.get_process_group_ranks(across))
+    row = torch.tensor(dist.get_process_group_ranks(within), device="cpu")
+    column = torch.tensor(dist.get_process_group_ranks(across), device="cpu")
     grid = column[:, None] + row[None, :] - dist.get_rank()
     return DeviceMesh.from_group(
         [across, within], device_type, grid, mesh_dim_names=("replicate", "shard")

@@ -16,7 +16,13 @@ from ._state import UnitOptions, state_of
 _FULL_PRECISION = MixedPrecisionPolicy()
 _NO_OFFLOAD = OffloadPolicy()
 _KNOWN_FIELDS = frozenset(
-    ("param_dtype", "reduce_dtype", "output_dtype", "cast_forward_inputs", "param_dtype_override_fn")
+    (
+        "param_dtype",
+        "reduce_dtype",
+        "output_dtype",
+        "cast_forward_inputs",
+        "param_dtype_override_fn",
+    )
 )
 
 

@@ -16,7 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from .. import _C, _torch_private
 from .._torch_private import CHECKPOINT_WRAPPED, traced_only_inline
 from . import _calls, _row_views
-from ._backward import serve_compiled_autograd, serve_split_backward
+from ._backward import serve_split_backward, wrap_backward
 from ._build import build_unit
 from ._changes import before_pass, register_sharded_for_unsharded, rescan
 from ._direct_calls import unwind_interrupted
@@ -329,7 +329,7 @@ def _fsdp_class(plain: type[nn.Module]) -> type[nn.Module]:
 @functools.cache
 def _register_global_hooks() -> None:
     register_optimizer_step_pre_hook(before_step)
-    serve_compiled_autograd()
+    wrap_backward()
     watch_to_empty()
     watch_zero_grad()
     register_module_parameter_registration_hook(register_sharded_for_unsharded)  # type: ignore[arg-type]

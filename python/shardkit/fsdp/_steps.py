@@ -49,6 +49,15 @@ class _Stepped:
 _known: "weakref.WeakKeyDictionary[Optimizer, _Stepped]" = weakref.WeakKeyDictionary()
 
 
+def _avoid_foreach_on_mixed_groups(optimizer: Optimizer) -> None:
+    """On a GPU it is the default, and takes no plain parameters beside DTensors. FSDP1's are all
+    plain, so its programs give one optimizer both the sharded and the ignored ones."""
+    for group in optimizer.param_groups:
+        kinds = {isinstance(param, DTensor) for param in group["params"] if not param.is_cpu}
+        if len(kinds) > 1 and group.get("foreach", False) is None and not group.get("fused"):
+            group["foreach"] = False
+
+
 def _stepped_by(optimizer: Optimizer) -> _Stepped:
     def params() -> list[torch.Tensor]:
         return [param for group in optimizer.param_groups for param in group["params"]]
@@ -59,6 +68,8 @@ def _stepped_by(optimizer: Optimizer) -> _Stepped:
         known = _known[optimizer] = _Stepped.of(
             params(), (FSDPParam.generation, *map(id, params()))
         )
+        if known.indices and known.others:
+            _avoid_foreach_on_mixed_groups(optimizer)
         known.wrappers = [*map(weakref.ref, _outside.wrappers_holding(known.others))]
     return known
 

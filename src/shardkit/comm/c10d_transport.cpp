@@ -139,7 +139,10 @@ class C10dExchange final : public ShardExchange {
 
   void set_shard(size_t param, at::Tensor shard) override { shards_[param] = std::move(shard); }
 
-  void publish(size_t /*param*/) override { kept_.reset(); }
+  void publish(size_t /*param*/) override {
+    kept_.reset();
+    transport_->follow_edits();
+  }
 
   void copy_first_replica() override {
     for (const at::Tensor& shard : shards_) {

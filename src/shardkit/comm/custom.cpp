@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "shardkit/base/fail.h"
+#include "shardkit/tensor/memory.h"
 
 namespace shardkit::comm {
 namespace {
@@ -75,6 +76,8 @@ void custom_reduce(const ReduceRows& reduce, const CustomContext& context, Reduc
       const at::Tensor& target = items[i].target;
       if (!target.defined()) continue;
       const at::Tensor sum = sums.narrow(0, offsets[i], target.numel()).view(target.sizes());
+      if (target.storage().data() == nullptr)
+        tensor::share_memory_of(target, at::empty_like(target));
       items[i].accumulate ? target.add_(sum.to(target.device())) : target.copy_(sum);
     }
   }

@@ -37,6 +37,7 @@ class DeviceReducer final : public Reducer {
     tensor::Pool& pool = *bucket.entries.front().context.pool;
     Sent sent{.rows = pack(bucket, pool)};
     const int64_t size = sent.rows.size(1);
+    if (holds_back) give_targets_memory(bucket);
     at::Tensor cast;
     ShardCollectives::WaitForSums scatter;
     const auto start = [&] {
@@ -153,13 +154,21 @@ class DeviceReducer final : public Reducer {
     return buckets;
   }
 
+  static void give_targets_memory(const Bucket& bucket) {
+    for (const Entry& entry : bucket.entries) {
+      const at::Tensor& target = entry.item.target;
+      if (!target.defined() || target.storage().data() != nullptr) continue;
+      tensor::share_memory_of(target, at::empty_like(target));
+    }
+  }
+
   static at::Tensor sum_for(const Entry& entry, const Sent& sent) {
     const at::Tensor& target = entry.item.target;
     return tensor::reinterpret(sent.result, target.scalar_type(), target.sizes(), target.strides(),
                                entry.offset);
   }
 
-  /// Frees the memory of the targets that can be views of the result. They need nothing more.
+  /// For the targets that can be views of the result. They need nothing more.
   static void lend_result(Sent& sent) {
     for (Entry& entry : sent.bucket.entries) {
       at::Tensor& target = entry.item.target;

@@ -23,7 +23,10 @@ int64_t row_bytes_of(const ParamSpec& spec) {
 
 }  // namespace
 
-GatherBucket::~GatherBucket() try { copied_.wait_on_stream(); } catch (const std::exception&) {
+GatherBucket::~GatherBucket() try {
+  copied_.wait_on_stream();
+  free_shared_buffer();
+} catch (const std::exception&) {
   return;  // A device that has failed reports that at its next use.
 }
 

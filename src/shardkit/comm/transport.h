@@ -66,8 +66,8 @@ struct Reduction {
     size_t param = 0;
     at::Tensor gradient;  ///< At full size, with no lazy flags. Undefined stands for zeros.
     at::Tensor target;    ///< Contiguous and like the shard. If undefined, the sum is dropped.
-    /// If not, the target is new. One that is offloaded, or is on an accelerator and larger than
-    /// kLargestOwnTarget, may then become a view of the transport's result.
+    /// If not, the target is new, and may become a view of the transport's result. On an
+    /// accelerator one that is larger than kLargestOwnTarget then has no memory yet.
     bool accumulate = false;
     /// A sum over this replica that is yet to be summed over all. The reduction takes it along.
     std::shared_ptr<at::Tensor> held_back;

@@ -57,9 +57,16 @@ void BackwardPass::end_task(int task) {
   std::erase(tasks_, task);
 }
 
-void BackwardPass::collect(Gradient& part, at::Tensor gradient) {
+void BackwardPass::collect(ParamGroup& group, Gradient& part, at::Tensor gradient) {
   part.collect(std::move(gradient));
   cut_edges_.cut_running_node();
+  // The first block's call ends only with the embedding's backward, which takes time and memory.
+  if (group.shards.mesh().device.is_cpu() || !group.gradients.has_collected_all()) return;
+  const RunningCall* inner = running_.size() > 1 ? &running_.back() : nullptr;
+  if (inner != nullptr && &inner->unit->group() == &group && inner->call->uses[0].first &&
+      inner->call->begin == running_.front().call->begin + 1) {
+    executor_->reduce(group);
+  }
 }
 
 void BackwardPass::begin_call(const std::shared_ptr<Call>& call,

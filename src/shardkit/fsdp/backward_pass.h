@@ -28,7 +28,7 @@ class BackwardPass {
   bool add_task(int task);
   void end_task(int task);
 
-  void collect(Gradient& part, at::Tensor gradient);
+  void collect(ParamGroup& group, Gradient& part, at::Tensor gradient);
   /// Gathers the call's groups, after releasing and reducing those of the calls that are done.
   void begin_call(const std::shared_ptr<Call>& call, const std::shared_ptr<Unit>& unit);
   /// The same for the running node of a compiled graph, which gathers by itself.

@@ -34,7 +34,7 @@ std::shared_ptr<ParamGroup> Engine::make_group(const comm::MeshState& mesh, cons
     const auto engine = weak.lock();
     if (!engine) return;
     const Turn turn(*engine);
-    engine->join_backward(group.root.lock()).collect(part, std::move(gradient));
+    engine->join_backward(group.root.lock()).collect(group, part, std::move(gradient));
   };
   return registry_.make(context_of(mesh), name, params, options, collect);
 }

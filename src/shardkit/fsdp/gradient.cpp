@@ -111,7 +111,10 @@ at::Tensor Gradient::make_target(tensor::Pool& pool) {
   at::Tensor target = shard_.binding->spare_gradient(shard_.index);
   if (!target.defined() || !can_stand_for(target, shard) || !shard_.order().is_row_major() ||
       target.storage().data() != last_memory_ || target.storage().nbytes() != shard.nbytes()) {
-    target = pool.empty(shard.sizes(), shard.scalar_type(), shard.device());
+    const bool later = !shard.is_cpu() && shard.nbytes() > comm::kLargestOwnTarget;
+    target = later ? tensor::over(at::DataPtr(nullptr, shard.device()), shard.sizes(),
+                                  shard.scalar_type())
+                   : pool.empty(shard.sizes(), shard.scalar_type(), shard.device());
   } else if (!target.is_cpu()) {
     // Only the allocator knows whether another stream still reads the old memory.
     tensor::refill(target, pool.allocate(shard.nbytes(), shard.device()));

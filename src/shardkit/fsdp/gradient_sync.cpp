@@ -64,6 +64,11 @@ bool GradientSync::reduces_across_replicas() const {
   return settings.across_replicas || shards_.mesh().position.replicas == 1;
 }
 
+bool GradientSync::has_collected_all() const {
+  return std::ranges::all_of(parts_,
+                             [](auto& p) { return p->was_collected() || !p->is_in_reductions(); });
+}
+
 bool GradientSync::needs_reduce() {
   if (!shards_.is_allocated()) return false;
   bool needed = false;

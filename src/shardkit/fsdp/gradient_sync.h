@@ -48,6 +48,7 @@ class GradientSync {
   /// For a gradient whose memory the caller will reuse.
   void collect_copy(size_t param, const at::Tensor& gradient);
   [[nodiscard]] bool reduces_across_replicas() const;
+  [[nodiscard]] bool has_collected_all() const;
   [[nodiscard]] bool needs_reduce();
   /// Without `contribute`, this rank sends zeros and keeps nothing. Returns the bytes that it
   /// sends.

@@ -1,5 +1,7 @@
 #include "shardkit/fsdp/param_group.h"
 
+#include <torch/csrc/autograd/variable.h>
+
 #include <utility>
 
 #include "shardkit/fsdp/internal_scope.h"
@@ -53,7 +55,12 @@ void ParamGroup::adopt() {
 
 void ParamGroup::note_step(const std::vector<size_t>& params) {
   gradients.check_synced(params);
-  for (const size_t i : params) shards[i].note_step();
+  for (const size_t i : params) {
+    shards[i].note_step();
+    // Foreach operators leave a DTensor's version alone, and autograd must refuse an older graph.
+    const at::Tensor& sharded = shards[i].tensor();
+    if (sharded.grad().defined()) torch::autograd::impl::bump_version(sharded);
+  }
 }
 
 std::unique_ptr<comm::Gather> ParamGroup::start_gather(comm::GatherFor purpose) {

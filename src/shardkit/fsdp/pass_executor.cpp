@@ -23,8 +23,8 @@ auto time_into(double& seconds) {
 
 }  // namespace
 
-PassExecutor::PassExecutor(GroupRegistry& registry, const std::string& operation, PassHeader header,
-                           std::shared_ptr<schedule::Schedule> schedule,
+PassExecutor::PassExecutor(const GroupRegistry& registry, const std::string& operation,
+                           PassHeader header, std::shared_ptr<schedule::Schedule> schedule,
                            const std::function<void(const PassFlags&)>& prepare)
     : registry_(registry),
       channel_(*registry.mesh().channel),
@@ -37,9 +37,7 @@ PassExecutor::PassExecutor(GroupRegistry& registry, const std::string& operation
   prepare(all.flags);
   purpose_ = all.purpose;
   const bool backward = purpose_ == comm::GatherFor::kBackward;
-  const auto may_be_edited = [](const auto& group) { return group->shards.may_be_edited(); };
-  if (!backward ||
-      (!registry.mesh().device.is_cpu() && std::ranges::any_of(registry.living(), may_be_edited))) {
+  if (!backward) {
     for (const auto& transport : transports_) transport->follow_edits();
   }
   pass_.emplace(all.schedule == 0 ? schedule::Schedule() : *schedule_,
@@ -191,6 +189,10 @@ void PassExecutor::start(size_t line, Op op) {
   turn_to(*group);
   switch (op.kind) {
     case Op::Kind::kGather:
+      if (const MeshContext& mesh = group->shards.mesh();
+          !mesh.device.is_cpu() && group->shards.may_be_edited()) {
+        mesh.transport->follow_edits();
+      }
       in_flight_[line] = group->start_gather(purpose_);
       return;
     case Op::Kind::kRegather:

@@ -22,7 +22,7 @@ class PassExecutor final : private schedule::Executor {
   /// Agrees on the header, and calls `prepare` with the union of its flags before any gather
   /// starts. `schedule` is followed, and at the close brought up to date; it may be null. Every
   /// rank must call it.
-  PassExecutor(GroupRegistry& registry, const std::string& operation, PassHeader header,
+  PassExecutor(const GroupRegistry& registry, const std::string& operation, PassHeader header,
                std::shared_ptr<schedule::Schedule> schedule,
                const std::function<void(const PassFlags&)>& prepare);
 
