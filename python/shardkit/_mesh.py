@@ -36,7 +36,7 @@ BACKENDS: dict[str, Callable[..., object]] = {"cuda": _torch_private.nccl_backen
 def _close() -> None:
     _C.close_communicators(hasattr(sys, "last_value"))  # That is an uncaught exception.
     # A worker of torch's Gloo group needs the GIL to drop the tensors of its last collective, and
-    # aborts the process if Python is finalising by then. A DeviceMesh keeps those workers alive past
+    # aborts the process if Python is finalising by then. A DeviceMesh keeps those alive past
     # `destroy_process_group`, and nothing can join them, so they are given a moment.
     if _trains_on_cpus.is_set():
         time.sleep(0.1)

@@ -1,11 +1,11 @@
 """What only an accelerator does, on the checking device. Any access that is not ordered fails."""
 
 import contextlib
-import gc
 import importlib
 import os
 import tempfile
 import time
+from functools import partial
 
 import pytest
 import torch
@@ -108,13 +108,14 @@ def scale_a_later_shard(net, x, rank, step):
     x = net.blocks[0](x)
     if step == 1:
         with torch.no_grad():
-            net.blocks[2].middle.bias.mul_(2)
+            net.blocks[2].up.bias.mul_(2)
     return net.blocks[2](net.blocks[1](x))
 
 
+@pytest.mark.parametrize("block", [Block, Large])
 @on_device(2)
-def test_a_gather_follows_an_edit_within_the_pass():
-    twins = Twins(lambda: Net(scale_a_later_shard, Large))
+def test_a_gather_follows_an_edit_within_the_pass(block):
+    twins = Twins(lambda: Net(scale_a_later_shard, block))
     for step in range(2):
         with torch.no_grad():
             assert_same(
@@ -122,22 +123,23 @@ def test_a_gather_follows_an_edit_within_the_pass():
             )
 
 
-def lose_the_link(after_the_first_block):
-    model, native = shard_blocks(Net(block=Large)), checker().native
-    model(batch(0, 0))
-    module = model.blocks[0].up if after_the_first_block else model
-    module.register_forward_pre_hook(lambda *_: native.set_link(native.Link.DOWN))
-    with pytest.raises(shardkit.PeerError, match="the link is down"):
-        model(batch(0, 0))
-    del model, module
-    gc.collect()
+def lose_the_link(shape):
+    """In backward, while a gather is under way."""
+    model, native = shard_blocks(Net(block=Large), mesh=mesh_of(*shape)), checker().native
+    model.blocks[2].set_gradient_divide_factor(1)
+    loss_of(model(batch(0, 0))).backward()
+    loss = loss_of(model(batch(0, 0)))
+    native.set_link(native.Link.DOWN)
+    with pytest.raises(RuntimeError, match="the link is down"):
+        loss.backward()
+    model.reset_iter_state()
     torch.empty(1)
 
 
-@pytest.mark.parametrize("after_the_first_block", [False, True])
-def test_a_gather_that_fails_leaves_no_stream_using_freed_memory(after_the_first_block):
+@pytest.mark.parametrize("shape", [(2,), (2, 1)])
+def test_a_failed_collective_leaves_no_stream_using_freed_memory(shape):
     with contextlib.closing(Ranks(2, on_device=True)) as ranks:
-        ranks.run(lose_the_link, after_the_first_block)
+        ranks.run(lose_the_link, shape)
 
 
 @on_device(2)
@@ -150,24 +152,31 @@ def test_the_host_may_write_offloaded_shards_after_a_forward():
         assert not model(batch(0, 0)).any()
 
 
-def on_two_streams(net, x, rank, step):
+def side_by_side(net, x, rank, step):
+    """Two blocks do not depend on each other, so the program does not order them."""
     main = torch.accelerator.current_stream()
-    for block, stream in zip(net.blocks, (net.side, main, net.side), strict=True):
-        stream.wait_stream(main)
-        x.record_stream(stream)
-        with torch.checking.stream(stream):
-            x = block(x)
-        main.wait_stream(stream)
-        x.record_stream(main)
-    return x
+    side = getattr(net, "side", main)
+    x = net.blocks[0](x)
+    side.wait_stream(main)
+    x.record_stream(side)
+    first = net.blocks[1](x)
+    with torch.checking.stream(side):
+        second = net.blocks[2](x)
+    first = first * 2
+    main.wait_stream(side)
+    second.record_stream(main)
+    return first + second
 
 
-@pytest.mark.parametrize("block", [Block, Large])
+@pytest.mark.parametrize("blocks", [(Large, Block, Block), (Block, Block, Large)])
 @on_device(2)
-def test_units_may_be_called_on_different_streams(block):
-    twins = Twins(lambda: Net(block=block))
-    twins.sharded.route, twins.sharded.side = on_two_streams, torch.checking.Stream()
+def test_units_may_be_called_on_different_streams(blocks):
+    twins = Twins(lambda: Net(side_by_side, partial(next, (block() for block in blocks))))
     twins.tolerance = 1e-4
+    for model in (twins.plain, twins.sharded):
+        model.blocks[2].requires_grad_(False)  # No gradient then tells the engine of its backward.
+    twins.train(steps=1)
+    twins.sharded.side = torch.checking.Stream()
     twins.train(steps=2)
 
 

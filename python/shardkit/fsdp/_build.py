@@ -49,8 +49,8 @@ def refuse_grad_dtype(param: torch.Tensor) -> None:
     wanted = getattr(param, "grad_dtype", None)
     if _torch_private.REDUCES_IN_OWN_DTYPE and wanted not in (None, param.dtype):
         raise ValueError(
-            f"a parameter of {param.dtype} has grad_dtype {wanted}, but shardkit keeps gradients in "
-            "the parameter's dtype; keep it in the wider one, and set mp_policy.param_dtype"
+            f"a parameter of {param.dtype} has grad_dtype {wanted}, but gradients have their "
+            "parameter's dtype here; keep it in the wider one, and set mp_policy.param_dtype"
         )
 
 
