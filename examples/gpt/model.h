@@ -60,7 +60,8 @@ TORCH_MODULE(Block);
 class GptImpl : public nn::Module {
  public:
   /// With a mesh, each block is sharded as it is made, so no rank ever holds the whole model.
-  GptImpl(const Config& config, const std::optional<shardkit::Mesh>& mesh)
+  GptImpl(const Config& config, const std::optional<shardkit::Mesh>& mesh,
+          const shardkit::ShardOptions& options = {})
       : bytes_(register_module("bytes", nn::Embedding(kVocabulary, config.width))),
         positions_(register_module("positions", nn::Embedding(config.context, config.width))),
         blocks_(register_module("blocks", nn::Sequential())),
@@ -68,7 +69,7 @@ class GptImpl : public nn::Module {
         head_(register_module("head", nn::Linear(config.width, kVocabulary))) {
     for (int64_t layer = 0; layer < config.layers; ++layer) {
       if (mesh) {
-        blocks_->push_back(shardkit::fully_shard(Block(config), *mesh));
+        blocks_->push_back(shardkit::fully_shard(Block(config), *mesh, options));
       } else {
         blocks_->push_back(Block(config));
       }

@@ -21,6 +21,7 @@ std::optional<Options> parse_options(int argc, char** argv) {
   app.add_option("--report-every", options.report_every, "Steps between validations")
       ->check(positive);
   app.add_option("--log", options.log, "A file to append `step training validation` losses to");
+  app.add_flag("--int8", options.int8, "Send weights and gradients as int8, for a slow link");
   auto* save = app.add_option("--save", options.save, "The folder for the checkpoint");
   app.add_option("--save-every", options.save_every, "Steps between saves")
       ->check(positive)

@@ -22,6 +22,7 @@ struct Options {
   int64_t steps = 1000;
   int64_t report_every = 50;
   int64_t save_every = 200;
+  bool int8 = false;
   std::string save;
   std::string resume;
   std::string log;

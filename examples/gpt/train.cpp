@@ -78,7 +78,9 @@ void train(Options options, const Mesh& mesh) {
   const torch::Tensor held_out = corpus.validation_batch(kValidationBatches * recipe.batch);
 
   torch::manual_seed(recipe.seed);
-  Model model = shardkit::fully_shard(Gpt(recipe.model, mesh), mesh);
+  shardkit::ShardOptions sharding;
+  if (options.int8) sharding.compression = {.weights = torch::kInt8, .gradients = torch::kInt8};
+  Model model = shardkit::fully_shard(Gpt(recipe.model, mesh, sharding), mesh, sharding);
   const auto parameters = model.parameters();
   shardkit::optim::AdamW optimizer(parameters, {.betas = {0.9, 0.99}});
   int64_t step = 0;

@@ -66,6 +66,20 @@ def test_cpp_trains_and_each_byte_crosses_once_a_host(hosts, tmp_path):
     assert sent["auto"] / sent["c10d"] == pytest.approx(0.5, abs=0.05)
 
 
+def test_int8_sends_a_quarter_of_the_bytes_between_hosts_and_learns_as_much(hosts, tmp_path):
+    sent, losses = [], []
+    for number, options in enumerate([[], ["--int8"]]):
+        before, log = hosts[0].bytes_sent(), tmp_path / f"losses{number}"
+        for host in hosts:
+            host.torchrun(2, *GPT, *SHAPE, "--width=256", "--steps=5", f"--log={log}", *options)
+        for host in hosts:
+            host.finish()
+        sent.append(hosts[0].bytes_sent() - before)
+        losses.append(float(log.read_text().split()[-1]))
+    assert sent[1] / sent[0] < 0.28
+    assert losses[1] == pytest.approx(losses[0], rel=0.01)
+
+
 @pytest.mark.parametrize("fault", ["killed", "frozen"])
 def test_cpp_names_a_lost_host_and_resumes_without_it(hosts, tmp_path, fault):
     folder = tmp_path / "run"

@@ -77,6 +77,20 @@ static_assert(std::derived_from<shardkit::Error, std::runtime_error>);
                              optim::ClipOptions{.norm_type = 2, .error_if_nonfinite = true}));
 }
 
+[[maybe_unused]] void muon_and_compression(const std::vector<torch::Tensor>& all) {
+  const optim::MuonOptions muon{.lr = 1,
+                                .weight_decay = 0,
+                                .momentum = 0,
+                                .nesterov = true,
+                                .ns_coefficients = {1, 0, 0},
+                                .eps = 1,
+                                .ns_steps = 1,
+                                .adjust_lr_fn = "original"};
+  use(optim::Muon(all, muon).step(), optim::Muon({{all, muon}, {all, {}}}));
+  const shardkit::Compression compression{.weights = torch::kInt8, .gradients = torch::kInt8};
+  use(shardkit::ShardOptions{.compression = compression});
+}
+
 [[maybe_unused]] void state_dicts(Model& model, optim::SGD& optimizer) {
   const state::StateDictOptions options{.full_state_dict = true,
                                         .cpu_offload = true,

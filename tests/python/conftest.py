@@ -12,8 +12,9 @@ def _rank_processes():
 
 #: The modules whose tests run on the checking device too.
 ON_DEVICE = re.compile(
-    r"test_(accumulation|background_saves|checkpoints|custom_collectives|device|models|optimizers"
-    r"|parity_with_torch|several_meshes|state_dicts|training_errors|unsharded_weights|writes)\.py"
+    r"test_(accumulation|background_saves|checkpoints|compression|custom_collectives|device|models"
+    r"|muon|optimizers|parity_with_torch|several_meshes|state_dicts|training_errors"
+    r"|unsharded_weights|writes)\.py"
 )
 #: Tests that need what it lacks, or that PyTorch itself fails there.
 ONLY_ON_CPUS = (

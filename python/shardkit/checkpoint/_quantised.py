@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from shardkit import _C, _subclasses
 from shardkit import _torch_private as private
+from shardkit._parts import parts_of
 from shardkit.checkpoint import _shards
 from shardkit.checkpoint._values import Path, quoted
 
@@ -34,7 +35,7 @@ def _key_and_layout(
 ) -> tuple[str, _C.Layout | None]:
     if not isinstance(tensor, DTensor) or inner.ndim == 0 or name in _TABLES:
         return name, None
-    local, parts = private.local_of(tensor), _shards.parts_of(tensor)
+    local, parts = private.local_of(tensor), parts_of(tensor)
     if inner.shape == local.shape:
         return name, _C.Layout(list(tensor.shape), parts)
     # Such as a scale for each block of elements. If the shard is whole rows, that is a run of them.

@@ -15,7 +15,7 @@ from . import _direct_calls, _dtensor
 from ._layout import Layout
 from ._param import FSDPParam, fsdp_param_of
 from ._scan import ModuleScan
-from ._state import STATE, UnitOptions, UnitState, owner_of
+from ._state import STATE, Compression, UnitOptions, UnitState, owner_of
 from ._subclass_gather import Subclass
 
 
@@ -92,6 +92,16 @@ def _keep_across(reshard: bool | int | None, shards: int) -> tuple[bool | None, 
     return reshard > 1, reshard if 1 < reshard < shards else 0
 
 
+def _compression_problem(scan: ModuleScan, options: UnitOptions) -> str:
+    if options.subclasses:
+        return "compression cannot serve tensor subclasses, which are gathered by their own code"
+    dtypes = [found.param.dtype for found in scan.found.values()]
+    dtypes += filter(None, (options.precision.param_dtype, options.precision.reduce_dtype))
+    return _C.compression_problem(
+        (options.compression.weights, options.compression.gradients), dtypes
+    )
+
+
 def agree_on_plans(
     scan: ModuleScan,
     options: UnitOptions,
@@ -120,6 +130,9 @@ def agree_on_plans(
     precision = options.precision
     lines.append(f"param_dtype {precision.param_dtype} and reduce_dtype {precision.reduce_dtype}")
     lines.append(f"reshard_after_forward {options.reshard_after_forward}")
+    if options.compression != Compression():
+        lines.append(repr(options.compression))
+        problem = problem or _compression_problem(scan, options)
     _C.Unit.check_same_everywhere(mesh, lines, problem)
     return plans
 

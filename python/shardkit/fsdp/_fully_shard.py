@@ -11,7 +11,7 @@ from ._auto_wrap import choose_units, has_forward
 from ._build import build_unit
 from ._layout import Layout
 from ._module import FSDPModule, become_fsdp_module
-from ._state import UnitOptions, state_of
+from ._state import Compression, UnitOptions, state_of
 
 _FULL_PRECISION = MixedPrecisionPolicy()
 _NO_OFFLOAD = OffloadPolicy()
@@ -71,16 +71,20 @@ def fully_shard(  # type: ignore[misc]
     ignored_params: Collection[nn.Parameter] | None = None,
     dp_mesh_dims: Any = None,
     auto_wrap_policy: Any = None,
+    compression: Compression | None = None,
 ) -> Any:
     """Shards, in place, the parameters of ``module`` that no unit inside it has taken.
 
     The arguments are those of ``torch.distributed.fsdp.fully_shard``. With ``auto_wrap_policy``, a
     policy from ``shardkit.fsdp.wrap``, the submodules that it picks by class or size become units
-    first, with the same arguments. Every rank must call it, with the same model.
+    first, with the same arguments. ``compression`` makes the unit's collectives lossy. Every rank
+    must call it, with the same model.
     """
     modules = [module] if isinstance(module, nn.Module) else list(module)
     if not modules or not all(isinstance(m, nn.Module) for m in modules):
         raise TypeError("fully_shard: expected a module, or a list of one or more")
+    if not isinstance(compression, Compression | None):
+        raise TypeError(f"fully_shard: compression must be a Compression, not {compression!r}")
     _refuse_unknown_fields(mp_policy)
     ignored = ignored_params or ()
     if auto_wrap_policy is not None:
@@ -92,6 +96,7 @@ def fully_shard(  # type: ignore[misc]
             "offload_policy": offload_policy,
             "ignored_params": ignored_params,
             "dp_mesh_dims": dp_mesh_dims,
+            "compression": compression,
         }
         for root in modules:
             for inner, own in choose_units(root, auto_wrap_policy, ignored).items():
@@ -103,6 +108,7 @@ def fully_shard(  # type: ignore[misc]
         isinstance(offload_policy, CPUOffloadPolicy),
         shard_placement_fn,
         getattr(offload_policy, "pin_memory", True),
+        compression=compression or Compression(),
     )
     shard_modules(modules, options, ignored)
     return module

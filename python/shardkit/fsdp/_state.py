@@ -27,6 +27,22 @@ _T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
+class Compression:
+    """Lossy collectives for a slow link. Each field is ``torch.int8``, or left out.
+
+    Shards, and so optimizers and checkpoints, keep their precision.
+    """
+
+    weights: torch.dtype | None = None  #: For gathers.
+    gradients: torch.dtype | None = None  #: For reductions.
+
+    def __post_init__(self) -> None:
+        for name, dtype in vars(self).items():
+            if dtype not in (None, torch.int8):
+                raise ValueError(f"Compression: {name} is {dtype!r}, but only torch.int8 is served")
+
+
+@dataclass(frozen=True)
 class UnitOptions:
     layout: Layout
     reshard_after_forward: bool | int | None = None
@@ -35,6 +51,7 @@ class UnitOptions:
     placement_fn: Callable[[nn.Parameter], Any] | None = None
     pin_memory: bool = True
     subclasses: bool = False  #: Its parameters are tensor subclasses that gather themselves.
+    compression: Compression = field(default_factory=Compression)
 
     def for_param(self, param: nn.Parameter) -> tuple["UnitOptions", Any]:
         """The options that it asks for, and its placement. They are these unless it needs another
@@ -155,6 +172,7 @@ class UnitState:
             keep_across=keep_across,
             subclasses=options.subclasses,
             reduce_in_own_dtype=_torch_private.REDUCES_IN_OWN_DTYPE,
+            compression=(options.compression.weights, options.compression.gradients),
             host=host,
         )
         self._own(params)

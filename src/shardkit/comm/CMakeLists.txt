@@ -13,6 +13,7 @@ shardkit_layer(comm
     gloo_channel.cpp
     host_collectives.cpp
     host_reducer.cpp
+    int8_collectives.cpp
     meeting.cpp
     mesh.cpp
     placement.cpp

@@ -30,11 +30,20 @@ class C10dTransport final : public Transport, public std::enable_shared_from_thi
 
   [[nodiscard]] bool gathers_locally() const override { return false; }
 
-  [[nodiscard]] int64_t elements_sent(const tensor::Split& split,
-                                      bool across_replicas) const override {
+  [[nodiscard]] int64_t bytes_sent(const ParamSpec& spec, bool across_replicas) const override {
     const Position& at = position();
-    const int64_t all_reduced = across_replicas ? split.numel(at.shard()) : 0;
-    return (at.shards - 1) * split.row_size() + 2 * (at.replicas - 1) * all_reduced / at.replicas;
+    const int64_t count = spec.split.row_size();
+    if (at.replicas == 1) return (at.shards - 1) * spec.reduced_bytes(count);
+    const int64_t all_reduced =
+        across_replicas ? spec.reduced_bytes(spec.split.numel(at.shard())) : 0;
+    return (at.shards - 1) * count * static_cast<int64_t>(c10::elementSize(spec.reduce_dtype)) +
+           2 * (at.replicas - 1) * all_reduced / at.replicas;
+  }
+
+  Collectives& whole_mesh() override {
+    auto* replica = dynamic_cast<Collectives*>(within_replica_.get());
+    return replica != nullptr && position().replicas == 1 ? *replica
+                                                          : neighbours(position().size());
   }
 
   at::Tensor gather_scalars(const at::Tensor& mine) override {
@@ -86,7 +95,7 @@ class C10dTransport final : public Transport, public std::enable_shared_from_thi
   }
 
   /// The `count` neighbours that include this rank.
-  ShardCollectives& neighbours(int count) {
+  Collectives& neighbours(int count) {
     std::unique_ptr<Collectives>& found = neighbours_[count];
     const int first = position().rank / count * count;
     if (!found) found = connect_some(concat("near", count), first, count, 1);

@@ -25,6 +25,8 @@ at::Tensor as_bytes(const at::Tensor& values) {
 
 class SoloCollectives final : public Collectives {
  public:
+  SoloCollectives() : Collectives(0, 1) {}
+
   Wait all_gather(RowSets /*sets*/) override { return done; }
   WaitForSums reduce_scatter(RowSets sets, tensor::Pool& /*pool*/) override {
     std::vector<Addends> sums;
@@ -33,6 +35,11 @@ class SoloCollectives final : public Collectives {
   }
   Wait all_reduce(at::Tensor /*values*/) override { return done; }
   Wait broadcast_from_first(at::Tensor /*values*/) override { return done; }
+  Wait all_to_all(at::Tensor outgoing, std::vector<int64_t> /*outgoing_sizes*/, at::Tensor incoming,
+                  std::vector<int64_t> /*incoming_sizes*/) override {
+    incoming.copy_(outgoing);
+    return done;
+  }
 
  private:
   static void done() {}
@@ -44,9 +51,7 @@ class SoloCollectives final : public Collectives {
 class GlooCollectives final : public Collectives {
  public:
   GlooCollectives(const Peers& members, const Peers& everybody)
-      : rank_(members.rank),
-        size_(members.size()),
-        waiter_(make_gloo_backend(members), everybody) {}
+      : Collectives(members.rank, members.size()), waiter_(make_gloo_backend(members), everybody) {}
 
   Wait all_gather(RowSets sets) override {
     return when(exchange(
@@ -78,6 +83,17 @@ class GlooCollectives final : public Collectives {
     return when(waiter_.start([&](c10d::Backend& gloo) { return Works{gloo.broadcast(list)}; }));
   }
 
+  Wait all_to_all(at::Tensor outgoing, std::vector<int64_t> outgoing_sizes, at::Tensor incoming,
+                  std::vector<int64_t> incoming_sizes) override {
+    const RowSets to = outgoing.split_with_sizes(outgoing_sizes);
+    const RowSets from = incoming.split_with_sizes(incoming_sizes);
+    Wait wait = when(exchange(
+        1, [&](size_t /*set*/, int peer) { return to[peer]; },
+        [&](size_t /*set*/, int peer) { return from[peer]; }));
+    from[rank_].copy_(to[rank_]);
+    return wait;
+  }
+
  private:
   using RowOf = std::function<at::Tensor(size_t set, int peer)>;
 
@@ -92,7 +108,7 @@ class GlooCollectives final : public Collectives {
           for (int step = 1; step < size_; ++step) {
             const int peer = (rank_ + (sending ? step : size_ - step)) % size_;
             std::vector<at::Tensor> row = {(sending ? outgoing : incoming)(set, peer)};
-            if (row[0].numel() == 0) break;
+            if (row[0].numel() == 0) continue;
             works.push_back(sending ? gloo.send(row, peer, tag) : gloo.recv(row, peer, tag));
           }
         }
@@ -106,8 +122,6 @@ class GlooCollectives final : public Collectives {
     return [this, future = std::move(future)] { waiter_.wait(future); };
   }
 
-  int rank_;
-  int size_;
   size_t messages_ = 0;
   Waiter waiter_;
 };
@@ -118,7 +132,7 @@ class GlooCollectives final : public Collectives {
 class NativeCollectives final : public Collectives {
  public:
   NativeCollectives(const Connection& connection, Peers members)
-      : rank_(members.rank), size_(members.size()), device_(connection.device) {
+      : Collectives(members.rank, members.size()), device_(connection.device) {
     if (!device_.is_cpu()) members.timeout += DeviceWatchdog::kGrace;
     backend_ = connection.make_backend(members);
     if (device_.is_cpu() || connection.simulated) return;
@@ -208,6 +222,13 @@ class NativeCollectives final : public Collectives {
     return start([&] { return backend_->broadcast(list); }, list);
   }
 
+  Wait all_to_all(at::Tensor outgoing, std::vector<int64_t> outgoing_sizes, at::Tensor incoming,
+                  std::vector<int64_t> incoming_sizes) override {
+    return start(
+        [&] { return backend_->alltoall_base(incoming, outgoing, incoming_sizes, outgoing_sizes); },
+        {outgoing, incoming});
+  }
+
  private:
   /// The allocator may reuse a freed tensor for the current stream at once, so `in_use` must live
   /// until that stream has been made to wait.
@@ -235,8 +256,6 @@ class NativeCollectives final : public Collectives {
     }
   }
 
-  int rank_;
-  int size_;
   at::Device device_;
   c10::intrusive_ptr<c10d::Backend> backend_;
   std::optional<DeviceWatchdog> watchdog_;

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "shardkit/comm/connect.h"
+#include "shardkit/tensor/int8.h"
 #include "shardkit/tensor/pool.h"
 
 namespace shardkit::comm {
@@ -37,6 +38,10 @@ class ShardCollectives {
   virtual Wait all_gather(RowSets sets) = 0;
   /// Yields what to sum for this rank's row: that row from each rank. It leaves `sets` unchanged.
   virtual WaitForSums reduce_scatter(RowSets sets, tensor::Pool& pool) = 0;
+  /// The same for float32 rows, which may travel as int8 blocks. Their padding must be zeros.
+  virtual WaitForSums reduce_scatter_int8(RowSets sets, tensor::Pool& pool) {
+    return reduce_scatter(std::move(sets), pool);
+  }
 };
 
 /// Waits, and then yields `sums`.
@@ -47,12 +52,29 @@ inline ShardCollectives::WaitForSums after(ShardCollectives::Wait wait, std::vec
   };
 }
 
-/// Adds what replicas need. Both work in place.
+/// Adds what replicas and whole-matrix optimizers need.
 class Collectives : public ShardCollectives {
  public:
-  /// The sum; on an accelerator, the mean.
+  Collectives(int rank, int size) : rank_(rank), size_(size), seeds_(rank) {}
+
+  /// The sum, in place; on an accelerator, the mean.
   virtual Wait all_reduce(at::Tensor values) = 0;
   virtual Wait broadcast_from_first(at::Tensor values) = 0;
+  /// Both tensors are flat, with a run of so many elements for each rank.
+  virtual Wait all_to_all(at::Tensor outgoing, std::vector<int64_t> outgoing_sizes,
+                          at::Tensor incoming, std::vector<int64_t> incoming_sizes) = 0;
+
+  WaitForSums reduce_scatter_int8(RowSets sets, tensor::Pool& pool) final;
+  /// `values` are float32, and a whole number of blocks for each rank. Waiting sends its second
+  /// half, so wait only once.
+  Wait all_reduce_int8(const at::Tensor& values, tensor::Pool& pool);
+
+ protected:
+  const int rank_;
+  const int size_;
+
+ private:
+  tensor::RoundingSeeds seeds_;
 };
 
 /// Connects `members`, who are some of the connection's ranks. Each of them must call it.

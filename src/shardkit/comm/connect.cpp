@@ -73,7 +73,7 @@ std::shared_ptr<MeshState> connect(Connection connection) {
     std::string obstacle;
     if (auto channel = ShmChannel::join(next_peers(), obstacle)) {
       state->transport_name = "shm";
-      if (connection.trains) state->transport = make_shm_transport(channel, connection.position);
+      if (connection.trains) state->transport = make_shm_transport(channel, connection);
       state->channel = channel;
       state->open_channel = [channel] { return channel->sibling(); };
       return state;

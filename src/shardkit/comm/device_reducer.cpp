@@ -23,7 +23,8 @@ class DeviceReducer final : public Reducer {
   struct Sent {
     Bucket bucket;
     at::Tensor rows;  ///< The packed gradients, until the stream has waited for `scattered`.
-    std::vector<at::Tensor> in_use;  ///< Until it has waited for `done`.
+    ShardCollectives::WaitForSums scatter;  ///< It has the collective's buffers, as long.
+    std::vector<at::Tensor> in_use;         ///< Until it has waited for `done`.
     /// Laid out as a row, in the shards' dtype and on their device. Undefined stands for zeros.
     at::Tensor result;
     tensor::Mark scattered;
@@ -39,12 +40,11 @@ class DeviceReducer final : public Reducer {
     const int64_t size = sent.rows.size(1);
     if (holds_back) give_targets_memory(bucket);
     at::Tensor cast;
-    ShardCollectives::WaitForSums scatter;
     const auto start = [&] {
       if (!holds_back && kind.dtype != kind.reduce_dtype) {
         cast = pool.empty({size}, kind.dtype, links_.device);
       }
-      scatter = links_.within_replica.reduce_scatter({sent.rows}, pool);
+      sent.scatter = reduce_scatter({sent.rows}, kind, pool);
     };
     if (offloaded && !holds_back) {
       sent.result = at::empty({size}, at::dtype(kind.dtype).pinned_memory(true));
@@ -55,7 +55,7 @@ class DeviceReducer final : public Reducer {
     sent.done = side_.run([&] {
       if (offloaded) start();
       sent.bucket = std::move(bucket);
-      const Addends sums = scatter().at(0);
+      const Addends sums = sent.scatter().at(0);
       sent.scattered = tensor::Mark::of_current_stream(links_.device);
       at::Tensor sum = sums.terms.at(0);
       if (!offloaded || sum.is_alias_of(sent.rows)) sent.in_use = {sum, cast};
@@ -64,7 +64,7 @@ class DeviceReducer final : public Reducer {
       if (std::abs(factor - 1) > 1e-12) sum.mul_(factor);
       if (links_.position.replicas > 1) exchange_held_back(sent, sum, holds_back);
       if (holds_back) return;
-      if (size > 0) links_.across_replicas.all_reduce(sum)();
+      all_reduce(sum, kind, pool)();
       if (cast.defined()) sum = cast.copy_(sum);
       sent.result = offloaded ? sent.result.copy_(sum, /*non_blocking=*/true) : sum;
     });
@@ -78,8 +78,13 @@ class DeviceReducer final : public Reducer {
     const at::TensorOptions options = at::dtype(common_dtype(bucket)).device(links_.device);
     std::vector<at::Tensor> pieces;
     int64_t size = 0;
+    const auto pad_to = [&](int64_t end) {
+      if (end > size)
+        pieces.push_back(at::zeros({shards, end - std::exchange(size, end)}, options));
+    };
     for (Entry& entry : bucket.entries) {
       const tensor::Split& split = entry.split();
+      pad_to(room_for(size, bucket.kind));
       const at::Tensor full = std::move(entry.item.gradient);
       entry.offset = std::exchange(size, size + split.row_size());
       if (split.row_size() == 0) continue;
@@ -91,6 +96,7 @@ class DeviceReducer final : public Reducer {
       pieces.push_back(at::zeros({shards, split.row_size()}, options));
       if (full.defined()) split.pack(full, pieces.back());
     }
+    pad_to(all_reduced_size(size, bucket.kind));
     at::Tensor rows = pool.empty({shards, size}, bucket.kind.reduce_dtype, links_.device);
     if (!pieces.empty()) at::_chunk_cat_out(rows, pieces, 0, shards);
     return rows;
@@ -137,6 +143,7 @@ class DeviceReducer final : public Reducer {
     for (Sent& sent : sent_) {
       sent.scattered.wait_on_stream();
       sent.rows.reset();
+      sent.scatter = nullptr;
     }
     return !sent_.empty();
   }

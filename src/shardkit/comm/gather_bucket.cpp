@@ -3,6 +3,8 @@
 #include <ATen/ATen.h>
 #include <c10/util/strides.h>
 
+#include <algorithm>
+#include <array>
 #include <cstring>
 #include <utility>
 
@@ -18,7 +20,7 @@ bool needs_no_packing(const tensor::Split& split, at::ScalarType dtype) {
 namespace {
 
 int64_t row_bytes_of(const ParamSpec& spec) {
-  return spec.split.row_size() * static_cast<int64_t>(c10::elementSize(spec.compute_dtype));
+  return spec.gathered_bytes(spec.split.row_size());
 }
 
 }  // namespace
@@ -37,7 +39,7 @@ size_t GatherBucket::add(Specs specs, std::vector<at::Tensor> shards) {
   for (const ParamSpec& spec : *member.specs) unit_bytes += row_bytes_of(spec);
   for (const ParamSpec& spec : *member.specs) {
     const int64_t bytes = row_bytes_of(spec);
-    if (needs_no_packing(spec.split, spec.compute_dtype) &&
+    if (!spec.int8_weights && needs_no_packing(spec.split, spec.compute_dtype) &&
         (device_.is_cpu() || 2 * bytes > unit_bytes)) {
       member.places.push_back({row_bytes_.size(), 0});
       row_bytes_.push_back(bytes);
@@ -45,8 +47,10 @@ size_t GatherBucket::add(Specs specs, std::vector<at::Tensor> shards) {
       member.places.push_back({0, row_bytes_[0], member.unpacked_bytes});
       // As a device's allocator would align a tensor of its own.
       constexpr int64_t kAlignment = 256;
-      member.unpacked_bytes +=
-          (bytes * position_.shards + kAlignment - 1) / kAlignment * kAlignment;
+      const int64_t whole =
+          position_.shards *
+          std::max<int64_t>(bytes, spec.split.row_size() * c10::elementSize(spec.compute_dtype));
+      member.unpacked_bytes += (whole + kAlignment - 1) / kAlignment * kAlignment;
       row_bytes_[0] += tensor::align(bytes);
     }
   }
@@ -75,6 +79,24 @@ at::Tensor GatherBucket::rows_of(const ParamSpec& spec, Place place) const {
                              {row_bytes_[place.set] / element, 1}, place.offset / element);
 }
 
+at::Tensor GatherBucket::wire_of(const ParamSpec& spec, Place place) const {
+  return sets_[0].narrow(1, place.offset, row_bytes_of(spec));
+}
+
+void GatherBucket::unpack(const ParamSpec& spec, Place place, const at::Tensor& block) const {
+  const tensor::Split& split = spec.split;
+  const auto in_block = [&](at::IntArrayRef shape) {
+    return tensor::over(tensor::part_of(block, place.unpacked), shape, spec.compute_dtype);
+  };
+  if (!spec.int8_weights) return split.unpack(rows_of(spec, place), in_block(split.shape()));
+  const std::array<int64_t, 2> shape = {position_.shards, split.row_size()};
+  const at::Tensor rows = split.rows_are_contiguous()
+                              ? in_block(shape)
+                              : pool_->empty(shape, spec.compute_dtype, device_);
+  tensor::decode_int8(wire_of(spec, place), rows);
+  if (!split.rows_are_contiguous()) split.unpack(rows, in_block(split.shape()));
+}
+
 tensor::Mark GatherBucket::start(ShardCollectives& replica) {
   allocate(1, row_bytes_.size());
   if (sets_.size() > 1) stream_.follow();
@@ -92,7 +114,14 @@ void GatherBucket::copy_in() {
     for (size_t i = 0; i < member.shards.size(); ++i) {
       const at::Tensor& shard = member.shards[i];
       if (shard.numel() == 0) continue;
-      const at::ScalarType dtype = (*member.specs)[i].compute_dtype;
+      const ParamSpec& spec = (*member.specs)[i];
+      const at::ScalarType dtype = spec.compute_dtype;
+      if (spec.int8_weights) {
+        tensor::encode_int8(
+            shard.to(device_, dtype, /*non_blocking=*/true).contiguous().view({1, -1}),
+            wire_of(spec, member.places[i]).narrow(0, position_.shard(), 1));
+        continue;
+      }
       const auto [set, offset, unpacked] = member.places[i];
       const int64_t first_byte = position_.shard() * row_bytes_[set] + offset;
       if (shard.scalar_type() == dtype && device_.is_cpu() && tensor::is_plain_memory(shard) &&
@@ -146,7 +175,7 @@ void GatherBucket::unpack_on_device() {
     widths.push_back(width);
   };
   const at::Tensor padding = pool_->empty({position_.shards, tensor::align(1)}, at::kByte, device_);
-  std::vector<std::function<void()>> reorderings;
+  std::vector<std::function<void()>> by_themselves;
   for (Member& member : members_) {
     member.block = pool_->empty({member.unpacked_bytes}, at::kByte, device_);
     for (size_t i = 0; i < member.places.size(); ++i) {
@@ -154,18 +183,15 @@ void GatherBucket::unpack_on_device() {
       if (place.set != 0) continue;
       const ParamSpec& spec = (*member.specs)[i];
       const int64_t bytes = row_bytes_of(spec);
+      // The launch takes every byte. Those that need more than a copy are overwritten below.
       add_output(member.block, place.unpacked, bytes);
       add_output(padding, 0, tensor::align(bytes) - bytes);
-      if (spec.split.rows_are_contiguous()) continue;
-      reorderings.emplace_back([&, place, block = member.block] {
-        spec.split.unpack(rows_of(spec, place),
-                          tensor::over(tensor::part_of(block, place.unpacked), spec.split.shape(),
-                                       spec.compute_dtype));
-      });
+      if (spec.split.rows_are_contiguous() && !spec.int8_weights) continue;
+      by_themselves.emplace_back([&, place] { unpack(spec, place, member.block); });
     }
   }
   if (!outputs.empty()) at::split_with_sizes_copy_out(outputs, sets_[0], widths, 1);
-  for (const auto& reorder : reorderings) reorder();
+  for (const auto& unpack_one : by_themselves) unpack_one();
   free_shared_buffer();
 }
 
@@ -189,13 +215,12 @@ std::vector<at::DataPtr> GatherBucket::take(size_t unit) {
     const size_t element = c10::elementSize(spec.compute_dtype);
     void* memory = unsharded.emplace_back(tensor::part_of(block, place.unpacked)).get();
     if (!device_.is_cpu()) continue;
-    if (split.can_copy_bytes(device_, element)) {
+    if (!spec.int8_weights && split.can_copy_bytes(device_, element)) {
       split.copy_bytes(static_cast<std::byte*>(memory), split.row_size(),
                        bytes_of(0) + place.offset, row_bytes_[0] / static_cast<int64_t>(element),
                        element);
     } else {
-      split.unpack(rows_of(spec, place),
-                   tensor::over(at::DataPtr(memory, device_), split.shape(), spec.compute_dtype));
+      unpack(spec, place, block);
     }
   }
   return unsharded;

@@ -70,6 +70,10 @@ class GatherBucket {
   }
   /// One parameter's part of all rows, in its own dtype.
   [[nodiscard]] at::Tensor rows_of(const ParamSpec& spec, Place place) const;
+  /// The same as bytes, for one that is compressed.
+  [[nodiscard]] at::Tensor wire_of(const ParamSpec& spec, Place place) const;
+  /// From set 0 into its unit's block.
+  void unpack(const ParamSpec& spec, Place place, const at::Tensor& block) const;
 
   Position position_;
   at::Device device_;

@@ -70,6 +70,17 @@ class HostCollectives final : public ShardCollectives {
   }
 
   WaitForSums reduce_scatter(RowSets sets, tensor::Pool& pool) override {
+    return reduce(sets, pool, &ShardCollectives::reduce_scatter);
+  }
+
+  /// Only what crosses the network is rounded.
+  WaitForSums reduce_scatter_int8(RowSets sets, tensor::Pool& pool) override {
+    return reduce(sets, pool, &ShardCollectives::reduce_scatter_int8);
+  }
+
+ private:
+  WaitForSums reduce(const RowSets& sets, tensor::Pool& pool,
+                     WaitForSums (ShardCollectives::*between_hosts)(RowSets, tensor::Pool&)) {
     // A sum in float16 could overflow where the mean does not.
     const double scale = !sets.empty() && sets[0].scalar_type() == at::kHalf ? local_size_ : 1;
     if (unsent_.empty()) {
@@ -80,7 +91,7 @@ class HostCollectives final : public ShardCollectives {
       sum_within_host(sets, partial, 1 / scale);
       unsent_ = std::move(partial);
     }
-    WaitForSums wait = network_->reduce_scatter(unsent_, pool);
+    WaitForSums wait = std::invoke(between_hosts, *network_, unsent_, pool);
     unsent_.clear();
     return [scale, wait = std::move(wait)] {
       std::vector<Addends> sums = wait();
@@ -89,7 +100,6 @@ class HostCollectives final : public ShardCollectives {
     };
   }
 
- private:
   /// A rank has two buffers and fills them in turn. When it comes back to one, a barrier has
   /// passed, so all have finished reading it.
   [[nodiscard]] std::byte* buffer(int local_rank) const {

@@ -41,7 +41,7 @@ void HostReducer::send(Bucket& bucket) {
   RowSets sets(1);
   int64_t shared_size = 0;
   for (Entry& entry : bucket.entries) {
-    if (needs_no_packing(entry.split(), dtype)) {
+    if (bucket.kind.int8 || needs_no_packing(entry.split(), dtype)) {
       entry.set = sets.size();
       sets.push_back(rows_for(entry, dtype));
     } else {
@@ -67,7 +67,7 @@ void HostReducer::send(Bucket& bucket) {
                             {shared_size, 1}, entry.offset);
     full.defined() ? entry.split().pack(full, rows) : static_cast<void>(rows.zero_());
   }
-  auto wait = links_.within_replica.reduce_scatter(std::move(sets), pool);
+  auto wait = reduce_scatter(std::move(sets), bucket.kind, pool);
   scattering_.push_back({std::move(bucket), std::move(wait)});
 }
 
@@ -75,12 +75,15 @@ void HostReducer::send(Bucket& bucket) {
 at::Tensor HostReducer::rows_for(Entry& entry, at::ScalarType dtype) const {
   const at::Tensor& full = entry.item.gradient;
   const std::array<int64_t, 2> shape = {links_.position.shards, entry.split().row_size()};
-  if (full.defined() && full.is_contiguous() && full.scalar_type() == dtype &&
-      full.numel() == shape[0] * shape[1]) {
+  const bool is_even = full.defined() && full.numel() == shape[0] * shape[1];
+  if (full.defined() && full.is_contiguous() && full.scalar_type() == dtype && is_even &&
+      entry.split().rows_are_contiguous()) {
     return full.view(shape);
   }
   at::Tensor rows = entry.context.pool->empty(shape, dtype, at::kCPU);
-  full.defined() ? entry.split().pack(full, rows) : static_cast<void>(rows.zero_());
+  if (!full.defined() || (!is_even && (*entry.context.specs)[entry.item.param].int8_gradients))
+    rows.zero_();
+  if (full.defined()) entry.split().pack(full, rows);
   return rows;
 }
 
@@ -122,16 +125,18 @@ void HostReducer::add_up(const Entry& entry, const Addends& sums, double scale,
 
 void HostReducer::start_all_reduce(const Bucket& bucket, const std::vector<Addends>& sums) {
   int64_t size = 0;
-  for (const Entry& entry : bucket.entries) size += entry.numel;
+  for (const Entry& entry : bucket.entries) size += room_for(entry.numel, bucket.kind);
+  tensor::Pool& pool = *bucket.entries.front().context.pool;
   const at::Tensor total =
-      bucket.entries.front().context.pool->empty({size}, bucket.kind.reduce_dtype, at::kCPU);
+      pool.empty({all_reduced_size(size, bucket.kind)}, bucket.kind.reduce_dtype, at::kCPU);
+  if (bucket.kind.int8) total.zero_();
   Bucket next;
   int64_t offset = 0;
   for (const Entry& entry : bucket.entries) {
     const at::Tensor sum = total.narrow(0, offset, entry.numel);
     add_up(entry, sums[entry.set], bucket.kind.scale, sum, /*accumulate=*/false);
     next.entries.push_back({entry.context, entry.item, 0, offset, entry.numel});
-    offset += entry.numel;
+    offset += room_for(entry.numel, bucket.kind);
     if (!entry.item.target.defined()) continue;
     at::Tensor& held_back = *entry.item.held_back;
     if (held_back.defined()) sum.add_(std::exchange(held_back, {}));
@@ -141,8 +146,7 @@ void HostReducer::start_all_reduce(const Bucket& bucket, const std::vector<Adden
   }
   if (!bucket.kind.across_replicas) return;
   all_reducing_.push_back(
-      {std::move(next),
-       after(size > 0 ? links_.across_replicas.all_reduce(total) : [] {}, {{{total}}})});
+      {std::move(next), after(all_reduce(total, bucket.kind, pool), {{{total}}})});
 }
 
 void HostReducer::finish(const Bucket& bucket, const std::vector<Addends>& sums) {

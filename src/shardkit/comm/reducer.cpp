@@ -8,8 +8,8 @@ namespace shardkit::comm {
 void Reducer::add(const Context& context, Reduction reduction) {
   for (Reduction::Item& item : reduction.items) {
     const ParamSpec& spec = (*context.specs)[item.param];
-    const Kind kind{spec.reduce_dtype, spec.dtype, context.home, reduction.scale,
-                    reduction.across_replicas};
+    const Kind kind{spec.reduce_dtype,         spec.dtype,         context.home, reduction.scale,
+                    reduction.across_replicas, spec.int8_gradients};
     auto bucket = std::ranges::find(filling_, kind, &Bucket::kind);
     if (bucket == filling_.end()) bucket = filling_.insert(bucket, {kind});
     bucket->entries.push_back({.context = context,
@@ -37,6 +37,25 @@ void Reducer::forget_targets() {
   for (Bucket* bucket : buckets) {
     for (Entry& entry : bucket->entries) entry.item.target = at::Tensor();
   }
+}
+
+int64_t Reducer::all_reduced_size(int64_t count, const Kind& kind) const {
+  const int replicas = links_.position.replicas;
+  return kind.int8 ? replicas * room_for((count + replicas - 1) / replicas, kind) : count;
+}
+
+ShardCollectives::WaitForSums Reducer::reduce_scatter(RowSets sets, const Kind& kind,
+                                                      tensor::Pool& pool) const {
+  return kind.int8 && links_.position.replicas == 1
+             ? links_.within_replica.reduce_scatter_int8(std::move(sets), pool)
+             : links_.within_replica.reduce_scatter(std::move(sets), pool);
+}
+
+ShardCollectives::Wait Reducer::all_reduce(const at::Tensor& values, const Kind& kind,
+                                           tensor::Pool& pool) const {
+  if (values.numel() == 0 || links_.position.replicas == 1) return [] {};
+  return kind.int8 ? links_.across_replicas.all_reduce_int8(values, pool)
+                   : links_.across_replicas.all_reduce(values);
 }
 
 void Reducer::send_filling() {

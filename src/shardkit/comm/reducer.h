@@ -59,6 +59,7 @@ class Reducer {
     at::Device home = at::kCPU;
     double scale = 1;
     bool across_replicas = true;
+    bool int8 = false;
 
     bool operator==(const Kind&) const = default;
   };
@@ -75,6 +76,17 @@ class Reducer {
   /// After the last `advance`.
   virtual void complete() {}
   virtual std::vector<Bucket*> in_flight() = 0;
+
+  /// The room that so many elements take in a buffer. Blocks never span two parameters.
+  static int64_t room_for(int64_t count, const Kind& kind) {
+    return kind.int8 ? tensor::int8_blocks(count) * tensor::kInt8Block : count;
+  }
+  /// The size of a buffer with so many, for `all_reduce`.
+  [[nodiscard]] int64_t all_reduced_size(int64_t count, const Kind& kind) const;
+  ShardCollectives::WaitForSums reduce_scatter(RowSets sets, const Kind& kind,
+                                               tensor::Pool& pool) const;
+  ShardCollectives::Wait all_reduce(const at::Tensor& values, const Kind& kind,
+                                    tensor::Pool& pool) const;
 
   const Links links_;
 

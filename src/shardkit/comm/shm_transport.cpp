@@ -11,19 +11,30 @@ namespace {
 
 class ShmTransport final : public Transport, public std::enable_shared_from_this<ShmTransport> {
  public:
-  ShmTransport(std::shared_ptr<ShmChannel> channel, Position position)
-      : channel(std::move(channel)), position(position) {}
+  ShmTransport(std::shared_ptr<ShmChannel> channel, Connection connection)
+      : channel(std::move(channel)),
+        position(connection.position),
+        seeds(position.rank),
+        connection_(std::move(connection)) {}
 
   std::unique_ptr<ShardExchange> allocate(ExchangeSpec spec,
                                           std::shared_ptr<tensor::Pool> pool) override;
 
   [[nodiscard]] bool gathers_locally() const override { return true; }
 
-  [[nodiscard]] int64_t elements_sent(const tensor::Split& split,
-                                      bool /*across_replicas*/) const override {
+  [[nodiscard]] int64_t bytes_sent(const ParamSpec& spec, bool /*across_replicas*/) const override {
+    const tensor::Split& split = spec.split;
     const int64_t copy =
         split.is_scalar() ? position.shards : c10::multiply_integers(split.shape());
-    return position.replicas * copy - split.numel(position.shard());
+    return (position.replicas * copy - split.numel(position.shard())) *
+           static_cast<int64_t>(c10::elementSize(spec.reduce_dtype));
+  }
+
+  /// Over Gloo: its users send little beside what they compute, and need it to go on meanwhile.
+  Collectives& whole_mesh() override {
+    if (!whole_mesh_)
+      whole_mesh_ = connect_collectives(connection_, connection_.peers.under("all"));
+    return *whole_mesh_;
   }
 
   void wait_for_reductions() override {
@@ -36,8 +47,11 @@ class ShmTransport final : public Transport, public std::enable_shared_from_this
 
   const std::shared_ptr<ShmChannel> channel;
   const Position position;
+  tensor::RoundingSeeds seeds;
 
  private:
+  Connection connection_;
+  std::unique_ptr<Collectives> whole_mesh_;
   std::weak_ptr<ShmRing> ring_;  ///< The exchanges own it, so that it ends with the last model.
 };
 
@@ -74,7 +88,10 @@ class ShmExchange final : public ShardExchange {
 
   void set_shard(size_t param, at::Tensor shard) override { shards_[param] = std::move(shard); }
 
-  void publish(size_t param) override { tensor::copy_each(published_[param], shards_[param]); }
+  void publish(size_t param) override {
+    tensor::copy_each(published_[param], shards_[param]);
+    if (params_[param].int8_weights) tensor::round_to_int8(published_[param]);
+  }
 
   void copy_first_replica() override {
     const Area area = share_area(&ParamSpec::dtype, 1);
@@ -155,6 +172,7 @@ class ShmExchange final : public ShardExchange {
   }
 
   at::Tensor as_rows(const ParamSpec& param, at::Tensor gradient) {
+    if (gradient.defined() && param.int8_gradients) return rounded_rows(param.split, gradient);
     if (!gradient.defined() || (param.split.rows_are_contiguous() && gradient.is_contiguous() &&
                                 gradient.scalar_type() == param.reduce_dtype)) {
       return gradient;
@@ -162,6 +180,17 @@ class ShmExchange final : public ShardExchange {
     at::Tensor rows =
         pool_->empty({position_.shards, param.split.row_size()}, param.reduce_dtype, at::kCPU);
     param.split.pack(gradient, rows);
+    return rows;
+  }
+
+  /// It saves nothing here, but a run on one host then shows what compression does to training.
+  at::Tensor rounded_rows(const tensor::Split& split, const at::Tensor& gradient) {
+    at::Tensor rows = pool_->empty({position_.shards, split.row_size()}, at::kFloat, at::kCPU);
+    split.pack(gradient, rows);
+    for (int shard = 0; shard < position_.shards; ++shard) {
+      if (position_.replicas == 1 && shard == position_.rank) continue;
+      tensor::round_to_int8(rows[shard].narrow(0, 0, split.numel(shard)), transport_->seeds.next());
+    }
     return rows;
   }
 
@@ -190,8 +219,8 @@ std::unique_ptr<ShardExchange> ShmTransport::allocate(ExchangeSpec spec,
 }  // namespace
 
 std::shared_ptr<Transport> make_shm_transport(std::shared_ptr<ShmChannel> channel,
-                                              Position position) {
-  return std::make_shared<ShmTransport>(std::move(channel), position);
+                                              const Connection& connection) {
+  return std::make_shared<ShmTransport>(std::move(channel), connection);
 }
 
 }  // namespace shardkit::comm

@@ -6,10 +6,13 @@
 #include <memory>
 #include <vector>
 
+#include "shardkit/tensor/int8.h"
 #include "shardkit/tensor/pool.h"
 #include "shardkit/tensor/split.h"
 
 namespace shardkit::comm {
+
+class Collectives;
 
 /// A rank's place in a mesh of `replicas` copies of the model, each split over `shards` ranks.
 struct Position {
@@ -34,6 +37,21 @@ struct ParamSpec {
   at::ScalarType dtype = at::kFloat;          ///< Of the shard and its gradient.
   at::ScalarType compute_dtype = at::kFloat;  ///< Of the unsharded parameter.
   at::ScalarType reduce_dtype = at::kFloat;
+  /// Each shard, in the compute dtype, is rounded to int8 blocks, and all ranks get those values.
+  bool int8_weights = false;
+  /// Gradients cross the slowest link as int8 blocks: on a hybrid mesh, that between replicas.
+  /// `reduce_dtype` is then float32.
+  bool int8_gradients = false;
+
+  /// What so many of a shard's elements take in a gather, and in a reduction on the slowest link.
+  [[nodiscard]] int64_t gathered_bytes(int64_t count) const {
+    return int8_weights ? tensor::int8_bytes(count)
+                        : count * static_cast<int64_t>(c10::elementSize(compute_dtype));
+  }
+  [[nodiscard]] int64_t reduced_bytes(int64_t count) const {
+    return int8_gradients ? tensor::int8_bytes(count)
+                          : count * static_cast<int64_t>(c10::elementSize(reduce_dtype));
+  }
 };
 
 struct ExchangeSpec {
@@ -118,8 +136,10 @@ class Transport {
   [[nodiscard]] virtual bool gathers_locally() const = 0;
 
   /// How many this rank sends to reduce one parameter.
-  [[nodiscard]] virtual int64_t elements_sent(const tensor::Split& split,
-                                              bool across_replicas) const = 0;
+  [[nodiscard]] virtual int64_t bytes_sent(const ParamSpec& spec, bool across_replicas) const = 0;
+
+  /// Among all ranks of the mesh, for use between passes. Every rank must make the first call.
+  virtual Collectives& whole_mesh() = 0;
 
   /// For a transport on an accelerator: every rank's scalar, with no wait on the host. Every rank
   /// must call it, between passes.

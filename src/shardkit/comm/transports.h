@@ -17,7 +17,7 @@ std::shared_ptr<Channel> open_gloo_channel(const Peers& peers, const Peers& ever
 /// rank publishes its shard by copying it there, and a gather then moves nothing. A reduction
 /// copies each gradient row once, to its owner in each replica.
 std::shared_ptr<Transport> make_shm_transport(std::shared_ptr<ShmChannel> channel,
-                                              Position position);
+                                              const Connection& connection);
 
 /// For any number of hosts and any device. A bucket of gathers is one exchange within the replica;
 /// a bucket of reductions is one for each reduce dtype, and on a hybrid mesh one more across the

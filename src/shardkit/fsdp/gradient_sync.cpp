@@ -90,9 +90,7 @@ int64_t GradientSync::start_reduce(bool across_replicas, bool contribute) {
       reduction.items.push_back(contribute ? parts_[i]->take(*mesh.pool, across_replicas)
                                            : comm::Reduction::Item());
       reduction.items.back().param = i;
-      const comm::ParamSpec& spec = shards_[i].spec;
-      bytes += mesh.transport->elements_sent(spec.split, across_replicas) *
-               static_cast<int64_t>(c10::elementSize(spec.reduce_dtype));
+      bytes += mesh.transport->bytes_sent(shards_[i].spec, across_replicas);
     }
   });
   shards_.start_reduce(std::move(reduction));

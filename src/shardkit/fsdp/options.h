@@ -15,6 +15,13 @@ struct MixedPrecision {
   bool cast_forward_inputs = true;             ///< Floating-point inputs go to `param_dtype`.
 };
 
+/// Lossy collectives for a slow link. Each field is `torch::kInt8`, or left out. Shards, and so
+/// optimizers and checkpoints, keep their precision.
+struct Compression {
+  std::optional<at::ScalarType> weights;    ///< For gathers.
+  std::optional<at::ScalarType> gradients;  ///< For reductions.
+};
+
 struct ShardOptions {
   /// Whether to free the gathered parameters after forward, and gather them again for backward. By
   /// default all units do but the outermost, whose backward comes next.
@@ -25,6 +32,7 @@ struct ShardOptions {
   int prefetch = 1;
   /// Parameters that stay unsharded, on each rank's device. Their gradients are not reduced.
   std::vector<at::Tensor> ignored;
+  Compression compression;
 };
 
 }  // namespace shardkit

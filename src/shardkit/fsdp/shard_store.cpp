@@ -8,6 +8,7 @@
 
 #include "shardkit/base/wire.h"
 #include "shardkit/fsdp/full_tensors.h"
+#include "shardkit/tensor/dtype.h"
 #include "shardkit/tensor/memory.h"
 
 namespace shardkit::fsdp {
@@ -28,7 +29,32 @@ std::string random_head_of(const at::Tensor& shard) {
   return tensor::to_bytes(head);
 }
 
+/// Norms and biases are sensitive to rounding, and like tiny shards they are few bytes.
+bool is_worth_compressing(const comm::ParamSpec& spec) {
+  return c10::isFloatingType(spec.dtype) && spec.split.shape().size() >= 2 &&
+         spec.split.row_size() >= tensor::kInt8Block;
+}
+
 }  // namespace
+
+std::string compression_problem(const Compression& compression,
+                                std::span<const at::ScalarType> dtypes) {
+  if (!compression.weights && !compression.gradients) return {};
+  for (const auto& [name, wanted] :
+       {std::pair("weights", compression.weights), {"gradients", compression.gradients}}) {
+    if (wanted.value_or(at::kChar) == at::kChar) continue;
+    return concat("compression.", name, " is ", tensor::type_name(*wanted),
+                  ", but only int8 is served");
+  }
+  for (const at::ScalarType dtype : dtypes) {
+    if (c10::isIntegralType(dtype, /*includeBool=*/true) || dtype == at::kFloat ||
+        dtype == at::kBFloat16 || dtype == at::kHalf)
+      continue;
+    return concat("compression serves float32, bfloat16 and float16, not ",
+                  tensor::type_name(dtype));
+  }
+  return {};
+}
 
 void ShardStore::set_params(const ParamList& list) {
   list.rearrange(params_,
@@ -93,6 +119,12 @@ void ShardStore::start_reduce(comm::Reduction reduction) const {
 
 ShardStore::Changes ShardStore::inspect(std::string& signature) {
   signature += {binding_->custom_all_gather() ? 'g' : '-', binding_->custom_reduce() ? 'r' : '-'};
+  if ((options_.compression.weights && has_custom_gather()) ||
+      (options_.compression.gradients && binding_->custom_reduce())) {
+    fail("unit ", quote(name_),
+         " has compression, which cannot serve a custom collective or a communication hook; remove "
+         "one of the two");
+  }
   outdated_ |= options_.subclasses;  // Their edits cannot be watched.
   bool any_replaced = awaits_first_pass();
   for (const auto& param : params_) {
@@ -157,6 +189,16 @@ void ShardStore::take_memory(ShardedParam& param) {
   exchange_->set_shard(param.index, param.values());
 }
 
+void ShardStore::compress(comm::ParamSpec& spec) const {
+  const std::string problem = compression_problem(
+      options_.compression, {{spec.dtype, spec.compute_dtype, spec.reduce_dtype}});
+  if (!problem.empty()) fail("unit ", quote(name_), ": ", problem);
+  if (!is_worth_compressing(spec)) return;
+  spec.int8_weights = options_.compression.weights && mesh_.position.shards > 1;
+  spec.int8_gradients = options_.compression.gradients && mesh_.position.size() > 1;
+  if (spec.int8_gradients) spec.reduce_dtype = at::kFloat;
+}
+
 void ShardStore::allocate() {
   comm::ExchangeSpec spec{.home = home(), .keep_across = options_.keep_across};
   for (const auto& param : params_) {
@@ -167,6 +209,7 @@ void ShardStore::allocate() {
         param->order().to_memory(param->split()), dtype, compute,
         cast ? options_.reduce_dtype.value_or(options_.reduce_in_own_dtype ? dtype : compute)
              : dtype};
+    compress(param->spec);
     spec.params.push_back(param->spec);
   }
   exchange_ = mesh_.transport->allocate(std::move(spec), mesh_.pool);

@@ -2,11 +2,13 @@
 
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
 #include "shardkit/base/channel.h"
 #include "shardkit/comm/transport.h"
+#include "shardkit/fsdp/options.h"
 #include "shardkit/fsdp/sharded_param.h"
 
 namespace shardkit::fsdp {
@@ -32,7 +34,12 @@ struct GroupOptions {
   bool subclasses = false;
   /// Without `reduce_dtype`: the parameter's own dtype, and not the one that modules compute with.
   bool reduce_in_own_dtype = false;
+  Compression compression;
 };
+
+/// Why parameters of these dtypes cannot have the compression, or nothing.
+std::string compression_problem(const Compression& compression,
+                                std::span<const at::ScalarType> dtypes);
 
 /// A unit's parameters, in the order of their binding.
 struct ParamList {
@@ -121,6 +128,7 @@ class ShardStore {
   [[nodiscard]] comm::CustomContext custom_context() const;
   void check_local(const ShardedParam& param) const;
   void take_memory(ShardedParam& param);
+  void compress(comm::ParamSpec& spec) const;
   void allocate();
 
   MeshContext mesh_;

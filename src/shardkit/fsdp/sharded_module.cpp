@@ -57,6 +57,16 @@ class ShardedModuleBase::Scan {
     lines.push_back(concat("param_dtype ", describe_dtype(options.mixed_precision.param_dtype),
                            " and reduce_dtype ",
                            describe_dtype(options.mixed_precision.reduce_dtype)));
+    const Compression& compression = options.compression;
+    if (compression.weights || compression.gradients) {
+      lines.push_back(concat("compression of weights ", describe_dtype(compression.weights),
+                             " and gradients ", describe_dtype(compression.gradients)));
+      const MixedPrecision& precision = options.mixed_precision;
+      std::vector dtypes = {precision.param_dtype.value_or(at::kFloat),
+                            precision.reduce_dtype.value_or(at::kFloat)};
+      for (const Found& each : found) dtypes.push_back(each.tensor.scalar_type());
+      if (problem.empty()) problem = fsdp::compression_problem(compression, dtypes);
+    }
     if (options.prefetch < 0)
       problem = concat("prefetch is ", options.prefetch, " but must be 0 or more");
   }
@@ -165,9 +175,12 @@ void ShardedModuleBase::take_parameters(const Mesh& mesh) {
   if (unit_) {
     unit_->set_params(list);
   } else {
-    unit_ = std::make_shared<fsdp::Unit>(
-        mesh,
-        fsdp::UnitInit{inner_->name(), list, {precision.param_dtype, precision.reduce_dtype}});
+    unit_ =
+        std::make_shared<fsdp::Unit>(mesh, fsdp::UnitInit{inner_->name(),
+                                                          list,
+                                                          {.param_dtype = precision.param_dtype,
+                                                           .reduce_dtype = precision.reduce_dtype,
+                                                           .compression = options_.compression}});
   }
   unit_->set_children(scan.children);
   unit_->set_tied_owners(tied_owners);

@@ -153,8 +153,12 @@ void UnshardedParam::reset_to_gathered(const std::optional<Write>& write) {
 }
 
 bool UnshardedParam::matches_shard(int part) const {
-  return tensor::same_bits(shard_.spec.split.shard_of(gathered(), part),
-                           shard_.values().to(values_.scalar_type()));
+  at::Tensor shard = shard_.values().to(values_.device(), values_.scalar_type());
+  if (shard_.spec.int8_weights) {
+    shard = shard.clone(at::MemoryFormat::Contiguous);
+    tensor::round_to_int8(shard);
+  }
+  return tensor::same_bits(shard_.spec.split.shard_of(gathered(), part), shard);
 }
 
 }  // namespace shardkit::fsdp

@@ -20,7 +20,7 @@ void UnshardedParams::make_tensors() {
     const at::Tensor& values = param->values();
     bytes_ += static_cast<int64_t>(values.nbytes());
     const int64_t own = param->shard().split().numel(shards_.mesh().position.shard());
-    foreign_bytes_ += (values.numel() - own) * values.element_size();
+    foreign_bytes_ += param->shard().spec.gathered_bytes(values.numel() - own);
   }
 }
 

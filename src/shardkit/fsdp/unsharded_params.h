@@ -24,7 +24,7 @@ class UnshardedParams {
 
   [[nodiscard]] UnshardedParam& operator[](size_t param) const { return *params_.at(param); }
   [[nodiscard]] int64_t bytes() const { return bytes_; }
-  /// The part of them that other ranks hold.
+  /// What a gather receives from other ranks.
   [[nodiscard]] int64_t foreign_bytes() const { return foreign_bytes_; }
   [[nodiscard]] bool is_aliased_by(const at::Tensor& tensor) const;
 

@@ -2,6 +2,8 @@
 
 #include <torch/csrc/autograd/variable.h>
 
+#include <algorithm>
+#include <map>
 #include <unordered_map>
 #include <utility>
 
@@ -9,6 +11,7 @@
 #include "shardkit/comm/mesh_state.h"
 #include "shardkit/comm/placement.h"
 #include "shardkit/optim/fused.h"
+#include "shardkit/optim/muon.h"
 
 namespace shardkit::optim {
 namespace {
@@ -32,6 +35,10 @@ torch::optim::SGDOptions to_torch(const SGDOptions& o) {
       .dampening(o.dampening)
       .weight_decay(o.weight_decay)
       .nesterov(o.nesterov);
+}
+
+MuonGroupOptions to_torch(const MuonOptions& options) {
+  return MuonGroupOptions(options);
 }
 
 const std::vector<torch::optim::OptimizerParamGroup> kNoGroups;
@@ -139,7 +146,80 @@ void step_all(torch::optim::SGD& optimizer) {
   }
 }
 
+void step_all(MuonBase& optimizer) {
+  optimizer.MuonBase::step(nullptr);
+}
+
 }  // namespace
+
+/// A step for each mesh, and one for the plain parameters on each device.
+struct MuonBase::Steps {
+  struct OnMesh {
+    std::shared_ptr<comm::MeshState> mesh;
+    at::Device device;
+    MuonStep step{mesh};
+    std::map<layout::Shape, size_t> layouts;
+    std::vector<MuonTensors> tensors;
+  };
+
+  /// Also gives the number of its layout. Every rank must call it.
+  std::pair<OnMesh&, size_t> find(const at::Tensor& param) {
+    const auto placement = comm::placement_of(param);
+    const auto mesh = placement ? placement->mesh.lock() : nullptr;
+    if (placement && !mesh) fail("Muon: the mesh of these parameters no longer exists");
+    auto found = std::ranges::find_if(all, [&](const OnMesh& each) {
+      return each.mesh == mesh && each.device == param.device();
+    });
+    OnMesh& on = found != all.end() ? *found : all.emplace_back(mesh, param.device());
+    const layout::Shape shape = placement ? placement->shape : param.sizes().vec();
+    if (!on.layouts.contains(shape)) {
+      const layout::Box box = placement ? placement->box : layout::Box::whole(shape);
+      on.layouts.emplace(shape, on.step.add_layout(shape, {{box, layout::Shape(shape.size())}}));
+    }
+    return {on, on.layouts[shape]};
+  }
+
+  std::deque<OnMesh> all;
+};
+
+MuonBase::MuonBase(const std::vector<torch::optim::OptimizerParamGroup>& groups,
+                   const MuonGroupOptions& defaults)
+    : Optimizer(groups, defaults.clone()), steps_(std::make_shared<Steps>()) {
+  check_muon_options(defaults);
+}
+
+at::Tensor MuonBase::step(LossClosure /*closure*/) {
+  for (Steps::OnMesh& on : steps_->all) on.tensors.clear();
+  size_t position = 0;
+  for (const auto& group : param_groups()) {
+    about_to_step(group);
+    for (const at::Tensor& param : group.params()) {
+      const auto [on, layout] = steps_->find(param);
+      ++position;
+      if (!param.grad().defined()) continue;
+      at::Tensor& buffer = state_of<MuonParamState>(*this, param).momentum_buffer;
+      ensure(buffer, param);
+      on.tensors.push_back({param, param.grad(), buffer, layout, position,
+                            dynamic_cast<const MuonGroupOptions&>(group.options())});
+    }
+  }
+  for (Steps::OnMesh& on : steps_->all) on.step.run(std::exchange(on.tensors, {}));
+  return {};
+}
+
+void MuonBase::save(torch::serialize::OutputArchive& /*archive*/) const {
+  fail("Muon has no form for torch::save; use shardkit::checkpoint::save");
+}
+
+void MuonBase::load(torch::serialize::InputArchive& /*archive*/) {
+  fail("Muon has no form for torch::load; use shardkit::checkpoint::load");
+}
+
+Muon::Muon(const std::vector<ParamGroup<MuonOptions>>& groups) : Fused(groups) {
+  for (const auto& group : groups) {
+    for (const at::Tensor& param : group.params) check_muon_shape(param.sizes().vec());
+  }
+}
 
 template <typename Base, typename Options>
 Fused<Base, Options>::Fused(const std::vector<ParamGroup<Options>>& groups)
@@ -175,5 +255,6 @@ at::Tensor Fused<Base, Options>::step(torch::optim::Optimizer::LossClosure closu
 template class Fused<torch::optim::AdamW, AdamWOptions>;
 template class Fused<torch::optim::Adam, AdamOptions>;
 template class Fused<torch::optim::SGD, SGDOptions>;
+template class Fused<MuonBase, MuonOptions>;
 
 }  // namespace shardkit::optim

@@ -4,13 +4,16 @@
 #include <torch/optim/adamw.h>
 #include <torch/optim/sgd.h>
 
+#include <memory>
 #include <utility>
 #include <vector>
 
+#include "shardkit/optim/muon_options.h"
+
 // LibTorch's optimizers with a fused step. They are those classes, with their options and state, so
 // schedulers and `param_groups()` work as ever. A parameter that is listed twice is stepped once.
-// A step does not communicate, except that the first compares the ranks' gradients of any plain
-// parameters beside the shards, and throws if they differ.
+// Only Muon's step communicates, except that the first of any compares the ranks' gradients of any
+// plain parameters beside the shards, and throws if they differ.
 namespace shardkit::optim {
 
 struct AdamWOptions {
@@ -65,6 +68,30 @@ struct Adam : Fused<torch::optim::Adam, AdamOptions> {
 };
 struct SGD : Fused<torch::optim::SGD, SGDOptions> {
   using Fused::Fused;
+};
+
+/// LibTorch has no Muon, so this is the class that it would have.
+class MuonBase : public torch::optim::Optimizer {
+ public:
+  MuonBase(const std::vector<torch::optim::OptimizerParamGroup>& groups,
+           const MuonGroupOptions& defaults);
+
+  at::Tensor step(LossClosure closure) override;
+  // These throw. Save it with `shardkit::checkpoint`.
+  void save(torch::serialize::OutputArchive& archive) const override;
+  void load(torch::serialize::InputArchive& archive) override;
+
+ private:
+  struct Steps;
+  std::shared_ptr<Steps> steps_;
+};
+
+/// Python's `torch.optim.Muon`. Each parameter is a matrix, or a stack of them along its first
+/// dimension. Every rank must call `step`, in which each matrix is orthogonalised by one rank.
+struct Muon : Fused<MuonBase, MuonOptions> {
+  explicit Muon(std::vector<at::Tensor> params, const MuonOptions& options = {})
+      : Muon(std::vector<ParamGroup<MuonOptions>>{{std::move(params), options}}) {}
+  explicit Muon(const std::vector<ParamGroup<MuonOptions>>& groups);
 };
 
 }  // namespace shardkit::optim

@@ -15,6 +15,9 @@ using BindingPtr = std::shared_ptr<fsdp::ModuleBinding>;
 using ParamArguments =
     std::vector<std::tuple<std::string, layout::Shape, int64_t, std::optional<size_t>>>;
 
+using CompressionArguments =
+    std::pair<std::optional<at::ScalarType>, std::optional<at::ScalarType>>;
+
 fsdp::ParamList to_params(const Mesh& mesh, BindingPtr binding, const ParamArguments& params) {
   fsdp::ParamList list{std::move(binding)};
   for (const auto& [name, shape, dim, previous] : params) {
@@ -33,11 +36,17 @@ UnitPtr make_unit(const Mesh& mesh, std::string type_name, BindingPtr binding,
                   const ParamArguments& params, std::optional<at::ScalarType> param_dtype,
                   std::optional<at::ScalarType> reduce_dtype, bool offload, bool pin_memory,
                   int keep_across, bool subclasses, bool reduce_in_own_dtype,
-                  std::optional<Mesh> host) {
+                  const CompressionArguments& compression, std::optional<Mesh> host) {
   const fsdp::UnitInit init{std::move(type_name),
                             to_params(mesh, std::move(binding), params),
-                            {param_dtype, reduce_dtype, offload, pin_memory, keep_across,
-                             subclasses, reduce_in_own_dtype},
+                            {param_dtype,
+                             reduce_dtype,
+                             offload,
+                             pin_memory,
+                             keep_across,
+                             subclasses,
+                             reduce_in_own_dtype,
+                             {compression.first, compression.second}},
                             std::move(host)};
   const py::gil_scoped_release no_gil;
   return std::make_shared<Unit>(mesh, init);
@@ -92,7 +101,7 @@ void bind_fsdp(py::module_& module) {
   unit.def(py::init(&make_unit), py::arg("mesh"), py::arg("type_name"), py::arg("binding"),
            py::arg("params"), py::arg("param_dtype"), py::arg("reduce_dtype"), py::arg("offload"),
            py::arg("pin_memory"), py::arg("keep_across"), py::arg("subclasses"),
-           py::arg("reduce_in_own_dtype"), py::arg("host"))
+           py::arg("reduce_in_own_dtype"), py::arg("compression"), py::arg("host"))
       .def_static("check_same_everywhere", &Unit::check_same_everywhere, ReleaseGil())
       .def_property_readonly("name", &Unit::name)
       .def_readwrite("reshard_after_forward", &Unit::reshard_after_forward)
@@ -156,6 +165,10 @@ void bind_fsdp(py::module_& module) {
   def_setting(unit, "zeros_for_unused", &Settings::zeros_for_unused);
   def_setting(unit, "divide_factor", &Settings::divide_factor);
 
+  module.def("compression_problem", [](const CompressionArguments& compression,
+                                       const std::vector<at::ScalarType>& dtypes) {
+    return fsdp::compression_problem({compression.first, compression.second}, dtypes);
+  });
   module.def("watch_alias", &tensor::EditWatch::watch_alias);
   module.def("report_edit", &tensor::EditWatch::report_edit);
   module.def("release", &tensor::release);

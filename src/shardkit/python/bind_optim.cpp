@@ -8,6 +8,7 @@
 #include "shardkit/comm/mesh_state.h"
 #include "shardkit/optim/fused.h"
 #include "shardkit/optim/local_clip.h"
+#include "shardkit/optim/muon.h"
 #include "shardkit/python/slots.h"
 
 namespace shardkit::python {
@@ -141,9 +142,42 @@ at::Tensor clip(const py::list& params, double max_norm, double norm_type, bool 
                                      mesh ? mesh->state().get() : nullptr, with_slots);
 }
 
+void bind_muon(py::module_& module) {
+  using optim::MuonStep;
+  using Parts = std::vector<std::tuple<layout::Shape, layout::Shape, layout::Shape>>;
+  using Listed = std::vector<
+      std::tuple<at::Tensor, at::Tensor, at::Tensor, size_t, size_t, optim::MuonOptions>>;
+  py::class_<optim::MuonOptions>(module, "MuonOptions")
+      .def(py::init<double, double, double, bool, std::tuple<double, double, double>, double,
+                    int64_t, std::optional<std::string>>());
+  py::class_<MuonStep>(module, "MuonStep")
+      .def(py::init([](const std::optional<Mesh>& mesh) {
+        return std::make_unique<MuonStep>(mesh ? mesh->state() : nullptr);
+      }))
+      .def(
+          "add_layout",
+          [](MuonStep& self, const layout::Shape& shape, const Parts& listed) {
+            std::vector<optim::MatrixLayout::Part> parts;
+            for (const auto& [offsets, sizes, local] : listed)
+              parts.push_back({{offsets, sizes}, local});
+            return self.add_layout(shape, parts);
+          },
+          ReleaseGil())
+      .def(
+          "run",
+          [](MuonStep& self, const Listed& listed) {
+            std::vector<optim::MuonTensors> tensors;
+            for (const auto& each : listed)
+              tensors.push_back(std::make_from_tuple<optim::MuonTensors>(each));
+            self.run(tensors);
+          },
+          ReleaseGil());
+}
+
 }  // namespace
 
 void bind_optim(py::module_& module) {
+  bind_muon(module);
   py::class_<optim::AdamStep>(module, "AdamStep")
       .def(py::init<double, double, double, double, double, bool, bool, bool>())
       .def("run", &step_adam);

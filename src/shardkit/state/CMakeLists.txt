@@ -14,4 +14,4 @@ shardkit_layer(state
     state.cpp
     state_dict.cpp
     undo.cpp
-  USES shardkit_comm shardkit_store)
+  USES shardkit_optim shardkit_store)

@@ -7,6 +7,7 @@
 #include <torch/optim/rmsprop.h>
 #include <torch/optim/sgd.h>
 
+#include "shardkit/optim/muon_options.h"
 #include "shardkit/state/plain.h"
 
 namespace shardkit::state {
@@ -104,6 +105,24 @@ struct AdagradFields {
   static void python_only(Dict& out) { out.set("fused", {}); }
 };
 
+struct MuonFields {
+  using Options = optim::MuonGroupOptions;
+  using State = optim::MuonParamState;
+
+  static void options(auto& of, const auto& visit) {
+    visit("lr", of.lr);
+    visit("weight_decay", of.weight_decay);
+    visit("momentum", of.momentum);
+    visit("nesterov", of.nesterov);
+    visit("ns_coefficients", of.ns_coefficients);
+    visit("eps", of.eps);
+    visit("ns_steps", of.ns_steps);
+    visit("adjust_lr_fn", of.adjust_lr_fn);
+  }
+  static void tensors(auto& of, const auto& visit) { visit("momentum_buffer", of.momentum_buffer); }
+  static bool uses(const Options& /*options*/, std::string_view /*key*/) { return true; }
+};
+
 template <typename Fields>
 class KindWith final : public OptimizerKind {
   using Options = typename Fields::Options;
@@ -117,10 +136,12 @@ class KindWith final : public OptimizerKind {
     Fields::options(static_cast<const Options&>(options), [&](const char* name, const auto& field) {
       out.set(name, plain::encode(field, no_tensors));
     });
-    out.set("maximize", false);
-    out.set("foreach", {});
-    out.set("differentiable", false);
-    Fields::python_only(out);
+    if constexpr (requires { Fields::python_only(out); }) {
+      out.set("maximize", false);
+      out.set("foreach", {});
+      out.set("differentiable", false);
+      Fields::python_only(out);
+    }
     return out;
   }
 
@@ -136,7 +157,7 @@ class KindWith final : public OptimizerKind {
     const Dict own = write_options(*options);
     for (const std::string_view name : {"maximize", "decoupled_weight_decay"}) {
       const Value* value = saved.find(name);
-      const bool matters = name == "maximize" || options->weight_decay() != 0;
+      const bool matters = name == "maximize" || own.at("weight_decay") != Value(0.0);
       if (matters && value != nullptr && own.find(name) != nullptr && *value != own.at(name)) {
         fail(quote(path), " was saved with ", name, "=", format::to_string(*value),
              ", which this optimizer does not do");
@@ -198,11 +219,11 @@ const OptimizerKind& OptimizerKind::of(const lib::Optimizer& optimizer, const st
        {kind_if<AdamFields<lib::AdamOptions, lib::AdamParamState>>(optimizer),
         kind_if<AdamFields<lib::AdamWOptions, lib::AdamWParamState>>(optimizer),
         kind_if<SgdFields>(optimizer), kind_if<RmspropFields>(optimizer),
-        kind_if<AdagradFields>(optimizer)}) {
+        kind_if<AdagradFields>(optimizer), kind_if<MuonFields>(optimizer)}) {
     if (kind != nullptr) return *kind;
   }
   fail(quote(path), " is a ", c10::demangle(typeid(optimizer).name()), ", whose state is unknown; ",
-       "use Adam, AdamW, SGD, RMSprop or Adagrad, or list its state in a Stateful");
+       "use Adam, AdamW, SGD, Muon, RMSprop or Adagrad, or list its state in a Stateful");
 }
 
 }  // namespace shardkit::state

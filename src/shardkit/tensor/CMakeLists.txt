@@ -3,6 +3,7 @@ shardkit_layer(tensor
     dim_order.cpp
     dtype.cpp
     edit_watch.cpp
+    int8.cpp
     memory.cpp
     pool.cpp
     split.cpp
