@@ -220,9 +220,8 @@ def test_a_step_costs_the_device_no_more_than_fsdp2s(case):
     assert ours.host_waits == 0
     assert ours.launches <= theirs.launches / (2 if case == "small blocks" else 1)
     assert ours.seconds <= theirs.seconds
-    if case == "large blocks":
-        assert ours.bytes_copied < theirs.bytes_copied
-        assert ours.peak_bytes <= 1.01 * theirs.peak_bytes
+    assert ours.peak_bytes <= (1.2 if case == "small blocks" else 1.01) * theirs.peak_bytes
+    assert ours.bytes_copied < (1.05 if case == "small blocks" else 1) * theirs.bytes_copied
 
 
 def unseen_alias(tensor):

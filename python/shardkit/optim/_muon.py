@@ -101,8 +101,9 @@ class Muon(torch.optim.Muon):
             step.run(listed)
 
     def _local_tensors(self, param: Any) -> list[torch.Tensor]:
-        if isinstance(param, DTensor) != isinstance(param.grad, DTensor) or (
-            isinstance(param, DTensor) and not _mesh.placed_as(param.grad, spec_of(param))
+        grad = param.grad
+        if isinstance(param, DTensor) != isinstance(grad, DTensor) or (
+            isinstance(param, DTensor) and not _mesh.placed_as(grad, spec_of(param))
         ):
             align_gradient(param)
         state = self.state[param]

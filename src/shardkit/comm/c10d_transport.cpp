@@ -62,7 +62,7 @@ class C10dTransport final : public Transport, public std::enable_shared_from_thi
     filling_reads_host_ = false;
   }
 
-  void send_reductions() override { reducer_->send_if_full(); }
+  void send_reductions(int64_t bucket_bytes) override { reducer_->send_if_full(bucket_bytes); }
 
   void wait_for_reductions() override {
     reducer_->wait_for_reductions();

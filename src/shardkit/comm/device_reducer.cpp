@@ -23,7 +23,7 @@ class DeviceReducer final : public Reducer {
   struct Sent {
     Bucket bucket;
     at::Tensor rows;  ///< The packed gradients, until the stream has waited for `scattered`.
-    ShardCollectives::WaitForSums scatter;  ///< It has the collective's buffers, as long.
+    ShardCollectives::WaitForSums scatter;  ///< With int8 it has the encoded rows, as long.
     std::vector<at::Tensor> in_use;         ///< Until it has waited for `done`.
     /// Laid out as a row, in the shards' dtype and on their device. Undefined stands for zeros.
     at::Tensor result;
@@ -56,6 +56,7 @@ class DeviceReducer final : public Reducer {
       if (offloaded) start();
       sent.bucket = std::move(bucket);
       const Addends sums = sent.scatter().at(0);
+      if (!kind.int8) sent.scatter = nullptr;
       sent.scattered = tensor::Mark::of_current_stream(links_.device);
       at::Tensor sum = sums.terms.at(0);
       if (!offloaded || sum.is_alias_of(sent.rows)) sent.in_use = {sum, cast};

@@ -100,11 +100,13 @@ void GatherBucket::unpack(const ParamSpec& spec, Place place, const at::Tensor& 
 tensor::Mark GatherBucket::start(ShardCollectives& replica) {
   allocate(1, row_bytes_.size());
   if (sets_.size() > 1) stream_.follow();
-  return copied_ = stream_.run([&] {
+  copied_ = stream_.run([&] {
     allocate(0, 1);
     copy_in();
     wait_ = replica.all_gather(sets_);
   });
+  if (!device_.is_cpu()) reading_.emplace(copied_);
+  return copied_;
 }
 
 void GatherBucket::copy_in() {
@@ -161,6 +163,7 @@ void GatherBucket::start_from_slices(ShardCollectives& neighbours, int count,
 void GatherBucket::wait() {
   if (!wait_) return;
   std::exchange(copied_, {}).wait_on_stream();
+  reading_.reset();
   wait_();
   wait_ = nullptr;
 }

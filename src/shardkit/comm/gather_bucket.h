@@ -2,11 +2,12 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "shardkit/comm/collectives.h"
 #include "shardkit/comm/transport.h"
-#include "shardkit/tensor/stream.h"
+#include "shardkit/tensor/tripwire.h"
 
 namespace shardkit::comm {
 
@@ -84,6 +85,7 @@ class GatherBucket {
   RowSets sets_;
   ShardCollectives::Wait wait_;
   tensor::Mark copied_;
+  std::optional<tensor::Reading> reading_;  ///< A write to a shard within the pass waits for it.
 };
 
 }  // namespace shardkit::comm

@@ -6,6 +6,7 @@
 namespace shardkit::comm {
 
 void Reducer::add(const Context& context, Reduction reduction) {
+  last_bytes_ = 0;
   for (Reduction::Item& item : reduction.items) {
     const ParamSpec& spec = (*context.specs)[item.param];
     const Kind kind{spec.reduce_dtype,         spec.dtype,         context.home, reduction.scale,
@@ -15,13 +16,13 @@ void Reducer::add(const Context& context, Reduction reduction) {
     bucket->entries.push_back({.context = context,
                                .item = std::move(item),
                                .numel = spec.split.numel(links_.position.shard())});
-    filling_bytes_ +=
-        links_.position.shards * spec.split.row_size() * c10::elementSize(spec.reduce_dtype);
+    last_bytes_ += layout::numel(spec.split.shape()) * c10::elementSize(spec.compute_dtype);
   }
+  filling_bytes_ += last_bytes_;
 }
 
-void Reducer::send_if_full() {
-  if (filling_bytes_ >= kBucketBytes) send_filling();
+void Reducer::send_if_full(int64_t bucket_bytes) {
+  if (filling_bytes_ + last_bytes_ > bucket_bytes) send_filling();
 }
 
 void Reducer::wait_for_reductions() {

@@ -37,7 +37,9 @@ class Reducer {
   virtual ~Reducer() = default;
 
   void add(const Context& context, Reduction reduction);
-  void send_if_full();
+  /// A bucket is full if another reduction like the last would not fit. Bytes are those of the
+  /// unsharded parameters.
+  void send_if_full(int64_t bucket_bytes);
   void wait_for_reductions();
   void forget_targets();
 
@@ -94,6 +96,7 @@ class Reducer {
   void send_filling();
 
   int64_t filling_bytes_ = 0;
+  int64_t last_bytes_ = 0;
   bool advanced_ = false;
   std::deque<Bucket> filling_;
 };

@@ -25,10 +25,6 @@ struct Position {
   [[nodiscard]] int shard() const { return rank % shards; }
 };
 
-/// Small units are gathered and reduced together, up to about this many bytes of unsharded
-/// parameters.
-constexpr int64_t kBucketBytes = int64_t{8} << 20;
-
 /// See Reduction::Item::accumulate.
 constexpr size_t kLargestOwnTarget = size_t{256} << 10;
 
@@ -150,7 +146,7 @@ class Transport {
   /// Sends the gathers that have been started, together. They can be taken only after it.
   virtual void send_gathers() {}
   /// Sends the reductions that have been started, if they fill a bucket.
-  virtual void send_reductions() {}
+  virtual void send_reductions(int64_t /*bucket_bytes*/) {}
   /// Completes the reductions that have been started.
   virtual void wait_for_reductions() = 0;
   /// The reductions in flight will not touch their targets. It does not communicate.

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "shardkit/fsdp/internal_scope.h"
+#include "shardkit/schedule/budget.h"
 
 namespace shardkit::fsdp {
 namespace {
@@ -40,11 +41,19 @@ PassExecutor::PassExecutor(const GroupRegistry& registry, const std::string& ope
   if (!backward) {
     for (const auto& transport : transports_) transport->follow_edits();
   }
+  std::vector<int64_t> sizes;
+  for (const auto& line :
+       all.schedule == 0 ? std::span<const schedule::Schedule::Line>() : schedule_->lines) {
+    if (line.op.kind == Op::Kind::kGather) sizes.push_back(bytes_of(line.op.group));
+  }
+  bucket_bytes_ = registry.mesh().device.is_cpu()
+                      ? schedule::kBucketBytes
+                      : schedule::bucket_bytes_on_device(std::move(sizes));
   pass_.emplace(all.schedule == 0 ? schedule::Schedule() : *schedule_,
                 schedule::Pass::Options{
                     "the schedule of " + operation,
                     backward ? schedule::Direction::kBackward : schedule::Direction::kForward,
-                    all.prefetch, comm::kBucketBytes},
+                    all.prefetch, bucket_bytes_},
                 channel_, static_cast<Executor&>(*this));
 }
 
@@ -179,7 +188,7 @@ void PassExecutor::turn_to(const ParamGroup& group) {
   const ShardStore& shards = group.shards;
   drain_shared_memory(shards.has_custom_collectives() ? nullptr : shards.mesh().transport.get());
   // Also before a start, since they must still go first if `reach` ran out of memory.
-  for (const auto& transport : transports_) transport->send_reductions();
+  for (const auto& transport : transports_) transport->send_reductions(bucket_bytes_);
 }
 
 void PassExecutor::start(size_t line, Op op) {

@@ -92,6 +92,7 @@ class PassExecutor final : private schedule::Executor {
   Channel& channel_;
   const Transports& transports_;
   comm::GatherFor purpose_ = comm::GatherFor::kForward;
+  int64_t bucket_bytes_ = 0;
   State state_ = State::kRunning;
   std::shared_ptr<schedule::Schedule> schedule_;
   std::unordered_map<uint32_t, Use> uses_;

@@ -6,6 +6,14 @@
 
 namespace shardkit::schedule {
 
+int64_t bucket_bytes_on_device(std::vector<int64_t> gathers) {
+  constexpr int64_t kLargest = int64_t{2} << 20;
+  if (gathers.empty()) return kLargest;
+  std::ranges::sort(gathers);
+  const int64_t total = std::reduce(gathers.begin(), gathers.end());
+  return std::min(kLargest, std::max(total / 16, 2 * gathers[gathers.size() / 2]));
+}
+
 std::vector<bool> choose_kept(const std::vector<Candidate>& candidates, int64_t budget) {
   std::vector<size_t> order(candidates.size());
   std::iota(order.begin(), order.end(), 0);

@@ -5,6 +5,15 @@
 
 namespace shardkit::schedule {
 
+/// On CPUs, small units are gathered and reduced together, up to this many bytes of unsharded
+/// parameters.
+constexpr int64_t kBucketBytes = int64_t{8} << 20;
+
+/// The same on an accelerator, for a pass with gathers of these sizes. A bucket saves launches, but
+/// several times its size is in use at once. So only units of under 1 MiB share one, and it stays
+/// small beside the model.
+int64_t bucket_bytes_on_device(std::vector<int64_t> gathers);
+
 /// A group that a forward gathered and released.
 struct Candidate {
   int64_t bytes = 0;

@@ -9,6 +9,7 @@
 #include <cstring>
 #include <limits>
 #include <numbers>
+#include <utility>
 
 #include "shardkit/base/checksum.h"
 #include "shardkit/base/fail.h"
@@ -36,9 +37,8 @@ static_assert(sizeof(Int8Block) == kInt8BlockBytes);
 
 using Floats = std::array<float, kInt8Block>;
 
-/// `noise` masks the random bits. Without any, half a step is added, which rounds to the nearest.
 SHARDKIT_WIDE_VECTORS void encode_block(const float* __restrict values, Int8Block* __restrict block,
-                                        uint32_t seed, uint32_t noise) {
+                                        std::optional<uint32_t> seed) {
   int32_t largest = 0;  // As bits, in which a NaN is larger than all else.
   for (int i = 0; i < kInt8Block; ++i) {
     largest = std::max(largest, std::bit_cast<int32_t>(values[i]) & INT32_MAX);
@@ -47,11 +47,16 @@ SHARDKIT_WIDE_VECTORS void encode_block(const float* __restrict values, Int8Bloc
   if (!std::isfinite(block->scale)) return block->codes.fill(0);
   const float inverse = 1 / block->scale;
   // With 128 added, truncation rounds down. A float then has 16 bits for the fraction.
-  const float shift = noise == 0 ? 128.5F : 128 + 0x1p-16F;
-  for (uint32_t i = 0; i < kInt8Block; ++i) {
-    uint32_t bits = seed + i * 0x9e3779b9U;
-    bits = (bits ^ bits >> 15) * 0x85ebca6bU >> 17 & noise;
-    const float dither = static_cast<float>(static_cast<int32_t>(bits)) * 0x1p-15F + shift;
+  if (!seed) {
+    for (int i = 0; i < kInt8Block; ++i) {
+      block->codes[i] =
+          static_cast<int8_t>(static_cast<int32_t>(values[i] * inverse + 128.5F) - 128);
+    }
+    return;
+  }
+  for (uint32_t i = 0, state = *seed; i < kInt8Block; ++i, state += 0x9e3779b9U) {
+    const auto bits = static_cast<int32_t>((state ^ state >> 15) * 0x85ebca6bU >> 17);
+    const float dither = static_cast<float>(bits) * 0x1p-15F + (128 + 0x1p-16F);
     const int32_t code = static_cast<int32_t>(values[i] * inverse + dither) - 128;
     block->codes[i] = static_cast<int8_t>(std::min(std::max(code, -127), 127));
   }
@@ -63,23 +68,24 @@ SHARDKIT_WIDE_VECTORS void decode_block(const Int8Block* __restrict block,
     values[i] = static_cast<float>(block->codes[i]) * block->scale;
 }
 
-SHARDKIT_WIDE_VECTORS void add_block(const Int8Block* __restrict block, float* __restrict values) {
-  for (int i = 0; i < kInt8Block; ++i)
-    values[i] += static_cast<float>(block->codes[i]) * block->scale;
+/// `sum` may be `values`.
+SHARDKIT_WIDE_VECTORS void add_block(const Int8Block* __restrict block, const float* values,
+                                     float* sum, int64_t size) {
+  for (int64_t i = 0; i < size; ++i)
+    sum[i] = values[i] + static_cast<float>(block->codes[i]) * block->scale;
 }
 
 template <typename T>
 void encode_row(const T* values, int64_t count, Int8Block* block, std::optional<uint32_t> seed) {
   Floats floats;
-  uint32_t state = seed.value_or(0);
   for (int64_t at = 0; at < count; at += kInt8Block, ++block) {
     const int64_t size = std::min(kInt8Block, count - at);
     const float* source = floats.data();
     if constexpr (std::same_as<T, float>) source = size == kInt8Block ? values + at : source;
     if (source == floats.data())
       std::fill(std::copy_n(values + at, size, floats.begin()), floats.end(), 0);
-    state = state * 1664525U + 1013904223U;
-    encode_block(source, block, state, seed ? UINT32_MAX : 0);
+    if (seed) *seed = *seed * 1664525U + 1013904223U;
+    encode_block(source, block, seed);
   }
 }
 
@@ -209,12 +215,13 @@ void sum_int8(const at::Tensor& first, const at::Tensor& wire, const at::Tensor&
   for (int64_t row = 0; row < wire.size(0); ++row) rows.push_back(blocks_in(wire, row));
   const auto* own = first.const_data_ptr<float>();
   auto* out = sum.mutable_data_ptr<float>();
-  Floats floats = {};
+  if (rows.empty()) std::copy_n(own, count, out);
   for (int64_t at = 0; at < count; at += kInt8Block) {
-    const int64_t size = std::min(kInt8Block, count - at);
-    std::copy_n(own + at, size, floats.begin());
-    for (const Int8Block*& block : rows) add_block(block++, floats.data());
-    std::copy_n(floats.begin(), size, out + at);
+    const float* so_far = own + at;
+    for (const Int8Block*& block : rows) {
+      add_block(block++, std::exchange(so_far, out + at), out + at,
+                std::min(kInt8Block, count - at));
+    }
   }
 }
 

@@ -1,7 +1,7 @@
 #pragma once
 
 // A storage can call a function before it next gives out a writable pointer, and then forgets it.
-// There is one slot for that, which the watches for edits and background saves share.
+// There is one slot for that, which the watches for edits, gathers and background saves share.
 
 #include <ATen/core/Tensor.h>
 
