@@ -33,7 +33,8 @@ test-other-torches: ## Run the main job on the oldest and the newest torch, each
 	@scripts/other_torch.sh oldest
 	@scripts/other_torch.sh newest
 
-bench: build ## Measure against PyTorch
+bench: build ## Measure against PyTorch and DeepSpeed
+	@scripts/setup.sh network bench
 	$(PY) benchmarks/run.py
 
 test-gpu: ## Run the GPU tests with the torch of PYTHON; installs nothing

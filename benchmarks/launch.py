@@ -22,11 +22,27 @@ def build(targets: list[str]) -> None:
     subprocess.run([ROOT / "scripts/build.sh", "release", *targets], stdout=sys.stderr, check=True)
 
 
+def _command(program: list, ranks: int, transport: str) -> list[str]:
+    variables = ["env", "OMP_NUM_THREADS=1", f"SHARDKIT_TRANSPORT={transport}"]
+    return [str(part) for part in (*variables, TOOL, "run", "-n", ranks, *program)]
+
+
+def run_printing(program: list, ranks: int, transport: str, stdout: int | None = None) -> None:
+    subprocess.run(_command(program, ranks, transport), stdout=stdout, check=True)
+
+
+def run_on_limited_link(program: list, job: dict, rate: str) -> dict:
+    """Two ranks in a network namespace whose loopback carries `rate`. Making it takes root."""
+    shape = f"tc qdisc add dev lo root tbf rate {rate} burst 1mb latency 100ms"
+    inside = ["unshare", "--net", "sh", "-c", f'ip link set lo up && {shape} && exec "$@"', "sh"]
+    command = [*inside, "env", "GLOO_SOCKET_IFNAME=lo", *_command(program, 2, "c10d")]
+    return json.loads(subprocess.check_output([*command, json.dumps(job)]))
+
+
 @contextmanager
 def _started(program: list, ranks: int, job: dict, transport: str) -> Iterator[subprocess.Popen]:
-    command = [str(part) for part in (TOOL, "run", "-n", ranks, *program, json.dumps(job))]
-    env = {**os.environ, "OMP_NUM_THREADS": "1", "SHARDKIT_TRANSPORT": transport}
-    with subprocess.Popen(command, stdout=subprocess.PIPE, env=env) as launcher:
+    command = _command([*program, json.dumps(job)], ranks, transport)
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as launcher:
         try:
             yield launcher
         except BaseException:

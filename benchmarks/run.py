@@ -13,13 +13,15 @@ from pathlib import Path
 import chart
 import launch
 import training
-from workloads import WORKLOADS
+from workloads import LINK, WORKLOADS
 
 # Each part, and the CMake targets that it needs.
 PARTS = {
     "step": ["bench_step"],
     "compiled": [],
     "delay": [],
+    "link": [],
+    "muon": [],
     "memory": [],
     "shards": ["bench_memory"],
     "depth": ["bench_step", "bench_memory"],
@@ -38,7 +40,8 @@ def parse_options() -> argparse.Namespace:
         choices=PARTS,
         default=list(PARTS),
         help="step: time; compiled: time and memory under torch.compile; delay: time over a slow "
-        "link; memory: peak against FSDP2; shards: memory on 1 to 4 ranks; depth: "
+        "link; link: over one of limited bandwidth, with int8 too; muon: its step; "
+        "memory: peak against FSDP2; shards: memory on 1 to 4 ranks; depth: "
         "growth with the layers; checkpoint: save, load; trainers: under the drop-in; "
         "planning: many ranks (default: all)",
     )
@@ -79,11 +82,13 @@ def run_part(part: str, options: argparse.Namespace) -> None:
                 training.compiled_step_time(workload, options.rounds)
             for workload in chosen("wide"):
                 training.compiled_memory(workload)
-        case "delay" if os.geteuid() != 0:
+        case "delay" | "link" if os.geteuid() != 0:
             print("not run: making network namespaces takes root")
         case "delay":
             for workload in chosen(*WORKLOADS):
                 training.step_time_with_delay(workload, options.rounds)
+        case "link":
+            training.step_time_on_limited_link(LINK, options.rounds)
         case "memory":
             for workload in chosen(*WORKLOADS):
                 training.memory_against_fsdp2(workload)
@@ -93,10 +98,8 @@ def run_part(part: str, options: argparse.Namespace) -> None:
         case "depth":
             for workload in chosen("deep"):
                 training.growth_with_depth(workload, options.rounds)
-        case "checkpoint":
-            subprocess.run([sys.executable, launch.ROOT / "benchmarks/checkpoint.py"], check=True)
-        case "trainers":
-            subprocess.run([sys.executable, launch.ROOT / "benchmarks/trainers.py"], check=True)
+        case "checkpoint" | "trainers" | "muon":
+            subprocess.run([sys.executable, launch.ROOT / f"benchmarks/{part}.py"], check=True)
         case "planning":
             subprocess.run([launch.BUILD / "bench_planning"], check=True)
             print("targets: save and load each under 1000 ms")

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import peers
 import torch
 import torch.distributed as dist
 from gpt import VOCABULARY, Gpt, next_byte_loss
@@ -70,13 +71,13 @@ def make_floor(job: dict, mode: str) -> Step:
 
 
 # Each contender imports its own library, so that a memory measurement counts only that one.
-def make_shardkit(transport: str, job: dict, mode: str) -> Step:
-    from shardkit.fsdp import fully_shard
+def make_shardkit(transport: str, job: dict, mode: str, dtype: torch.dtype | None = None) -> Step:
+    from shardkit.fsdp import Compression, fully_shard
     from shardkit.optim import AdamW
 
     os.environ["SHARDKIT_TRANSPORT"] = transport
     mesh = init_device_mesh(job.get("device", "cpu"), (dist.get_world_size(),))
-    model = make_model(job, partial(fully_shard, mesh=mesh))
+    model = make_model(job, partial(fully_shard, mesh=mesh, compression=Compression(dtype, dtype)))
     compile_as(mode, model)
     optimizer = AdamW(model.parameters(), lr=LEARNING_RATE)
     return make_step(model, optimizer, optimizer.zero_grad)
@@ -93,12 +94,39 @@ def make_fsdp2(job: dict, mode: str) -> Step:
     return make_step(model, optimizer, optimizer.zero_grad)
 
 
+def make_ddp(job: dict, _mode: str) -> Step:
+    model = torch.nn.parallel.DistributedDataParallel(
+        make_model(job, lambda module: None), gradient_as_bucket_view=True, static_graph=True
+    )
+    optimizer = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, fused=True)
+    return make_step(model, optimizer, optimizer.zero_grad)
+
+
+def make_zero3(job: dict, _mode: str) -> Step:
+    return peers.zero3_step(make_model(job, lambda module: None), LEARNING_RATE)
+
+
+def make_sockets(job: dict, _mode: str) -> Step:
+    """Only a step's bytes. It has no loss."""
+    model = make_model(job | {"device": "meta"}, lambda module: None)
+    exchange = peers.socket_exchange(sum(p.nbytes for p in model.parameters()) // 2)
+    return lambda windows: exchange() or torch.zeros(())
+
+
 CONTENDERS = {
     "floor": make_floor,
     "shm": partial(make_shardkit, "shm"),
     "c10d": partial(make_shardkit, "c10d"),
+    "int8": partial(make_shardkit, "c10d", dtype=torch.int8),
     "fsdp2": make_fsdp2,
+    "ddp": make_ddp,
+    "zero3": make_zero3,
+    "sockets": make_sockets,
 }
+
+
+def bytes_on_loopback() -> int:
+    return int(re.search(r"\blo: *(\d+)", Path("/proc/self/net/dev").read_text())[1])
 
 
 def over_ranks(value: float, operation: dist.ReduceOp.RedOpType) -> float:
@@ -124,14 +152,16 @@ def time_steps(job: dict) -> dict:
     torch.manual_seed(1 + dist.get_rank())
     windows = torch.randint(VOCABULARY, (job["batch"], job["tokens"] + 1))
 
-    result = {name: {"seconds": [], "losses": []} for name in steps}
+    result = {name: {"seconds": [], "losses": [], "bytes": []} for name in steps}
     for _ in range(job["rounds"]):
         for name, step in steps.items():
+            before = bytes_on_loopback()
             dist.barrier()
             start = time.perf_counter()
             loss = step(windows)
             taken = time.perf_counter() - start
             result[name]["seconds"].append(over_ranks(taken, dist.ReduceOp.MAX))
+            result[name]["bytes"].append(bytes_on_loopback() - before)
             share = loss.item() / dist.get_world_size()
             result[name]["losses"].append(over_ranks(share, dist.ReduceOp.SUM))
     if job.get("peak"):

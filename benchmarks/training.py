@@ -4,7 +4,7 @@ import math
 from dataclasses import asdict, replace
 from statistics import median
 
-from launch import CPP_MEMORY, CPP_STEP, PYTHON_STEP, peak_memory, run_ranks
+from launch import CPP_MEMORY, CPP_STEP, PYTHON_STEP, peak_memory, run_on_limited_link, run_ranks
 from slow_link import run_across_link
 from workloads import Workload
 
@@ -13,7 +13,10 @@ WARM_UP_ROUNDS = 2
 # The second step is the first with optimizer state, and the first that follows a recorded order.
 MEMORY_ROUNDS = 3
 TRANSPORTS = ("shm", "c10d")
-CONTENDERS = {"cpp": ["floor", *TRANSPORTS], "python": ["floor", *TRANSPORTS, "fsdp2"]}
+CONTENDERS = {
+    "cpp": ["floor", *TRANSPORTS],
+    "python": ["floor", *TRANSPORTS, "sockets", "ddp", "zero3", "fsdp2"],
+}
 
 
 class LossMismatchError(Exception):
@@ -21,12 +24,15 @@ class LossMismatchError(Exception):
 
 
 def check_losses(results: dict[str, dict]) -> None:
-    """The floor updates no weights, so only its first loss counts."""
+    """The floor updates no weights, so only its first loss counts. Sockets have none."""
     reference = next(name for name in reversed(results) if "floor" not in name)
     expected = results[reference]["losses"]
     for name, result in results.items():
-        found = result["losses"][:1] if "floor" in name else result["losses"]
-        if not all(math.isclose(a, b, abs_tol=1e-4) for a, b in zip(found, expected, strict=False)):
+        found = result["losses"][: 0 if "sockets" in name else 1 if "floor" in name else None]
+        tolerance = 2e-2 if "int8" in name else 1e-4
+        if not all(
+            math.isclose(a, b, abs_tol=tolerance) for a, b in zip(found, expected, strict=False)
+        ):
             raise LossMismatchError(
                 f"{name} has the losses {found}, but {reference} has {expected}"
             )
@@ -65,12 +71,9 @@ def step_time(workload: Workload, languages: list[str], rounds: int) -> dict[str
             over_floor = seconds[name] / seconds[f"{language} floor"]
             speed_up = seconds.get("python fsdp2", math.nan) / seconds[name]
             target = ""
-            if contender == "shm":
-                limit = workload.over_floor
+            if contender in TRANSPORTS:
+                limit = workload.over_floor if contender == "shm" else workload.over_floor_on_gloo
                 target = verdict(f"at most {limit:.2f}x the floor", over_floor <= limit)
-            elif contender == "c10d" and "python" in languages:
-                least = workload.speed_up_on_gloo
-                target = verdict(f"at least {least:.2f}x FSDP2's speed", speed_up >= least)
             shown = "-" if math.isnan(speed_up) else f"{speed_up:.2f}"
             print(f"  {name:14}{1e3 * seconds[name]:7.0f}{over_floor:9.2f}{shown:>10}  {target}")
     check_losses(results)
@@ -109,6 +112,25 @@ def step_time_with_delay(workload: Workload, rounds: int) -> None:
     names = ["floor", "c10d", "fsdp2"]
     job = {**asdict(workload), "rounds": WARM_UP_ROUNDS + rounds, "contenders": names}
     _print_beside_fsdp2(run_across_link(PYTHON_STEP, job, 0.001), "fsdp2", "floor")
+
+
+def step_time_on_limited_link(workload: Workload, rounds: int) -> None:
+    gigabits = 2
+    print(f"\n{workload}\n  2 ranks that share {gigabits} Gbit/s; median of {rounds} steps")
+    names = ["floor", "c10d", "int8", "ddp", "fsdp2"]
+    job = {**asdict(workload), "rounds": WARM_UP_ROUNDS + rounds, "contenders": names}
+    results = run_on_limited_link(PYTHON_STEP, job, f"{gigabits}gbit")
+    _print_beside_fsdp2(results, "fsdp2", "floor")
+    seconds, sent = (
+        {name: median(result[key][WARM_UP_ROUNDS:]) for name, result in results.items()}
+        for key in ("seconds", "bytes")
+    )
+    over_limit = seconds["c10d"] / max(seconds["floor"], 8 * sent["c10d"] / (gigabits * 1e9))
+    speed_up, share = seconds["c10d"] / seconds["int8"], sent["int8"] / sent["c10d"]
+    print(f"  exact: {sent['c10d'] / 1e6:.0f} MB, and FSDP2 {sent['fsdp2'] / 1e6:.0f}")
+    print(f"  exact: {over_limit:.2f}x the limit  {verdict('at most 1.10x', over_limit <= 1.1)}")
+    print(f"  int8: {speed_up:.2f}x as fast  {verdict('at least 2x', speed_up >= 2)}")
+    print(f"  int8: {share:.3f} of the bytes  {verdict('at most 0.28', share <= 0.28)}")
 
 
 def memory_against_fsdp2(workload: Workload) -> None:

@@ -12,7 +12,7 @@ class Workload:
     batch: int  # Of one rank.
     tokens: int
     over_floor: float  # At most, on shared memory.
-    speed_up_on_gloo: float  # At least, over FSDP2.
+    over_floor_on_gloo: float
     extra_mib: int  # At most, of a rank's peak memory beyond FSDP2's.
 
     def __str__(self) -> str:
@@ -25,8 +25,10 @@ class Workload:
 WORKLOADS = {
     workload.name: workload
     for workload in (
-        Workload("deep", 48, 128, 4, 1, 32, 1.2, 2.0, 64),
-        Workload("wide", 12, 768, 12, 1, 64, 1.15, 1.5, 0),
+        Workload("deep", 48, 128, 4, 1, 32, 1.2, 1.5, 64),
+        Workload("wide", 12, 768, 12, 1, 64, 1.15, 1.45, 0),
         Workload("dense", 6, 384, 6, 4, 256, 1.05, 1.05, 64),
     )
 }
+#: 13 M parameters, for the limited link.
+LINK = Workload("link", 6, 416, 4, 1, 128, 0, 0, 0)

@@ -4,6 +4,7 @@
 #   libtorch  .venv with as much of torch as a C++ program needs
 #   python    .venv with all of torch, and the test packages
 #   linters   the linters, in .venv
+#   bench     DeepSpeed, in .venv
 #   oldest    build/oldest/venv with the oldest torch that we support
 #   newest    build/newest/venv with the newest
 #   clang     clang with libFuzzer
@@ -147,6 +148,7 @@ if wants python; then
   install_requirements dev
 fi
 if wants linters; then install_requirements lint; fi
+if wants bench; then install_requirements bench; fi
 for name in oldest newest; do
   if wants $name; then venv=build/$name/venv install_requirements $name; fi
 done
