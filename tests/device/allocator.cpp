@@ -109,8 +109,9 @@ class DeviceAllocator final : public c10::DeviceAllocator {
     if (bytes == 0) return {nullptr, the_only_device()};
     const auto locked = lock();
     Memory& memory = the_memory();
-    TORCH_CHECK_WITH(OutOfMemoryError, memory.until_failure < 0 || memory.until_failure-- > 0,
-                     "the checking device has no memory");
+    const bool fails = memory.until_failure == 0;
+    if (memory.until_failure >= 0) --memory.until_failure;
+    TORCH_CHECK_WITH(OutOfMemoryError, !fails, "the checking device has no memory");
     const StreamId stream = current_stream();
     for (const Launch& user : std::exchange(memory.on_freed[stream], {})) {
       if (user.is_before(now(stream))) continue;

@@ -47,7 +47,7 @@ const at::Tensor& resize(const at::Tensor& self, c10::IntArrayRef size,
   if (self.sizes() != size) self.unsafeGetTensorImpl()->set_sizes_contiguous(size);
   if (format) self.unsafeGetTensorImpl()->empty_tensor_restride(*format);
   fit_storage(self);
-  return self;
+  return self;  // NOLINT(bugprone-return-const-ref-from-parameter): the operator's signature.
 }
 
 /// A copy to or from the host moves plain bytes, so anything else takes a kernel too.
@@ -97,7 +97,7 @@ c10::IValue map_tensors(const c10::IValue& value, const Change& change) {
   if (!value.isTensorList() && !value.isOptionalTensorList()) return value;
   const c10::impl::GenericList list = value.toList().copy();
   for (size_t i = 0; i < list.size(); ++i) {
-    if (const c10::IValue item = list.get(i); item.isTensor()) list.set(i, change(item.toTensor()));
+    if (list.get(i).isTensor()) list.set(i, change(list.get(i).toTensor()));
   }
   return list;
 }

@@ -205,6 +205,26 @@ def test_checkpoints_and_summoned_weights_are_exact(tmp_path):
     assert whole(model.state_dict()["weights.0"]).equal(2 * plain.weights[0])
 
 
+@on_ranks(2)
+def test_a_write_to_a_rounded_weight_is_refused_and_leaves_the_shard_exact():
+    model, plain = fully_shard(Probe(), compression=WEIGHTS), Probe()
+
+    def double(module, _):
+        module.weights[0].data.mul_(2)
+
+    hook = model.register_forward_pre_hook(double)
+    with pytest.raises(RuntimeError, match=r"weights\.0.* gathered with compression"):
+        model()
+    hook.remove()
+    model.unshard()
+    model.weights[0].data.mul_(2)
+    with pytest.raises(RuntimeError, match="gathered with compression"):
+        model.reshard()
+    model.reshard()
+    backward(model, gradients_of(0))
+    assert whole(model.state_dict()["weights.0"]).equal(plain.weights[0])
+
+
 @on_ranks(2, transports=["c10d", DEVICE])
 def test_kept_weights_are_not_gathered_again_and_a_quarter_of_the_bytes_travel():
     costs = []

@@ -188,6 +188,16 @@ void UnshardedParams::notice_writes() {
   for (const auto& param : params_) param->is_written();
 }
 
+void UnshardedParams::refuse_write_if_compressed(const ShardedParam& shard) {
+  if (!shard.spec.int8_weights) return;
+  discard_writes();
+  fail(shard.full_name,
+       " was written to while it was gathered with compression, which would put "
+       "rounded values into its shard. The unit's writes were undone. Write to the sharded "
+       "parameter, "
+       "or do not compress this unit's weights");
+}
+
 void UnshardedParams::merge_writes() {
   const MeshContext& mesh = shards_.mesh();
   for (const auto& param : params_) {
@@ -195,6 +205,7 @@ void UnshardedParams::merge_writes() {
     const std::optional<Write> write =
         Write::merge(*mesh.channel, shard.full_name, param->find_write(), shard.spec.compute_dtype);
     if (!write) continue;
+    refuse_write_if_compressed(shard);
     reset(*param, write);
     // The unsharded parameter has this write already, so it must not count as outdated.
     shard.edit_watch().stop_watching_memory();
@@ -212,8 +223,9 @@ void UnshardedParams::apply_local_writes() {
     const InternalScope internal;
     const std::optional<Write> write = param->find_write();
     if (!write) continue;
-    reset(*param, write);
     ShardedParam& shard = param->shard();
+    refuse_write_if_compressed(shard);
+    reset(*param, write);
     write->apply_to_shard(shard.values(), shard.spec.split, shards_.mesh().position.shard());
     shard.note_unpublished();
     write_record_ += concat(shard.full_name, ' ', to_hex(write->fingerprint()), '\n');

@@ -99,6 +99,7 @@ class UnshardedParams {
 
   void connect_gradients(bool with_gradients);
   void take_assigned_data();
+  void refuse_write_if_compressed(const ShardedParam& shard);
   void reset(UnshardedParam& param, const std::optional<Write>& write) const;
 
   ShardStore& shards_;
