@@ -84,9 +84,9 @@ TEST_F(Device, AStepWithClippingNeverMakesTheHostWait) {
   ours.step();
   checking::Counts counts = take_counts();
   EXPECT_EQ(counts.host_waits, 0);
-  // Small units share their collectives: a gather for each pass and one of the norms.
-  EXPECT_EQ(counts.by_name["all_gather"].launches, world().size() > 1 ? 3 : 0);
-  EXPECT_EQ(counts.by_name["reduce_scatter"].launches, world().size() > 1 ? 1 : 0);
+  // The four units share two buckets in each pass, and the norms take one more gather.
+  EXPECT_EQ(counts.by_name["all_gather"].launches, world().size() > 1 ? 5 : 0);
+  EXPECT_EQ(counts.by_name["reduce_scatter"].launches, world().size() > 1 ? 2 : 0);
 }
 
 TEST_F(Device, ABackgroundSaveHoldsTheValuesAtTheCall) {
