@@ -80,6 +80,8 @@ class C10dTransport final : public Transport, public std::enable_shared_from_thi
   void send(GatherBucket& bucket, bool reads_host) {
     const tensor::Mark copied = bucket.start(*within_replica_);
     if (reads_host) uploads_ = copied;
+    // Nothing else would order a write to a shard after this short copy.
+    if (!reads_host && !tensor::has_tripwires()) copied.wait_on_stream();
   }
 
   [[nodiscard]] std::shared_ptr<GatherBucket> new_bucket(std::shared_ptr<tensor::Pool> pool) const {
