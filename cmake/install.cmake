@@ -33,7 +33,7 @@ foreach(header
     format/value.h
     fsdp/fully_shard.h fsdp/options.h fsdp/sharded_module.h fsdp/summary.h fsdp/tensor_walk.h
     layout/box.h
-    optim/clip.h optim/optimizers.h
+    optim/clip.h optim/muon_options.h optim/optimizers.h
     state/dicts.h state/local_tensor.h state/plain.h state/request.h state/state.h
     state/state_dict.h
     store/convert_result.h)

@@ -58,7 +58,7 @@ class Host:
         options += [f"--master-addr={ADDRESSES[0] if hosts > 1 else '127.0.0.1'}", "--no-python"]
         # No name here has an address that the other host can reach.
         interface = {"GLOO_SOCKET_IFNAME": "cable" if hosts > 1 else "lo"}
-        torchrun = [sys.executable, "-m", "torch.distributed.run", *options]
+        torchrun = [sys.executable, "-m", "torch.distributed.run", *options, "--"]
         self.start(*torchrun, *command, **interface | environment)
 
     def start(self, *command, **environment):

@@ -21,7 +21,7 @@ import torch.distributed as dist
 
 #: In place of a transport: with the checking device as the default one. See tests/device.
 DEVICE = "device"
-TRANSPORTS = ("shm", "c10d", DEVICE)
+TRANSPORTS = ("shm", "c10d")
 
 # Importing torch takes seconds, and forking a process that has done so does not.
 _context = multiprocessing.get_context("forkserver")
@@ -140,7 +140,7 @@ def close_pools():
         _pools.popitem()[1].close()
 
 
-def on_ranks(*sizes, transports=TRANSPORTS):
+def on_ranks(*sizes, transports=(*TRANSPORTS, DEVICE)):
     """Makes a test of a function that every rank runs, for each size and transport."""
 
     def decorate(function):

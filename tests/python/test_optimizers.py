@@ -69,6 +69,34 @@ def test_plain_parameters_of_any_dtype_and_strides(dtype, name, options):
     torch.testing.assert_close(*results, rtol=0.02, atol=0.02)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("SGD", {"momentum": 0.998}), ("AdamW", {}), ("Muon", {}), ("Muon", {"weight_decay": 1.2})],
+)
+def test_factors_of_decay_are_not_rounded_to_a_narrow_dtype(dtype, name, options):
+    results = []
+    for package in (torch.optim, shardkit.optim):
+        param = torch.nn.Parameter(torch.linspace(1, 2, 64).view(8, 8).to(dtype))
+        eps = {"eps": 1e-3} if name == "AdamW" else {}  # The default is zero in float16.
+        optimizer = getattr(package, name)([param], lr=0.02, **options, **eps)
+        for step in range(100):
+            param.grad = torch.full_like(param, name == "SGD" and step == 0)
+            optimizer.step()
+        results.append(param)
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def test_muons_momentum_has_the_gradients_dtype():
+    param = torch.nn.Parameter(torch.zeros(4, 4, dtype=torch.bfloat16))
+    param.grad_dtype = torch.float32
+    param.grad = torch.eye(4)
+    optimizer = shardkit.optim.Muon([param])
+    optimizer.step()
+    torch.testing.assert_close(optimizer.state[param]["momentum_buffer"], 0.05 * torch.eye(4))
+    assert param.diag().lt(0).all()
+
+
 def test_a_grad_scaler_unscales_even_with_fused():
     param = torch.nn.Parameter(torch.zeros(3))
     optimizer = shardkit.optim.SGD([param], lr=1, fused=True)

@@ -108,5 +108,5 @@ class Muon(torch.optim.Muon):
             align_gradient(param)
         state = self.state[param]
         if "momentum_buffer" not in state:
-            state["momentum_buffer"] = zeros_like(param)
+            state["momentum_buffer"] = zeros_like(param.grad)
         return [*map(local_of, (param, param.grad, state["momentum_buffer"]))]

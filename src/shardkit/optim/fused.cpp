@@ -9,6 +9,7 @@
 #include <tuple>
 
 #include "shardkit/base/fail.h"
+#include "shardkit/optim/decay.h"
 
 namespace shardkit::optim {
 namespace {
@@ -87,7 +88,7 @@ void unfused_sgd_step(const SgdStep& options, const SgdTensors& t) {
   if (options.weight_decay != 0) change = change.add(t.param, options.weight_decay);
   if (options.momentum != 0) {
     t.first ? t.momentum_buffer.copy_(change)
-            : t.momentum_buffer.mul_(options.momentum).add_(change, 1 - options.dampening);
+            : decay(t.momentum_buffer, options.momentum).add_(change, 1 - options.dampening);
     change = options.nesterov ? change.add(t.momentum_buffer, options.momentum) : t.momentum_buffer;
   }
   t.param.add_(change, -options.lr);

@@ -12,6 +12,7 @@
 #include "shardkit/base/wire.h"
 #include "shardkit/comm/collectives.h"
 #include "shardkit/comm/mesh_state.h"
+#include "shardkit/optim/decay.h"
 #include "shardkit/tensor/memory.h"
 
 namespace shardkit::optim {
@@ -157,20 +158,16 @@ class MuonRun {
 };
 
 void decay_and_add_momentum(const std::vector<MuonTensors>& tensors) {
-  Tensors params;
   Tensors grads;
   Tensors buffers;
-  std::vector<at::Scalar> decays;
   std::vector<at::Scalar> weights;
   for (const MuonTensors& of : tensors) {
-    params.push_back(of.param);
+    decay(of.param, 1 - of.options.lr * of.options.weight_decay);
     grads.push_back(of.grad);
     buffers.push_back(of.momentum_buffer);
-    decays.emplace_back(1 - of.options.lr * of.options.weight_decay);
     weights.emplace_back(1 - of.options.momentum);
   }
   at::_foreach_lerp_(buffers, grads, weights);
-  at::_foreach_mul_(params, decays);
 }
 
 void check_tensors(const MuonTensors& of) {
