@@ -30,8 +30,7 @@ test-trainers: build ## Run every case of every trainer; `make test` runs one of
 
 test-other-torches: ## Run the main job on the oldest and the newest torch, each in its own venv
 	@scripts/setup.sh system oldest newest
-	@scripts/other_torch.sh oldest
-	@scripts/other_torch.sh newest
+	@echo oldest newest | xargs -n 1 -P "$$(scripts/jobs.sh)" scripts/other_torch.sh
 
 bench: build ## Measure against PyTorch and DeepSpeed
 	@scripts/setup.sh network bench

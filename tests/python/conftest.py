@@ -10,6 +10,12 @@ def _rank_processes():
     ranks.close_pools()
 
 
+@pytest.fixture(autouse=True)
+def _idle_rank_processes():
+    yield
+    ranks.pause_pools()
+
+
 #: The modules whose tests run on the checking device too.
 ON_DEVICE = re.compile(
     r"test_(accumulation|background_saves|checkpoints|compression|custom_collectives|device|models"

@@ -1,7 +1,6 @@
 """Runs a random program on a sharded model, and records what the program can see."""
 
 import functools
-import gc
 import warnings
 
 import torch
@@ -243,19 +242,12 @@ class Run:
 
 
 @functools.cache
-def _spare_the_collector():
-    """A search of all that the imports made takes longer than a program."""
-    gc.freeze()
-
-
-@functools.cache
 def _mesh(shape):
     return init_device_mesh("cpu", shape, mesh_dim_names=("replicate", "shard")[-len(shape) :])
 
 
 def run_on_rank(fields, ours, folder):
     """What this rank sees at each call, under shardkit if `ours` and else under FSDP2."""
-    _spare_the_collector()
     program = Program(**fields)
     library = shardkit.fsdp if ours else torch.distributed.fsdp
     net = sharded_net(program, library.fully_shard, _mesh(program.mesh))

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import importlib
 import inspect
 import multiprocessing
@@ -47,6 +48,7 @@ def _serve(rank, size, store_file, pipe, timeout, on_device):
     device = _use_checking_device() if on_device else None
     os.environ.update(GLOO_SOCKET_IFNAME="lo", RANK=str(rank), WORLD_SIZE=str(size))
     torch.set_num_threads(1)
+    gc.freeze()  # Or walks of the heap, over all that is imported, take half of a short test.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     store = dist.FileStore(store_file, size)
     dist.init_process_group(
@@ -94,6 +96,7 @@ class Ranks:
 
         No result is expected from the ranks in `lost`.
         """
+        self.signal(signal.SIGCONT)
         for pipe in self._pipes:
             pipe.send((function.__module__, function.__name__, args, kwargs, transport))
         expected = [pipe for rank, pipe in enumerate(self._pipes) if rank not in lost]
@@ -117,6 +120,11 @@ class Ranks:
             pytest.fail("\n".join(failures[:2]), pytrace=False)
         return [results[pipe] for pipe in expected]
 
+    def signal(self, number):
+        for process in self.processes:
+            if process.is_alive():
+                os.kill(process.pid, number)
+
     def close(self):
         for process in self.processes:
             process.kill()
@@ -133,6 +141,12 @@ def pool(size, timeout=60, on_device=False):
     if key not in _pools or not _pools[key].processes:
         _pools[key] = Ranks(*key)
     return _pools[key]
+
+
+def pause_pools():
+    """Each Gloo group wakes a hundred times a second. Idle pools would take half of two cores."""
+    for ranks in _pools.values():
+        ranks.signal(signal.SIGSTOP)
 
 
 def close_pools():
