@@ -39,6 +39,8 @@ fi
 for ranks in 1 2; do $build/bin/shardkit run -n $ranks "$python" tests/gpu/on_device.py "$device"; done
 if [[ $cuda == OFF ]]; then
   echo "gpu: the C++ front was not tested, since there is no CUDA toolkit (nvcc)"
+elif [[ $device == checking ]]; then
+  echo "gpu: the C++ front's NCCL tests were built; running them takes a GPU"
 else
   ranks=$("$python" -c 'import torch; print(min(torch.cuda.device_count(), 4))')
   $build/bin/shardkit run -n "$ranks" $build/tests/gpu/gpu_tests
