@@ -37,9 +37,12 @@ void ShardedParam::watch() {
   stepped_ = unpublished_ = false;
 }
 
-bool ShardedParam::may_be_edited_unseen() const {
+bool ShardedParam::may_be_edited_unseen(at::Device compute) const {
   const size_t known = order_.is_row_major() ? 3 : 4;  // The parameter's, the watch's and ours.
-  return !tensor::EditWatch::can_watch_memory() || alias_.storage().use_count() > known;
+  const bool has_alias = alias_.storage().use_count() > known;
+  const bool is_watched = tensor::EditWatch::can_watch_memory();
+  // On a device the host would wait to compare, so it takes both causes.
+  return compute.is_cpu() ? has_alias || !is_watched : has_alias && !is_watched;
 }
 
 }  // namespace shardkit::fsdp

@@ -49,7 +49,7 @@ class ShardedParam {
   }
   [[nodiscard]] tensor::EditWatch& edit_watch() { return watch_; }
   /// Whether there are ways to its memory that the watch cannot see, such as a NumPy array.
-  [[nodiscard]] bool may_be_edited_unseen() const;
+  [[nodiscard]] bool may_be_edited_unseen(at::Device compute) const;
 
   // The ShardStore keeps these up to date.
   ModuleBinding* binding = nullptr;

@@ -77,7 +77,7 @@ bool UnshardedParams::differ_from_shards(bool all) const {
   const MeshContext& mesh = shards_.mesh();
   return std::ranges::any_of(params_, [&](const auto& p) {
     const bool suspect = all || p->shard().edit_watch().saw_write_access() ||
-                         (mesh.device.is_cpu() && p->shard().may_be_edited_unseen());
+                         p->shard().may_be_edited_unseen(mesh.device);
     return suspect && !p->matches_shard(mesh.position.shard());
   });
 }
