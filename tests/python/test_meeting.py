@@ -1,16 +1,19 @@
 """Ranks meet through a store whatever it holds, and with few sockets."""
 
 import contextlib
+import copy
 import os
 import resource
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from ranks import TRANSPORTS, Ranks
+from torch.distributed.device_mesh import init_device_mesh
 
 import shardkit
 from shardkit import _C, checkpoint
@@ -76,3 +79,18 @@ def test_a_large_job_does_not_run_out_of_descriptors(tmp_path):
         # Each of the two channels has a listening socket, and at most four neighbours in its tree.
         assert max(taken) <= 2 * 5
         ranks.run(train_with_few_descriptors_to_spare, transport="c10d")
+
+
+def train_with(interfaces):
+    with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME=interfaces):
+        torch.manual_seed(0)
+        plain = torch.nn.Linear(300, 701)
+        model = fully_shard(copy.deepcopy(plain), mesh=init_device_mesh("cpu", (3,)))
+        for each in (plain, model):
+            each(torch.ones(300)).square().sum().backward()
+    torch.testing.assert_close(model.weight.grad.full_tensor(), plain.weight.grad)
+
+
+def test_gloo_itself_carries_the_rows_over_several_interfaces():
+    with contextlib.closing(Ranks(3)) as ranks:
+        ranks.run(train_with, "lo,lo", transport="c10d")

@@ -24,6 +24,7 @@ shardkit_layer(comm
     shm_channel.cpp
     shm_ring.cpp
     shm_transport.cpp
+    sockets.cpp
     waiter.cpp
   USES shardkit_tensor)
 target_include_directories(shardkit_comm SYSTEM PRIVATE ${PROJECT_BINARY_DIR}/gloo_stubs)

@@ -96,6 +96,20 @@ std::vector<std::string> addresses_of_interfaces(std::string_view list) {
 
 }  // namespace
 
+std::string address_of_interface(const std::string& name) {
+  ifaddrs* all = nullptr;
+  if (getifaddrs(&all) != 0) fail_errno("mesh: cannot list the network interfaces");
+  std::string address;
+  for (const ifaddrs* each = all; each != nullptr && address.empty(); each = each->ifa_next) {
+    const int family = each->ifa_addr == nullptr ? AF_UNSPEC : each->ifa_addr->sa_family;
+    if (each->ifa_name == name && (family == AF_INET || family == AF_INET6))
+      address = numeric_address(each->ifa_addr);
+  }
+  freeifaddrs(all);
+  if (address.empty()) fail("mesh: the interface ", quote(name), " has no address");
+  return address;
+}
+
 void announce_address(const Peers& peers) {
   const std::string host = host_identity();
   if (peers.store->compareSet("host", std::string(), host) != host) {

@@ -15,4 +15,7 @@ void announce_address(const Peers& peers);
 /// known to be on another host.
 std::string choose_address(const Peers& peers);
 
+/// The address that Gloo takes for this name: the interface's first. Throws if it has none.
+std::string address_of_interface(const std::string& name);
+
 }  // namespace shardkit::comm

@@ -10,6 +10,7 @@
 
 #include "shardkit/comm/device_watchdog.h"
 #include "shardkit/comm/gloo_backend.h"
+#include "shardkit/comm/sockets.h"
 #include "shardkit/comm/waiter.h"
 
 namespace shardkit::comm {
@@ -51,7 +52,11 @@ class SoloCollectives final : public Collectives {
 class GlooCollectives final : public Collectives {
  public:
   GlooCollectives(const Peers& members, const Peers& everybody)
-      : Collectives(members.rank, members.size()), waiter_(make_gloo_backend(members), everybody) {}
+      : Collectives(members.rank, members.size()),
+        sockets_(Sockets::may_replace_gloo() ? std::make_shared<Sockets>(members) : nullptr),
+        waiter_(
+            make_gloo_backend(members, sockets_ ? GlooSockets::kOnFirstUse : GlooSockets::kToAll),
+            everybody) {}
 
   Wait all_gather(RowSets sets) override {
     return when(exchange(
@@ -98,6 +103,24 @@ class GlooCollectives final : public Collectives {
   using RowOf = std::function<at::Tensor(size_t set, int peer)>;
 
   Waiter::Future exchange(size_t sets, const RowOf& outgoing, const RowOf& incoming) {
+    return sockets_ ? exchange_over_sockets(sets, outgoing, incoming)
+                    : exchange_over_gloo(sets, outgoing, incoming);
+  }
+
+  Waiter::Future exchange_over_sockets(size_t sets, const RowOf& outgoing, const RowOf& incoming) {
+    Parcels to(size_);
+    Parcels from(size_);
+    for (int peer = 0; peer < size_; ++peer) {
+      for (size_t set = 0; set < sets && peer != rank_; ++set) {
+        to[peer].push_back(outgoing(set, peer));
+        from[peer].push_back(incoming(set, peer));
+      }
+    }
+    const Works works = {sockets_->exchange(std::move(to), std::move(from))};
+    return waiter_.start([&](c10d::Backend& /*gloo*/) { return works; });
+  }
+
+  Waiter::Future exchange_over_gloo(size_t sets, const RowOf& outgoing, const RowOf& incoming) {
     return waiter_.start([&](c10d::Backend& gloo) {
       Works works;
       // Gloo sends nothing until the receiver has asked for it, so all receives go first.
@@ -123,6 +146,7 @@ class GlooCollectives final : public Collectives {
   }
 
   size_t messages_ = 0;
+  std::shared_ptr<Sockets> sockets_;  ///< Null if Gloo carries the rows too.
   Waiter waiter_;
 };
 
