@@ -4,6 +4,7 @@ project(shardkit VERSION 0.1.0 LANGUAGES CXX)
 option(SHARDKIT_TORCH "Build the layers that need LibTorch" ON)
 option(SHARDKIT_CUDA "Let C++ programs use GPUs; needs the CUDA toolkit. Python does not need it" OFF)
 set(SHARDKIT_PYTHON OFF CACHE STRING "Build the Python extension: OFF, ON, or IN_PLACE in python/")
+option(SHARDKIT_S3 "Support s3:// URLs if AWS's client library is found" ON)
 option(SHARDKIT_EXAMPLES "Build the examples, and define the benchmarks" OFF)
 option(SHARDKIT_TESTS "Define the target `tests`, which builds the tests" OFF)
 option(SHARDKIT_FUZZ "Define the target `fuzzers`; needs the flags of the fuzz preset" OFF)
@@ -41,7 +42,7 @@ add_subdirectory(src/shardkit/schedule)
 
 add_subdirectory(src/shardkit/cli)
 # Each of their many small files would spend most of its time on the same standard headers.
-set_target_properties(shardkit_format shardkit_store shardkit_cli PROPERTIES
+set_target_properties(shardkit_io shardkit_format shardkit_store shardkit_cli PROPERTIES
   UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 
 add_executable(bench_planning EXCLUDE_FROM_ALL benchmarks/planning.cpp)

@@ -10,7 +10,7 @@ override TEXT := $(value TEXT)
 export TEXT
 
 build: ## Build the library, the Python package and .venv/bin/shardkit
-	@scripts/setup.sh system python
+	@scripts/setup.sh system python s3
 	@scripts/build.sh release
 	@scripts/link_into_venv.sh
 
@@ -20,7 +20,7 @@ demo: ## Train on 2 ranks, save, resume on 3 and sample; TEXT=file picks the tex
 	@examples/demo.sh "$$TEXT"
 
 test: build ## Run the C++ and Python tests
-	@scripts/setup.sh network
+	@scripts/setup.sh network minio
 	@scripts/build.sh release tests
 	ctest --preset release
 	$(PY) -m pytest tests
@@ -33,7 +33,7 @@ test-other-torches: ## Run the main job on the oldest and the newest torch, each
 	@echo oldest newest | xargs -n 1 -P "$$(scripts/jobs.sh)" scripts/other_torch.sh
 
 bench: build ## Measure against PyTorch and DeepSpeed
-	@scripts/setup.sh network bench
+	@scripts/setup.sh network minio bench
 	$(PY) benchmarks/run.py
 
 test-gpu: ## Run the GPU tests with the torch of PYTHON; installs nothing
@@ -47,7 +47,7 @@ offline: ## Copy the C++ libraries into .offline, for those two on a machine wit
 	@scripts/offline.sh
 
 lint: ## Check formatting, layering, types and likely bugs
-	@scripts/setup.sh system python linters
+	@scripts/setup.sh system python linters s3
 	@scripts/lint.sh
 
 format: ## Format all code

@@ -64,18 +64,24 @@ def race(contenders: dict[str, Contender], rounds: int) -> dict[str, float]:
     return {name: statistics.median(found[1:]) for name, found in times.items()}
 
 
+def make_state(name: str) -> dict[str, DTensor]:
+    count, (rows, columns) = STATES[name]
+    mesh = init_device_mesh("cpu", (RANKS,))
+    return {
+        f"layers.{i}.weight": DTensor.from_local(
+            torch.rand(rows // RANKS, columns), mesh, [Shard(0)]
+        )
+        for i in range(count)
+    }
+
+
 class Storage:
     """Each way of saving and loading one state. Every save goes to a new folder."""
 
     def __init__(self, name: str, root: Path) -> None:
-        count, (rows, columns) = STATES[name]
-        mesh = init_device_mesh("cpu", (RANKS,))
-        self.locals = [torch.rand(rows // RANKS, columns) for _ in range(count)]
+        self.state = make_state(name)
+        self.locals = [tensor.to_local() for tensor in self.state.values()]
         self.copies = [local.clone() for local in self.locals]
-        self.state = {
-            f"layers.{i}.weight": DTensor.from_local(local, mesh, [Shard(0)])
-            for i, local in enumerate(self.locals)
-        }
         self.root = root / name
         self.root.mkdir(exist_ok=True)
         self.group = dist.new_group(backend="gloo")
@@ -197,19 +203,31 @@ def time_state_dicts(options: argparse.Namespace) -> None:
     say(f"ten times as many cost {growth:.1f}x (targets: 5x its speed at 5000, and about 10x)")
 
 
-def run_rank(rank: int, root: Path, options: argparse.Namespace) -> None:
+def _run_rank(rank: int, root: Path, work: Callable[[Path], None]) -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     store = dist.FileStore(str(root / "store"), RANKS)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=RANKS)
+    work(root)
+    dist.destroy_process_group()
+
+
+def on_ranks(work: Callable[[Path], None], folder: str | None = None) -> None:
+    """Each rank gets the same new folder."""
+    with tempfile.TemporaryDirectory(dir=folder) as root:
+        torch.multiprocessing.start_processes(
+            _run_rank, (Path(root), work), RANKS, start_method="fork"
+        )
+
+
+def time_parts(root: Path, options: argparse.Namespace) -> None:
     for name in options.parts:
         if name == "dicts":
             time_state_dicts(options)
         else:
             for operation in options.operations:
                 time_storage(name, operation, root, options)
-    dist.destroy_process_group()
 
 
 def main() -> None:
@@ -221,10 +239,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--folder", help="where to write, on the disk to be measured")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory(dir=options.folder) as root:
-        torch.multiprocessing.start_processes(
-            run_rank, (Path(root), options), RANKS, start_method="fork"
-        )
+    on_ranks(lambda root: time_parts(root, options), options.folder)
 
 
 if __name__ == "__main__":

@@ -92,6 +92,7 @@ class HeadsOnly final : public io::FileSystem {
   std::unique_ptr<io::WritableFile> create(const std::string&) override { refuse(); }
   std::vector<std::string> list(const std::string&) override { return {}; }
   void rename(const std::string&, const std::string&) override { refuse(); }
+  void link(const std::string&, const std::string&) override { refuse(); }
   bool remove(const std::string&) override { refuse(); }
   void make_folder(const std::string&) override { refuse(); }
   void remove_folder_if_empty(const std::string&) override { refuse(); }

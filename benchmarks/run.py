@@ -26,6 +26,8 @@ PARTS = {
     "shards": ["bench_memory"],
     "depth": ["bench_step", "bench_memory"],
     "checkpoint": [],
+    "incremental": [],
+    "s3": [],
     "trainers": [],
     "planning": ["bench_planning"],
 }
@@ -42,7 +44,8 @@ def parse_options() -> argparse.Namespace:
         help="step: time; compiled: time and memory under torch.compile; delay: time over a slow "
         "link; link: over one of limited bandwidth, with int8 too; muon: its step; "
         "memory: peak against FSDP2; shards: memory on 1 to 4 ranks; depth: "
-        "growth with the layers; checkpoint: save, load; trainers: under the drop-in; "
+        "growth with the layers; checkpoint: save, load; incremental: steps that share files; "
+        "s3: save and load on MinIO; trainers: under the drop-in; "
         "planning: many ranks (default: all)",
     )
     parser.add_argument(
@@ -98,7 +101,7 @@ def run_part(part: str, options: argparse.Namespace) -> None:
         case "depth":
             for workload in chosen("deep"):
                 training.growth_with_depth(workload, options.rounds)
-        case "checkpoint" | "trainers" | "muon":
+        case "checkpoint" | "incremental" | "s3" | "trainers" | "muon":
             subprocess.run([sys.executable, launch.ROOT / f"benchmarks/{part}.py"], check=True)
         case "planning":
             subprocess.run([launch.BUILD / "bench_planning"], check=True)

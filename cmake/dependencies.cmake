@@ -70,6 +70,17 @@ else()
   target_link_libraries(deflate_library INTERFACE libdeflate_static)
 endif()
 
+# Optional, and never fetched here. scripts/setup.sh builds it into build/s3, which is watched so that
+# a tree that was configured before that finds it.
+if(SHARDKIT_S3)
+  file(GLOB own_s3_client CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/build/s3/lib/libaws-c-s3.a)
+  if(own_s3_client)
+    list(PREPEND CMAKE_PREFIX_PATH ${PROJECT_SOURCE_DIR}/build/s3)
+  endif()
+  enable_language(C)
+  find_package(aws-c-s3 CONFIG QUIET)
+endif()
+
 if(SHARDKIT_TESTS)
   find_package(GTest CONFIG QUIET)
   if(NOT TARGET GTest::gmock_main)

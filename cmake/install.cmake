@@ -36,7 +36,7 @@ foreach(header
     optim/clip.h optim/muon_options.h optim/optimizers.h
     state/dicts.h state/local_tensor.h state/plain.h state/request.h state/state.h
     state/state_dict.h
-    store/convert_result.h)
+    store/convert_result.h store/rename.h)
   get_filename_component(folder shardkit/${header} DIRECTORY)
   install(FILES src/shardkit/${header} DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/${folder})
 endforeach()

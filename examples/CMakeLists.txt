@@ -1,5 +1,5 @@
 add_executable(train_gpt gpt/console.cpp gpt/corpus.cpp gpt/options.cpp gpt/train.cpp)
 set_target_properties(train_gpt PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
-target_link_libraries(train_gpt PRIVATE shardkit shardkit_progress_bar CLI11::CLI11)
+target_link_libraries(train_gpt PRIVATE shardkit CLI11::CLI11)
 shardkit_warnings(train_gpt)
 shardkit_uses_torch(train_gpt)

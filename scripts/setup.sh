@@ -7,6 +7,8 @@
 #   bench     DeepSpeed, in .venv
 #   oldest    build/oldest/venv with the oldest torch that we support
 #   newest    build/newest/venv with the newest
+#   s3        build/s3 with AWS's client library, which is built from its Python package
+#   minio     build/minio with that server, for the tests of S3, if micromamba is there
 #   clang     clang with libFuzzer
 #   network   iproute2, for the tests with two hosts, which only root can run
 # PYTHON names the interpreter that the environments are made from.
@@ -32,7 +34,11 @@ missing_libraries() {
       $compiler -E -x c++ - &>/dev/null; then
       echo "$package"
     fi
-  done <<'LIBRARIES'
+  done
+}
+
+needed_libraries() {
+  cat <<'LIBRARIES'
 absl/strings/escaping.h libabsl-dev
 CLI/CLI.hpp libcli11-dev
 gmock/gmock.h libgmock-dev
@@ -64,9 +70,10 @@ missing_packages() {
     $compiler --version &>/dev/null || echo g++
     has cmake || echo cmake
     has ninja || echo ninja-build
-    missing_libraries
+    needed_libraries | missing_libraries
   fi
-  if [[ $groups =~ libtorch|python|linters|oldest|newest ]]; then missing_python_parts; fi
+  if wants s3; then missing_libraries <<<"openssl/ssl.h libssl-dev"; fi
+  if [[ $groups =~ libtorch|python|linters|oldest|newest|s3 ]]; then missing_python_parts; fi
   if wants network && ((EUID == 0)); then has ip || echo iproute2; fi
   if wants clang; then
     has clang++ || echo clang
@@ -137,6 +144,31 @@ install_requirements() {
   rm "$begun"
 }
 
+# Debian has no package of it. The libraries are static, so they cannot clash with the copies that
+# other Python packages bring.
+build_s3_client() {
+  local work=build/s3-source wanted
+  wanted=$(expand_list s3.txt)
+  if [[ -e build/s3/.built && $wanted == "$(<build/s3/.built)" ]]; then return; fi
+  echo "setup: building AWS's client library into build/s3"
+  rm -rf "$work" build/s3
+  venv=$work/venv make_venv
+  "$work/venv/bin/python" -m pip download --quiet --disable-pip-version-check --no-deps \
+    --no-binary awscrt --dest "$work" -r requirements/s3.txt
+  tar --extract --file "$work"/awscrt-*.tar.gz --directory "$work" --strip-components 1
+  if ! (
+    export CMAKE_BUILD_PARALLEL_LEVEL CFLAGS='-fPIC -fvisibility=hidden'
+    CMAKE_BUILD_PARALLEL_LEVEL=$(scripts/jobs.sh)
+    cmake -S "$work/crt" -B "$work/tree" -G Ninja -DCMAKE_BUILD_TYPE=MinSizeRel -DUSE_OPENSSL=ON \
+      -DAWS_ENABLE_S3_ENDPOINT_RESOLVER=ON -DCMAKE_INSTALL_LIBDIR=lib \
+      -DCMAKE_INSTALL_PREFIX="$PWD/build/s3" && cmake --build "$work/tree" --target install
+  ) >"$work/log" 2>&1; then
+    die "AWS's client library did not build; see $work/log"
+  fi
+  echo "$wanted" >build/s3/.built
+  rm -rf "$work"
+}
+
 mapfile -t missing < <(missing_packages)
 if ((${#missing[@]} > 0)) && ! install_packages "${missing[@]}"; then
   die "these system packages are missing and could not be installed; as root, run:" \
@@ -146,6 +178,11 @@ if wants libtorch || wants python; then install_requirements libtorch --no-deps;
 if wants python; then
   install_requirements torchtitan --no-deps
   install_requirements dev
+fi
+if wants s3; then build_s3_client; fi
+if wants minio && has micromamba && [[ ! -x build/minio/bin/minio ]]; then
+  echo "setup: installing MinIO into build/minio"
+  micromamba create --quiet --yes --prefix "$PWD/build/minio" --channel conda-forge minio-server >/dev/null
 fi
 if wants linters; then install_requirements lint; fi
 if wants bench; then install_requirements bench; fi

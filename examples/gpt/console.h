@@ -6,7 +6,7 @@
 #include <string>
 #include <string_view>
 
-#include "shardkit/cli/progress_bar.h"
+#include "shardkit/base/progress_bar.h"
 
 namespace gpt {
 
@@ -25,7 +25,7 @@ class Console {
  private:
   bool speaks_;
   std::ofstream log_;
-  shardkit::cli::ProgressBar bar_{"train"};
+  shardkit::ProgressBar bar_{"train"};
 };
 
 /// On any rank, in one write so that the ranks' lines do not mix.

@@ -190,6 +190,10 @@ void MemoryFileSystem::rename(const std::string& from, const std::string& to) {
   operate("rename", from, [&] { record({from, to, existing(from)}); });
 }
 
+void MemoryFileSystem::link(const std::string& from, const std::string& to) {
+  operate("link", from, [&] { record({.added = to, .node = existing(from)}); });
+}
+
 bool MemoryFileSystem::remove(const std::string& path) {
   bool existed = false;
   operate("remove", path, [&] {

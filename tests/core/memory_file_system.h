@@ -44,6 +44,7 @@ class MemoryFileSystem final : public io::FileSystem {
   bool is_link(const std::string& /*path*/) override { return false; }
   std::vector<std::string> list(const std::string& folder) override;
   void rename(const std::string& from, const std::string& to) override;
+  void link(const std::string& from, const std::string& to) override;
   bool remove(const std::string& path) override;
   void make_folder(const std::string& path) override;
   void remove_folder_if_empty(const std::string& path) override;

@@ -54,7 +54,7 @@ TEST(Mounts, ALackOfRenamesIsFoundBeforeAnyDataIsWritten) {
 
 TEST(Mounts, AUrlIsNotAPath) {
   for (const char* url :
-       {"s3://bucket/run", "s3:/bucket/run", "gs:", "my+store:/x", "file:///tmp/x",
+       {"gs://bucket/run", "s3:/bucket/run", "gs:", "my+store:/x", "file:///tmp/x",
         "simplecache::s3:/bucket", "/home/me/s3:/bucket", "runs/other://x"}) {
     EXPECT_THAT(thrown_by([&] { io::posix_file_system().status(url); }), HasSubstr("is a URL"))
         << url;

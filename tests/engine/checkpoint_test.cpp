@@ -36,8 +36,7 @@ TEST_F(Checkpoint, TheDcpFormatLoadsByEitherIndexAndInPart) {
   Rows model(&mesh, 0.3), resumed(&mesh, 0.9), by_dcp(&mesh, 0.9);
   async_save({{"model", model}, {"tokens", mesh.rank()}}, path, {.format = Format::kDcp}).wait();
   int64_t tokens = -1, absent = 5;
-  load({{"model", resumed}, {"tokens", tokens}, {"absent", absent}}, path,
-       {.allow_partial_load = true});
+  load({{"model", resumed}, {"tokens", tokens}, {"absent", absent}}, path, {.strict = false});
   expect_same_weights(model, resumed);
   EXPECT_EQ(tokens, mesh.rank());
   EXPECT_EQ(absent, 5);

@@ -97,7 +97,7 @@ TEST_F(Checkpoint, ADiskThatStallsPastTheTimeoutBreaksNothing) {
 
 TEST_F(Checkpoint, NoCallTakesAUrlForAFolder) {
   int step = 0;
-  const std::string url = "s3://bucket/run";
+  const std::string url = "gs://bucket/run";
   const auto refusal = throws_with(url, "is a URL");
   EXPECT_THAT([&] { save({{"step", step}}, url, options); }, refusal);
   EXPECT_THAT([&] { async_save({{"step", step}}, url, options); }, refusal);

@@ -156,8 +156,8 @@ def test_a_failed_background_save_is_reported_by_a_save_that_stands(tmp_path):
     assert manager.steps() == [2, 3]
 
 
-@pytest.mark.parametrize("spell", [str, Path, os.path.abspath], ids=["text", "path", "absolute"])
-def test_no_call_takes_a_url_for_a_folder(spell, tmp_path, monkeypatch):
+@pytest.mark.parametrize("spell", [Path, os.path.abspath], ids=["path", "absolute"])
+def test_no_call_takes_a_mangled_url_for_a_folder(spell, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     state, url = {"x": torch.ones(1)}, spell("s3://bucket/run")
     checkpoint.save(state, checkpoint_id="local")

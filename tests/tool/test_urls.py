@@ -4,7 +4,7 @@ import pytest
 from states import sample
 
 
-@pytest.mark.parametrize("url", ["s3://bucket/run", "gs:/bucket/run.pt"])
+@pytest.mark.parametrize("url", ["gs://bucket/run", "s3:/bucket/run.pt"])
 def test_a_url_is_refused_and_makes_no_folder(tool, url, tmp_path):
     local = sample("dcp-2.6")
     for arguments in (

@@ -10,9 +10,11 @@ from torch.distributed.checkpoint.stateful import Stateful
 
 from shardkit._stand_in import public_names, share_submodules
 from shardkit.checkpoint import state_dict
-from shardkit.checkpoint._api import async_save, load, read, save
+from shardkit.checkpoint._api import LoadResult, async_save, load, read, save
 from shardkit.checkpoint._convert import ConvertResult, convert
 from shardkit.checkpoint._manager import Manager
+from shardkit.checkpoint._pretrained_load import load_pretrained
+from shardkit.checkpoint._pretrained_save import save_pretrained
 from shardkit.checkpoint._reader import FileSystemReader, StorageReader
 from shardkit.checkpoint._values import PerRank
 from shardkit.checkpoint.optimizer import load_sharded_optimizer_state_dict
@@ -22,14 +24,17 @@ from shardkit.checkpoint.state_dict_saver import save_state_dict
 share_submodules(__name__, _torch_checkpoint)
 __all__ = [
     "ConvertResult",
+    "LoadResult",
     "Manager",
     "PerRank",
     "Stateful",
     "async_save",
     "convert",
     "load",
+    "load_pretrained",
     "read",
     "save",
+    "save_pretrained",
     "state_dict",
     "stateful",
 ]

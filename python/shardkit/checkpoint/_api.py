@@ -4,9 +4,9 @@ import atexit
 import os
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch.distributed as dist
 from torch.distributed.checkpoint.metadata import Metadata
@@ -20,6 +20,16 @@ from shardkit.checkpoint._objects import engine_state
 from shardkit.checkpoint._ranks import fail_together, mesh_for, warn
 
 Format = Literal["shardkit", "dcp"]
+Rename = Mapping[str, str] | Callable[[str], str | None]
+
+
+class LoadResult(NamedTuple):
+    """Dotted keys, the same on all ranks."""
+
+    missing_keys: list[str]
+    """Asked for, and not in the checkpoint."""
+    unexpected_keys: list[str]
+    """In the checkpoint, and passed over."""
 
 
 def save(
@@ -44,12 +54,12 @@ def save(
         state_dict: A tree of tensors, DTensors, modules, optimizers, `Stateful` objects, `PerRank`
             values and plain data.
         storage_writer: PyTorch's `FileSystemWriter`, as another way to give the path. With any
-            other writer or planner than PyTorch's default, or without `use_collectives`, PyTorch's
-            own `save` gets the call.
+            other writer or planner than PyTorch's default, without `use_collectives`, or for a URL
+            other than s3://, PyTorch's own `save` gets the call.
         allow_pickle: Pickle any other object, where it would be refused. `load` must allow it too.
         format: "dcp" for a checkpoint that PyTorch opens too. By default "shardkit".
     """
-    if not _dcp.engine_saves(storage_writer, planner, use_collectives):
+    if not _dcp.engine_saves(checkpoint_id, storage_writer, planner, use_collectives):
         return _torch_driver.save(  # type: ignore[no-any-return]
             state_dict,
             format,
@@ -65,7 +75,7 @@ def save(
     with errors_as_dcps(), engine_state(state_dict, mesh, allow_pickle) as state:
         with fail_together(mesh, "save"):
             path = _dcp.path_to_save(checkpoint_id, storage_writer)
-            options = _C.Options(mesh, warn, format or "shardkit", False)
+            options = _C.Options(mesh, warn, format or "shardkit")
         _C.save(state, path, options)
     return _reader.SavedMetadata.at(path)
 
@@ -120,7 +130,7 @@ def async_save(
         async_stager: The engine stages in place of PyTorch's stagers. As in PyTorch, one that
             stages in the background makes the result an `AsyncSaveResponse`.
     """
-    if not _dcp.engine_saves(storage_writer, planner, use_collectives, async_stager):
+    if not _dcp.engine_saves(checkpoint_id, storage_writer, planner, use_collectives, async_stager):
         return _torch_driver.save(
             state_dict,
             format,
@@ -138,7 +148,7 @@ def async_save(
     with errors_as_dcps(), engine_state(state_dict, mesh, allow_pickle) as state:
         with fail_together(mesh, "async_save"):
             path = _dcp.path_to_save(checkpoint_id, storage_writer)
-            options = _C.Options(mesh, warn, format or "shardkit", False)
+            options = _C.Options(mesh, warn, format or "shardkit")
         pending = _PendingSave(_C.start_save(state, path, options), _reader.SavedMetadata.at(path))
     if not private.stages_in_background(async_stager):
         return pending
@@ -165,7 +175,9 @@ def load(
     process_group: dist.ProcessGroup | None = None,
     no_dist: bool = False,
     allow_pickle: bool = False,
-) -> None:
+    rename: Rename | None = None,
+    strict: bool = True,
+) -> LoadResult | None:
     """Fills `state_dict` in place from a checkpoint of any format and number of ranks.
 
     Entries not asked for are passed over; None and an empty dict ask for whatever was saved there.
@@ -178,9 +190,21 @@ def load(
         planner: `DefaultLoadPlanner(allow_partial_load=True)` leaves what is missing as it is. With
             another planner, or a reader of another storage, PyTorch's own `load` gets the call.
         allow_pickle: Unpickle what `save` was allowed to pickle. That can run any code.
+        rename: From the checkpoint's dotted keys to those wanted. A mapping replaces a key, or the
+            longest part of one before a dot. A function gets each key, and may return None to leave
+            the entry out.
+        strict: If false, what is missing is left as it is, and the result lists that and what was
+            passed over.
     """
-    if not (_reader.engine_reads(storage_reader) and _dcp.engine_plans_load(planner)):
-        return _torch_driver.load(
+    if _dcp.is_fsspec_url(checkpoint_id) or not (
+        _reader.engine_reads(storage_reader) and _dcp.engine_plans_load(planner)
+    ):
+        if rename is not None or not strict:
+            raise _C.Error(
+                "rename and strict=False need PyTorch's default planner and reader, and a path or "
+                "an s3:// URL"
+            )
+        _torch_driver.load(
             state_dict,
             checkpoint_id=checkpoint_id,
             storage_reader=_reader.for_torch_driver(checkpoint_id, storage_reader, allow_pickle),
@@ -188,12 +212,27 @@ def load(
             process_group=process_group,
             no_dist=no_dist,
         )
+        return None
     mesh = mesh_for(process_group, no_dist)
     with errors_as_dcps(), engine_state(state_dict, mesh, allow_pickle) as state:
         with fail_together(mesh, "load"):
             path = _dcp.path_of(checkpoint_id, storage_reader)
-        partial = planner is not None and planner.allow_partial_load
-        return _C.load(state, path, _C.Options(mesh, warn, "shardkit", partial))
+            renaming = None if rename is None else _renaming(rename)
+        partial = not strict or (planner is not None and planner.allow_partial_load)
+        keys = _C.load(state, path, _C.Options(mesh, warn, "shardkit"), not partial, renaming)
+    return None if strict else LoadResult(*keys)
+
+
+def _renaming(rename: Rename) -> Callable[[str], str | None]:
+    if isinstance(rename, Mapping):
+        return _C.rename_by_prefix(dict(rename))
+
+    def checked(key: str) -> str | None:
+        if not isinstance(new := rename(key), str | None):
+            raise TypeError(f"rename gave {new!r} for {key!r}; expected a key or None")
+        return new
+
+    return checked
 
 
 def read(
@@ -206,6 +245,8 @@ def read(
             By default, everything.
     """
     state = dict.fromkeys([keys] if isinstance(keys, str) else keys or ())
+    if _dcp.is_fsspec_url(checkpoint_id):
+        raise _C.Error("read needs a path or an s3:// URL; for another URL, load into a state")
     if state or keys is None:
         load(state, checkpoint_id=checkpoint_id, no_dist=True, allow_pickle=allow_pickle)
     return state

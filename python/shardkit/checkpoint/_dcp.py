@@ -26,12 +26,22 @@ def path_of(path: PathLike | None, storage: Any) -> bytes:
     return os.fsencode(path)
 
 
+def is_url(path: object) -> bool:
+    return isinstance(path, str) and "://" in path
+
+
+def is_fsspec_url(path: object) -> bool:
+    return is_url(path) and not str(path).startswith("s3://")
+
+
 def has_file(folder: bytes, name: str) -> bool:
     return os.path.isfile(os.path.join(folder, os.fsencode(name)))
 
 
 def path_to_save(path: PathLike | None, writer: Any) -> bytes:
     folder = path_of(path, writer)
+    if not getattr(writer, "overwrite", True) and is_url(path):
+        raise _C.Error("a writer with overwrite=False needs a path, not a URL")
     if not getattr(writer, "overwrite", True) and (
         has_file(folder, ".metadata") or has_file(folder, "manifest.json")
     ):
@@ -44,7 +54,9 @@ def path_to_save(path: PathLike | None, writer: Any) -> bytes:
 # Any other planner, storage or stager is a program for PyTorch's own driver, which gets the call.
 
 
-def engine_saves(writer: Any, planner: Any, use_collectives: bool, stager: Any = None) -> bool:
+def engine_saves(
+    path: object, writer: Any, planner: Any, use_collectives: bool, stager: Any = None
+) -> bool:
     is_plain_writer = (
         type(writer) is FileSystemWriter
         and writer.serialization_format is SerializationFormat.TORCH_SAVE
@@ -52,6 +64,7 @@ def engine_saves(writer: Any, planner: Any, use_collectives: bool, stager: Any =
     )
     return (
         use_collectives
+        and not is_fsspec_url(path)
         and (writer is None or is_plain_writer)
         and (planner is None or type(planner) is DefaultSavePlanner)
         and (stager is None or type(stager) in (DefaultStager, BlockingAsyncStager))

@@ -10,6 +10,7 @@ from typing import Any, Literal, SupportsFloat
 import torch.distributed as dist
 
 from shardkit import _C
+from shardkit.checkpoint._dcp import is_url
 from shardkit.checkpoint._objects import engine_state
 from shardkit.checkpoint._ranks import fail_together, lock_of, mesh_for, warn
 
@@ -28,6 +29,7 @@ class Manager:
         catch_sigterm: While the manager lives, SIGTERM does not end the process, and
             `save_if_terminated` reports it. Give data loaders `Manager.worker_init_fn`.
         format: "dcp" for steps that PyTorch opens too.
+        incremental: A step shares with the one before it the files of tensors that did not change.
     """
 
     def __init__(
@@ -44,6 +46,7 @@ class Manager:
         no_dist: bool = False,
         allow_pickle: bool = False,
         format: Literal["shardkit", "dcp"] = "shardkit",
+        incremental: bool = False,
     ) -> None:
         self._mesh = mesh_for(process_group, no_dist)
         self._allow_pickle = allow_pickle
@@ -59,6 +62,7 @@ class Manager:
                 catch_sigterm,
                 warn,
                 format,
+                incremental,
             )
 
     def resume(self, state: Any) -> int | None:
@@ -111,6 +115,7 @@ class Manager:
         """The run's step with the best `metric`, if any has it."""
         return self._native.best_step()
 
-    def path(self, step: int) -> Path:
-        """A step's folder, whether or not it exists."""
-        return Path(os.fsdecode(self._native.path(step)))
+    def path(self, step: int) -> Any:
+        """A step's folder, whether or not it exists: a `Path`, or for a URL a string."""
+        path = os.fsdecode(self._native.path(step))
+        return path if is_url(path) else Path(path)

@@ -16,7 +16,7 @@ from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPla
 from torch.futures import Future
 
 from shardkit import _C
-from shardkit.checkpoint._dcp import PathLike, has_file, path_of
+from shardkit.checkpoint._dcp import PathLike, has_file, is_fsspec_url, is_url, path_of
 from shardkit.checkpoint._objects import Restoration
 from shardkit.checkpoint._ranks import lock_of, mesh_for
 from shardkit.checkpoint._values import COUNTER
@@ -180,6 +180,8 @@ def engine_reads(reader: Any) -> bool:
 
 def for_torch_driver(path: PathLike | None, reader: Any, allow_pickle: bool) -> Any:
     """The reader to give it: ours for our checkpoints, since PyTorch's verifies nothing."""
+    if reader is None and is_url(path) and not is_fsspec_url(path):
+        return StorageReader(str(path), allow_pickle)
     if type(reader) in _OF_FOLDERS and _is_ours(folder := path_of(path, reader)):
         return StorageReader(os.fsdecode(folder), allow_pickle)
     return reader
@@ -191,12 +193,14 @@ class SavedMetadata(dcp_metadata.Metadata):
     @staticmethod
     def at(path: bytes) -> dcp_metadata.Metadata:
         metadata = object.__new__(SavedMetadata)
-        vars(metadata)["folder"] = os.fsdecode(os.path.abspath(path))
+        folder = os.fsdecode(path)
+        vars(metadata)["folder"] = folder if is_url(folder) else os.path.abspath(folder)
         return metadata
 
     def __getattribute__(self, name: str) -> Any:
         fields = object.__getattribute__(self, "__dict__")
         if "folder" in fields and name in dcp_metadata.Metadata.__dataclass_fields__:
-            fields.update(vars(FileSystemReader(fields["folder"]).read_metadata()))
+            reader = StorageReader if is_url(fields["folder"]) else FileSystemReader
+            fields.update(vars(reader(fields["folder"]).read_metadata()))
             del fields["folder"]
         return object.__getattribute__(self, name)

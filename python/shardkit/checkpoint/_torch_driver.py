@@ -17,8 +17,8 @@ from shardkit.checkpoint._optimizer import LAST_LAYOUTS, OptimizerStateDict
 def save(state: Any, format: str | None, background: bool, **arguments: Any) -> Any:
     if format not in (None, "dcp"):
         raise _C.Error(
-            f"format={format!r} needs PyTorch's default planner, writer and stager, and "
-            "use_collectives; leave it out, and the writer decides"
+            f"format={format!r} needs PyTorch's default planner, writer and stager, "
+            "use_collectives, and a path or an s3:// URL; leave it out, and the writer decides"
         )
     _C.wait_for_saves()
     return (torch_async_save if background else torch_save)(state, **arguments)

@@ -30,10 +30,6 @@ _SAVING = {"format": "dcp", "allow_pickle": True}
 _LOADING: dict[str, Any] = {"allow_pickle": True}
 
 
-def _is_url(path: object) -> bool:
-    return isinstance(path, str) and "://" in path
-
-
 def _needs_unpickling(folder: bytes) -> bool:
     """Whether PyTorch saved it, with objects or extensions that only PyTorch reads."""
     if _dcp.has_file(folder, "manifest.json") or not _dcp.has_file(folder, ".metadata"):
@@ -49,7 +45,7 @@ def _needs_unpickling(folder: bytes) -> bool:
 def _saver(ours: Callable[..., Any], background: bool) -> Callable[..., Any]:
     @functools.wraps(ours)
     def save(state_dict: Any, *storage: Any, **arguments: Any) -> Any:
-        if _is_url(arguments.get("checkpoint_id")) and not storage:
+        if _dcp.is_url(arguments.get("checkpoint_id")) and not storage:
             return _torch_driver.save(state_dict, None, background, **arguments)
         return ours(state_dict, *storage, **(_SAVING | arguments))
 
@@ -59,7 +55,7 @@ def _saver(ours: Callable[..., Any], background: bool) -> Callable[..., Any]:
 @functools.wraps(checkpoint.load)
 def _load(state_dict: Any, storage_reader: Any = None, **arguments: Any) -> None:
     path = arguments.get("checkpoint_id") or getattr(storage_reader, "path", "")
-    if _is_url(path) or (
+    if _dcp.is_url(path) or (
         isinstance(path, (str, os.PathLike)) and _needs_unpickling(os.fsencode(path))
     ):
         return _torch_driver.load(state_dict, storage_reader=storage_reader, **arguments)

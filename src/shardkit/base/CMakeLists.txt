@@ -5,6 +5,7 @@ shardkit_layer(base
     dtype.cpp
     fail.cpp
     interrupt.cpp
+    progress_bar.cpp
   USES Threads::Threads)
 
 # xxHash picks its vector unit when it is compiled, so compile it for each and choose at run time.

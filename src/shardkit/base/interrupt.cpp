@@ -1,12 +1,14 @@
 #include "shardkit/base/interrupt.h"
 
 #include <atomic>
+#include <utility>
 
 namespace shardkit {
 namespace {
 
 std::atomic<void (*)()> installed_check = nullptr;
 thread_local int interrupts = 0;
+thread_local const WhileWaiting* innermost = nullptr;
 
 }  // namespace
 
@@ -32,6 +34,17 @@ void poll_interrupt() {
   if (std::chrono::steady_clock::now() < due) return;
   check_interrupt();
   due = std::chrono::steady_clock::now() + kPollInterval;
+}
+
+WhileWaiting::WhileWaiting(std::function<void()> work)
+    : work_(std::move(work)), outer_(std::exchange(innermost, this)) {}
+
+WhileWaiting::~WhileWaiting() {
+  innermost = outer_;
+}
+
+void WhileWaiting::call() {
+  if (innermost != nullptr) innermost->work_();
 }
 
 }  // namespace shardkit

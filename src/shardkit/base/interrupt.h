@@ -1,6 +1,7 @@
 #pragma once
 
 #include <chrono>
+#include <functional>
 
 namespace shardkit {
 
@@ -18,5 +19,21 @@ int interrupts_so_far();
 /// `check_interrupt`, at most once a kPollInterval on each thread. For busy loops, since the
 /// installed check may have to wait for Python's lock.
 void poll_interrupt();
+
+/// While it lives, the waits of this thread for an object store call a function now and then, which
+/// may throw.
+class WhileWaiting {
+ public:
+  explicit WhileWaiting(std::function<void()> work);
+  WhileWaiting(const WhileWaiting&) = delete;
+  WhileWaiting& operator=(const WhileWaiting&) = delete;
+  ~WhileWaiting();
+
+  static void call();
+
+ private:
+  std::function<void()> work_;
+  const WhileWaiting* outer_;
+};
 
 }  // namespace shardkit

@@ -9,6 +9,7 @@
 #include "shardkit/comm/mesh.h"
 #include "shardkit/state/state.h"
 #include "shardkit/store/convert_result.h"
+#include "shardkit/store/rename.h"
 
 /// Every rank must make these calls, in the same order. A failure on one rank is thrown on all, as
 /// an Error. Each call first waits for the mesh's background save, and throws if that failed and
@@ -22,6 +23,8 @@ using state::State;
 using state::StateDict;
 using state::Stateful;
 using store::Format;
+using store::Rename;
+using store::rename_by_prefix;
 
 struct Options {
   /// By default the mesh of the state's modules, or else the one from the environment.
@@ -31,8 +34,16 @@ struct Options {
   /// For a save: kShardkit, or kDcp for a checkpoint that PyTorch's DCP opens too. As DCP does,
   /// that accepts values and unsharded tensors that differ by rank; each rank's are kept.
   Format format = Format::kShardkit;
-  /// For a load: what the checkpoint lacks is left as it is, where that would be an error.
-  bool allow_partial_load = false;
+  /// For a load: if false, what the checkpoint lacks is left as it is, and is no error.
+  bool strict = true;
+  /// For a load: the key under which each saved entry is wanted. See `rename_by_prefix`.
+  Rename rename;
+};
+
+/// The dotted keys that a load which was not strict left alone. The same on all ranks.
+struct LoadResult {
+  std::vector<std::string> missing_keys;     ///< Wanted by a rank, and not saved.
+  std::vector<std::string> unexpected_keys;  ///< Saved, and wanted by none.
 };
 
 /// Writes a checkpoint in the folder `path`, and returns once it is durable. Whatever happens
@@ -42,7 +53,7 @@ void save(const State& state, const std::string& path, const Options& options = 
 /// Fills `state` from the checkpoint at `path`, whatever its format and the number of ranks that
 /// saved it. Entries not asked for are passed over. If any is missing or misshapen, all such are
 /// listed. A load that fails changes nothing, also if the files are damaged or `after_load` throws.
-void load(const State& state, const std::string& path, const Options& options = {});
+LoadResult load(const State& state, const std::string& path, const Options& options = {});
 
 /// The checkpoint's entries under these keys of its root, or all, with full tensors on the CPU.
 StateDict read(const std::string& path, const std::vector<std::string>& keys = {},

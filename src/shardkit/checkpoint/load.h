@@ -15,6 +15,7 @@ std::unique_ptr<store::Source> open_source(const std::string& path, const Mesh& 
 bool has_loaded_from(const std::string& folder);
 
 /// `load`, from a checkpoint that is open. Every rank must call it.
-void load_from(const State& state, store::Source& source, const Mesh& mesh, const Options& options);
+LoadResult load_from(const State& state, store::Source& source, const Mesh& mesh,
+                     const Options& options);
 
 }  // namespace shardkit::checkpoint

@@ -52,7 +52,8 @@ Manager::Manager(const std::string& root, Mesh mesh, ManagerOptions options)
   std::string trouble;
   run.channel().fail_together("Manager", [&] {
     if (root.empty()) fail("the path of the run's folder is empty");
-    packing_for(run.options.format);
+    if (packing_for(run.options.format) == format::Packing::kDcp && run.options.incremental)
+      fail("incremental steps cannot have the format dcp; choose one of the two");
     run.keeper = std::make_shared<store::StepKeeper>(
         io::absolute_path(root), retention_of(run.options), run.mesh.state()->timeout);
     if (run.mesh.rank() != 0) return;
@@ -70,7 +71,8 @@ Manager::Manager(const std::string& root, Mesh mesh, ManagerOptions options)
 std::optional<int64_t> Manager::resume(const State& state) {
   const Run& run = *run_;
   Saver::of(run.mesh).settle("resume");
-  const store::NewestStep newest = run.keeper->resume(run.channel());
+  const store::NewestStep newest =
+      run.keeper->resume(run.channel(), show_progress("verify", run.mesh.rank()));
   std::string reasons;
   for (const auto& [step, reason] : newest.passed_over) {
     reasons += concat("\n  step ", step, ": ", reason);
@@ -93,8 +95,12 @@ void Manager::save(const State& state, int64_t step, const Metrics& metrics) {
   // The channel compares the operations, and so the steps.
   run.channel().fail_together(concat("the save of step ", step), [&] { task.path = path(step); });
   const std::string root = io::parent_path(task.path);
-  task.before_writing = [root, step](io::FileSystem& files) {
-    static_cast<void>(store::StepFolders(root, files).path_to_save(step));
+  task.before_writing = [root, step, incremental = run.options.incremental](io::FileSystem& files) {
+    const store::StepFolders folders(root, files);
+    static_cast<void>(folders.path_to_save(step));
+    const std::optional<int64_t> base =
+        incremental ? folders.nearest_committed(step) : std::nullopt;
+    return base ? folders.path(*base) : "";
   };
   task.after_commit = [keeper = run.keeper, step, metrics,
                        loaded = has_loaded_from(root)](Channel& channel) {

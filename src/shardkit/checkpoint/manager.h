@@ -25,6 +25,8 @@ struct ManagerOptions {
   bool catch_sigterm = false;
   std::function<void(const std::string& warning)> warn;
   Format format = Format::kShardkit;  ///< As in `Options`.
+  /// A step shares with the one before it the files of tensors that did not change. Not for kDcp.
+  bool incremental = false;
 };
 
 /// A run's numbered checkpoints, `root`/step-N. Every rank must make the calls that are not const,

@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "shardkit/base/interrupt.h"
+#include "shardkit/base/progress_bar.h"
 #include "shardkit/checkpoint/staging.h"
 #include "shardkit/comm/mesh_state.h"
 #include "shardkit/state/describe.h"
@@ -71,18 +72,23 @@ bool keeps_each_ranks(const SaveTask& task) {
 /// Plans, writes and commits.
 std::vector<std::string> write_snapshot(const SaveTask& task, const store::Snapshot& snapshot,
                                         Channel& channel, std::chrono::milliseconds timeout,
-                                        store::PlanCache& plans) {
+                                        store::PlanCache& plans, bool in_background) {
+  std::string base;
   if (task.before_writing) {
-    store::WatchedFiles files(io::posix_file_system(), channel, timeout);
+    store::WatchedFiles files(io::default_file_system(), channel, timeout);
     files.fail_together("save", [&] {
-      if (channel.rank() == 0) task.before_writing(files);
+      if (channel.rank() == 0) base = task.before_writing(files);
     });
+    base = channel.broadcast("save", base);
   }
-  const store::SaveOptions options{.plan_cache = &plans,
-                                   .metrics = task.metrics,
-                                   .timeout = timeout,
-                                   .packing = packing_for(task.format)};
+  store::SaveOptions options{.plan_cache = &plans,
+                             .metrics = task.metrics,
+                             .timeout = timeout,
+                             .packing = packing_for(task.format),
+                             .base = base};
+  if (!in_background) options.progress = show_progress("save", channel.rank());
   std::vector<std::string> warnings = store::save(task.path, snapshot, channel, options).warnings;
+  options.progress = nullptr;
   if (task.after_commit)
     std::ranges::move(task.after_commit(channel), std::back_inserter(warnings));
   return warnings;
@@ -166,7 +172,8 @@ std::vector<std::string> Saver::save(const State& state, const SaveTask& task) {
                               keeps_each_ranks(task));
       staging.wait_for_devices();
     });
-    return write_snapshot(task, snapshot, *mesh_.channel, mesh_.timeout, reused_->plans);
+    return write_snapshot(task, snapshot, *mesh_.channel, mesh_.timeout, reused_->plans,
+                          /*in_background=*/false);
   });
 }
 
@@ -192,8 +199,8 @@ std::shared_ptr<SaveJob> Saver::start_thread(const State& state, SaveTask task) 
     SaveJob::Failure failure;
     try {
       reused->channel->fail_together("async_save", [&] { reused->staging.wait_for_devices(); });
-      for (const std::string& warning :
-           write_snapshot(task, snapshot, *reused->channel, timeout, reused->plans)) {
+      for (const std::string& warning : write_snapshot(task, snapshot, *reused->channel, timeout,
+                                                       reused->plans, /*in_background=*/true)) {
         std::cerr << concat("shardkit: warning: async_save: ", warning, "\n");
       }
     } catch (const PeerError& error) {
@@ -244,6 +251,12 @@ void PendingSave::wait() const {
     job_->mark_told();
     fail(*failure);
   }
+}
+
+store::Progress show_progress(std::string_view label, int rank) {
+  if (rank != 0) return nullptr;
+  const auto bar = std::make_shared<ProgressBar>(label, std::chrono::seconds(1));
+  return [bar](int64_t done, int64_t total) { bar->update_bytes(done, total); };
 }
 
 void warn(const Options& options, const Mesh& mesh, const std::string& warning) {

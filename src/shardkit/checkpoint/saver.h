@@ -11,7 +11,7 @@
 #include "shardkit/base/channel.h"
 #include "shardkit/checkpoint/checkpoint.h"
 #include "shardkit/format/manifest.h"
-#include "shardkit/io/file_system.h"
+#include "shardkit/store/source.h"
 
 namespace shardkit::checkpoint {
 
@@ -41,8 +41,8 @@ struct SaveTask {
   std::string path;
   Format format = Format::kShardkit;
   std::map<std::string, double> metrics;
-  /// Runs on rank 0, and may refuse the folder.
-  std::function<void(io::FileSystem&)> before_writing;
+  /// Runs on rank 0, and may refuse the folder. It returns `store::SaveOptions::base`.
+  std::function<std::string(io::FileSystem&)> before_writing;
   /// Runs on every rank once the checkpoint is durable, and returns warnings.
   std::function<std::vector<std::string>(Channel&)> after_commit;
 };
@@ -85,6 +85,9 @@ bool finish_saves();
 
 /// Waits for them too, so that a reader on another mesh finds what they write. It reports nothing.
 void wait_for_saves();
+
+/// A bar on rank 0's terminal, for work that takes a while. It goes with the last copy.
+store::Progress show_progress(std::string_view label, int rank);
 
 /// Tells the user, as `options` say.
 void warn(const Options& options, const Mesh& mesh, const std::string& warning);

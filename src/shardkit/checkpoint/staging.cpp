@@ -2,7 +2,10 @@
 
 #include <ATen/ATen.h>
 
+#include <algorithm>
 #include <cstring>
+#include <map>
+#include <tuple>
 #include <unordered_map>
 #include <unordered_set>
 #include <utility>
@@ -22,6 +25,30 @@ bool can_be_read_beside(const at::Tensor& source) {
          tensor::set_tripwire(source.storage());
 }
 
+/// For two that start at the same place in one storage.
+bool is_tied(const state::LocalTensor& a, const state::LocalTensor& b) {
+  const auto place = [](const state::Part& part) { return std::tie(part.box, part.local_offsets); };
+  return a.local.sizes() == b.local.sizes() && a.local.strides() == b.local.strides() &&
+         a.local.dtype() == b.local.dtype() && a.local.is_conj() == b.local.is_conj() &&
+         a.local.is_neg() == b.local.is_neg() && a.shape == b.shape && a.sharded == b.sharded &&
+         a.role == b.role && std::ranges::equal(a.parts, b.parts, {}, place, place);
+}
+
+/// Gives the leaves that are one tensor the position of the first.
+void share_tied_leaves(state::StateDict& dict) {
+  std::multimap<std::pair<const void*, int64_t>, size_t> firsts;
+  format::map_tensors(dict.tree, [&](size_t position) {
+    const state::LocalTensor& tensor = dict.tensors.at(position);
+    if (!tensor.local.has_storage() || tensor.local.is_nested()) return position;
+    const std::pair<const void*, int64_t> start(tensor.local.storage().unsafeGetStorageImpl(),
+                                                tensor.local.storage_offset());
+    for (auto [other, end] = firsts.equal_range(start); other != end; ++other) {
+      if (is_tied(dict.tensors[other->second], tensor)) return other->second;
+    }
+    return firsts.emplace(start, position)->second;
+  });
+}
+
 }  // namespace
 
 store::Snapshot Staging::take(state::StateDict dict, bool copy_all, bool may_differ) {
@@ -35,6 +62,7 @@ store::Snapshot Staging::take(state::StateDict dict, bool copy_all, bool may_dif
                            .values_may_differ = may_differ};
   std::vector<Copy> copies;
   std::unordered_set<at::Device> devices;
+  share_tied_leaves(dict);
   format::for_each_tensor(dict.tree, [&](const std::string& path, const format::Value& node) {
     const state::LocalTensor& held = dict.leaf(node);
     store::LocalTensor& out = snapshot.tensors[node.tensor_index()];

@@ -1,6 +1,3 @@
-# The example trainer draws it too.
-shardkit_layer(progress_bar SOURCES progress_bar.cpp USES shardkit_base)
-
 add_executable(shardkit_cli
   convert.cpp
   diff.cpp
@@ -16,5 +13,5 @@ set_target_properties(shardkit_cli PROPERTIES
   RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 target_compile_definitions(shardkit_cli PRIVATE SHARDKIT_VERSION="${PROJECT_VERSION}")
 target_link_libraries(shardkit_cli PRIVATE
-  shardkit_progress_bar shardkit_store CLI11::CLI11 nlohmann_json::nlohmann_json utfcpp_headers)
+  shardkit_store CLI11::CLI11 nlohmann_json::nlohmann_json utfcpp_headers)
 shardkit_warnings(shardkit_cli)

@@ -1,9 +1,9 @@
 #include <csignal>
 
 #include "shardkit/base/fail.h"
+#include "shardkit/base/progress_bar.h"
 #include "shardkit/cli/commands.h"
 #include "shardkit/cli/output.h"
-#include "shardkit/cli/progress_bar.h"
 
 namespace shardkit::cli {
 namespace {
@@ -44,7 +44,7 @@ int convert(const std::string& source, const std::string& destination,
     ProgressBar bar("convert");
     options.progress = [&](int64_t done, int64_t total) {
       if (caught_signal != 0) fail("interrupted");
-      bar.update(done, total, progress_text(done, total));
+      bar.update_bytes(done, total);
     };
     result = store::convert(source, destination, options);
   } catch (const Error&) {

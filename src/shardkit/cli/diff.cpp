@@ -1,9 +1,9 @@
 #include <map>
 
 #include "shardkit/base/checked.h"
+#include "shardkit/base/progress_bar.h"
 #include "shardkit/cli/commands.h"
 #include "shardkit/cli/output.h"
-#include "shardkit/cli/progress_bar.h"
 #include "shardkit/cli/tensor_distance.h"
 #include "shardkit/format/elements.h"
 #include "shardkit/format/unreadable.h"
@@ -97,7 +97,7 @@ void find_differences(std::vector<Match>& matches, const Side& first, const Side
   int64_t done = 0;
   TensorComparer comparer(*first.source, *second.source, [&](int64_t bytes) {
     done += bytes;
-    bar.update(done, total, progress_text(done, total));
+    bar.update_bytes(done, total);
   });
   for (Match& match : matches) {
     if (match.difference != "elements") continue;

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "shardkit/base/fail.h"
+#include "shardkit/base/progress_bar.h"
 #include "shardkit/cli/commands.h"
 #include "shardkit/cli/output.h"
 #include "shardkit/format/tree.h"

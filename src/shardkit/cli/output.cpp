@@ -108,18 +108,6 @@ format::Value json_object(std::initializer_list<std::pair<const char*, format::V
   return object;
 }
 
-std::string size_text(int64_t bytes) {
-  constexpr std::array<std::string_view, 7> kUnits{"B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
-  int unit = 0;
-  while (bytes >> (10 * unit) >= 1024) ++unit;
-  const double size = std::ldexp(static_cast<double>(bytes), -10 * unit);
-  return concat(std::fixed, std::setprecision(unit == 0 ? 0 : 1), size, " ", kUnits.at(unit));
-}
-
-std::string progress_text(int64_t done, int64_t total) {
-  return size_text(done) + " of " + size_text(total);
-}
-
 std::string count_text(int64_t count, std::string_view noun) {
   return concat(count, " ", noun, count == 1 ? "" : "s");
 }

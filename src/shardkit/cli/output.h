@@ -33,10 +33,6 @@ format::Value json_array(const Items& items) {
   return format::Value::list(format::List(items.begin(), items.end()));
 }
 
-/// "512 B", "1.5 GiB".
-std::string size_text(int64_t bytes);
-/// "512 B of 1.5 GiB".
-std::string progress_text(int64_t done, int64_t total);
 /// "1 tensor", "2 tensors".
 std::string count_text(int64_t count, std::string_view noun);
 

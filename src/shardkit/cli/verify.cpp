@@ -1,7 +1,7 @@
 #include "shardkit/base/fail.h"
+#include "shardkit/base/progress_bar.h"
 #include "shardkit/cli/commands.h"
 #include "shardkit/cli/output.h"
-#include "shardkit/cli/progress_bar.h"
 #include "shardkit/store/dcp_view.h"
 
 namespace shardkit::cli {
@@ -27,15 +27,14 @@ std::string_view what_was_checked(const store::Source& source) {
 int verify(const std::string& path, bool json) {
   std::unique_ptr<store::Source> source;
   try {
-    if (!io::posix_file_system().status(path)) fail(quote(path), " does not exist");
+    if (!io::default_file_system().status(path)) fail(quote(path), " does not exist");
     const std::string damage = find_damage([&] {
       ProgressBar bar("verify");
       source = store::open(path);
-      source->verify({.progress = [&](int64_t done, int64_t total) {
-        bar.update(done, total, progress_text(done, total));
-      }});
+      source->verify(
+          {.progress = [&](int64_t done, int64_t total) { bar.update_bytes(done, total); }});
       source->require_sure_shapes();
-      store::verify_dcp_view(io::posix_file_system(), path);
+      store::verify_dcp_view(io::default_file_system(), path);
     });
     if (!damage.empty()) return report_failure(path, json, kExitFinding, damage);
   } catch (const std::exception& error) {

@@ -3,11 +3,13 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "shardkit/base/checked.h"
 #include "shardkit/format/manifest.h"
 #include "shardkit/format/torch_archive.h"
 
@@ -39,6 +41,10 @@ struct StoredPiece {
   int64_t size = 0;
   int64_t block_size = 0;  ///< The last block may be shorter.
   int64_t checksums_offset = 0;
+  /// With Packing::kIncremental: the other data file to which the offsets refer.
+  std::optional<int64_t> inherited_from;
+
+  [[nodiscard]] int64_t blocks() const { return ceil_div(size, block_size); }
 
   bool operator==(const StoredPiece&) const = default;
 };
@@ -57,12 +63,17 @@ inline constexpr int64_t kMaxDataFileOverhead = 384;
 /// No less than a tensor adds to a data file as one piece, with its entries and checksums.
 int64_t max_piece_bytes(const StoredTensor& tensor);
 
-/// Lays out the data file `number` of the save `id`, holding `cells`.
+/// Lays out the data file `number` of the save `id`, holding `cells`. With Packing::kIncremental
+/// its index also lists the `inherited` pieces.
 DataFileHead encode_data_file_head(uint64_t id, int64_t number,
                                    std::span<const StoredTensor> tensors, std::vector<CellId> cells,
-                                   Packing packing = Packing::kSafetensors);
+                                   Packing packing = Packing::kSafetensors,
+                                   std::span<const StoredPiece> inherited = {});
 
-/// The pieces of data file `number`, in the order of their bytes. Throws unless `head` is the one
+/// Throws unless `head` is the one that `record` describes.
+void check_data_file_head(std::string_view head, const FileRecord& record);
+
+/// The pieces of data file `number`, in the order of its index. Throws unless `head` is the one
 /// that `record` describes and its index agrees with the manifest.
 std::vector<StoredPiece> decode_data_file_head(std::string_view head, int64_t number,
                                                const FileRecord& record,

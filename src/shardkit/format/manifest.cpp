@@ -181,6 +181,15 @@ RankValue decode_rank_value(const Value& entry, int world_size) {
           fields[2]};
 }
 
+bool has_ties(const Manifest& manifest) {
+  std::unordered_set<size_t> seen;
+  bool repeated = false;
+  for_each_tensor(manifest.tree, [&](const std::string& /*path*/, const Value& leaf) {
+    repeated = repeated || !seen.insert(leaf.tensor_index()).second;
+  });
+  return repeated;
+}
+
 }  // namespace
 
 void put_in_tree(const RankValue& own, Value& tree) {
@@ -220,8 +229,8 @@ std::string seal_manifest(std::string_view body) {
 }
 
 std::string encode_manifest(const Manifest& manifest) {
-  const bool for_dcp = manifest.packing == Packing::kDcp;
-  const int version = for_dcp || !manifest.rank_values.empty() ? 2 : 1;
+  const bool plain = manifest.packing == Packing::kSafetensors;
+  const int version = plain && manifest.rank_values.empty() && !has_ties(manifest) ? 1 : 2;
   Json json = {{"version", version},
                {"id", to_hex(manifest.id)},
                {"world_size", manifest.world_size},
@@ -233,7 +242,7 @@ std::string encode_manifest(const Manifest& manifest) {
   // Members that may be absent are added before the large ones are filled, since that copies them.
   if (manifest.retires_dcp) json["retires_dcp"] = true;
   if (manifest.weights_beside) json["weights_beside"] = to_hex(*manifest.weights_beside);
-  if (for_dcp) json["packing"] = "dcp";
+  if (!plain) json["packing"] = manifest.packing == Packing::kDcp ? "dcp" : "incremental";
   for (const auto& [rank, path, value] : manifest.rank_values)
     json["rank_values"].push_back(tree_to_json(Value::list({rank, Value::list(path), value})));
   for (const RankCopies& copies : manifest.rank_copies)
@@ -302,9 +311,9 @@ Manifest decode_manifest(std::string_view text) {
     }
   }
   if (const Value* packing = fields.find("packing")) {
-    if (*packing != Value("dcp"))
+    if (*packing != Value("dcp") && *packing != Value("incremental"))
       fail_inconclusive("the packing ", to_string(*packing), " is unknown; upgrade shardkit");
-    manifest.packing = Packing::kDcp;
+    manifest.packing = *packing == Value("dcp") ? Packing::kDcp : Packing::kIncremental;
   }
   if (const Value* listed = fields.find("rank_values")) {
     for (const Value& json : listed->items())

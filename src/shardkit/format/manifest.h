@@ -36,7 +36,8 @@ struct StoredTensor {
 /// How a data file holds its pieces.
 enum class Packing : uint8_t {
   kSafetensors,
-  kDcp,  ///< Each is a torch.save archive, and DCP's index lies beside the manifest.
+  kDcp,          ///< Each is a torch.save archive, and DCP's index lies beside the manifest.
+  kIncremental,  ///< Safetensors, whose index may place a piece in another file.
 };
 
 struct FileRecord {

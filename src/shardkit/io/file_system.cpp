@@ -5,6 +5,7 @@
 #include <filesystem>
 
 #include "shardkit/base/fail.h"
+#include "shardkit/io/object_store.h"
 
 namespace shardkit::io {
 namespace {
@@ -34,14 +35,31 @@ bool is_url(std::string_view path) {
 
 }  // namespace
 
+bool is_s3_url(std::string_view path) {
+  return path.starts_with("s3://");
+}
+
 void refuse_url(std::string_view path) {
   if (!is_url(path)) return;
-  fail_inconclusive(quote(path), " is a URL; shardkit needs a path in a file system, so mount the ",
+  // What stands before an @ may be a password.
+  const size_t at = path.rfind('@');
+  const std::string shown =
+      at == std::string_view::npos ? quote(path) : quote(concat("...", path.substr(at)));
+  if (path.starts_with("s3:/") || path.find("/s3:/") != std::string_view::npos) {
+    fail_inconclusive(shown,
+                      " is a URL that a path library has changed; pass s3://BUCKET/... as a ",
+                      "plain string");
+  }
+  fail_inconclusive(shown, " is a URL; this needs s3:// or a path in a file system, so mount the ",
                     "store or copy the checkpoint");
 }
 
 std::string absolute_path(const std::string& path) {
   if (path.empty()) fail("the path is empty");
+  if (is_s3_url(path)) {
+    s3_bucket(path);  // It throws for one that is malformed.
+    return path;
+  }
   refuse_url(path);
   return std::filesystem::absolute(path).string();
 }
@@ -74,6 +92,7 @@ std::string parent_path(std::string_view path) {
 
 void make_folders(FileSystem& files, const std::string& path) {
   if (path.empty()) fail("the path is empty");
+  if (files.object_store(path) != nullptr) return;
   const std::string parent = parent_path(path);
   if (const std::optional<FileStatus> status = files.status(path)) {
     if (!status->is_folder) fail(quote(path), " is a file, but a folder is needed");

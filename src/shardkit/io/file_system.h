@@ -23,6 +23,15 @@ inline Bytes as_bytes(std::string_view text) {
 /// those fastest.
 inline constexpr int64_t kHugePageBytes = int64_t{2} << 20;
 
+struct ByteRange {
+  int64_t offset = 0;
+  int64_t size = 0;
+
+  [[nodiscard]] int64_t end() const { return offset + size; }
+};
+
+class ObjectStore;
+
 // Every call below throws an Error that names the path and gives the system's reason. It is an
 // InconclusiveError unless the file is missing, too short or of the wrong kind.
 
@@ -43,14 +52,21 @@ class ReadableFile {
   virtual void inspect(int64_t offset, int64_t length,
                        const std::function<void(Bytes)>& look) const;
 
+  /// Announces ranges that will be read, perhaps twice. An object store fetches them now, and keeps
+  /// them in memory.
+  virtual void prefetch(std::vector<ByteRange> /*ranges*/) const {}
+
   /// Checks the range against the file's size before it allocates.
   [[nodiscard]] std::string read_string(int64_t offset, int64_t length) const;
 };
 
-/// A new file, written from front to back by one thread. Nothing is buffered in the process.
+/// A new file, written from front to back by one thread.
 class WritableFile {
  public:
   virtual ~WritableFile() = default;
+
+  /// Before the first byte. An object store chooses the size of its parts by it.
+  virtual void expect_size(int64_t /*size*/) {}
 
   virtual void append_gathered(std::span<const Bytes> buffers) = 0;
   void append(Bytes buffer) { append_gathered({&buffer, 1}); }
@@ -82,6 +98,9 @@ class FileSystem {
  public:
   virtual ~FileSystem() = default;
 
+  /// The store that holds the path, if one does. See object_files.h for what then differs.
+  virtual ObjectStore* object_store(const std::string& /*path*/) { return nullptr; }
+
   /// Opens a regular file.
   virtual std::unique_ptr<ReadableFile> open(const std::string& path) = 0;
   /// Throws if the path exists: files are replaced by `rename`, never rewritten.
@@ -97,6 +116,8 @@ class FileSystem {
 
   /// Replaces `to` atomically.
   virtual void rename(const std::string& from, const std::string& to) = 0;
+  /// Gives a file a second name, which must not exist.
+  virtual void link(const std::string& from, const std::string& to) = 0;
   /// False if there was no such file.
   virtual bool remove(const std::string& path) = 0;
 
@@ -113,12 +134,17 @@ class FileSystem {
 };
 
 FileSystem& posix_file_system();
+/// The same, and s3:// URLs.
+FileSystem& default_file_system();
+
+bool is_s3_url(std::string_view path);
 
 /// Throws for a URL, also one that a path library has turned into "s3:/bucket" or
 /// "/cwd/s3:/bucket". The POSIX file system does so for every path.
 void refuse_url(std::string_view path);
 
-/// For work that must not be misled by a later change of directory. It refuses a URL.
+/// For work that must not be misled by a later change of directory. It refuses a URL, unless
+/// that is one for S3.
 std::string absolute_path(const std::string& path);
 
 std::string join_path(std::string_view folder, std::string_view name);

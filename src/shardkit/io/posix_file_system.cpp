@@ -219,8 +219,10 @@ class PosixFileSystem final : public FileSystem {
   std::optional<FileStatus> status(const std::string& path) override {
     struct stat facts{};
     if (::stat(system_path(path), &facts) == 0) {
-      const std::chrono::nanoseconds changed = std::chrono::seconds(facts.st_ctim.tv_sec) +
-                                               std::chrono::nanoseconds(facts.st_ctim.tv_nsec);
+      // A file's ctime also moves when it gains or loses a name.
+      const timespec time = facts.st_nlink > 1 ? facts.st_mtim : facts.st_ctim;
+      const std::chrono::nanoseconds changed =
+          std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
       return FileStatus{S_ISDIR(facts.st_mode), facts.st_size,
                         static_cast<uint64_t>(changed.count())};
     }
@@ -250,6 +252,11 @@ class PosixFileSystem final : public FileSystem {
 
   void rename(const std::string& from, const std::string& to) override {
     if (std::rename(system_path(from), system_path(to)) != 0) fail_on("rename", from);
+  }
+
+  void link(const std::string& from, const std::string& to) override {
+    if (::linkat(AT_FDCWD, system_path(from), AT_FDCWD, system_path(to), AT_SYMLINK_FOLLOW) != 0)
+      fail_on("link to", from);
   }
 
   bool remove(const std::string& path) override {

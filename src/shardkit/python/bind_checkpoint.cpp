@@ -52,10 +52,9 @@ State state_of(py::handle objects) {
 void bind_saving_and_loading(py::module_& module) {
   py::class_<State>(module, "State").def(py::init(&state_of));
   py::class_<checkpoint::Options>(module, "Options")
-      .def(
-          py::init([](const Mesh& mesh, const Warn& warn, const std::string& format, bool partial) {
-            return checkpoint::Options{mesh, warn, store::format_from_name(format), partial};
-          }));
+      .def(py::init([](const Mesh& mesh, const Warn& warn, const std::string& format) {
+        return checkpoint::Options{mesh, warn, store::format_from_name(format)};
+      }));
   py::class_<checkpoint::SaveJob, std::shared_ptr<checkpoint::SaveJob>>(module, "SaveJob")
       .def("mark_told", &checkpoint::SaveJob::mark_told)
       .def("outcome", [](const checkpoint::SaveJob& job) -> std::optional<py::bytes> {
@@ -82,7 +81,17 @@ void bind_saving_and_loading(py::module_& module) {
       ReleaseGil());
   module.def("finish_saves", &checkpoint::finish_saves, ReleaseGil());
   module.def("wait_for_saves", &checkpoint::wait_for_saves, ReleaseGil());
-  module.def("load", &checkpoint::load, ReleaseGil());
+  module.def(
+      "load",
+      [](const State& state, const std::string& path, checkpoint::Options options, bool strict,
+         checkpoint::Rename rename) {
+        options.strict = strict;
+        options.rename = std::move(rename);
+        const checkpoint::LoadResult result = checkpoint::load(state, path, options);
+        return std::pair(result.missing_keys, result.unexpected_keys);
+      },
+      ReleaseGil());
+  module.def("rename_by_prefix", &checkpoint::rename_by_prefix);
 }
 
 at::Tensor read_box(store::Source& source, size_t position, const layout::Shape& offsets,
@@ -125,12 +134,13 @@ void bind_source(py::module_& module) {
 
 Manager make_manager(const std::string& root, const Mesh& mesh, int keep_last, int keep_best,
                      const std::string& metric, bool higher_is_better, bool background,
-                     bool catch_sigterm, const Warn& warn, const std::string& format) {
+                     bool catch_sigterm, const Warn& warn, const std::string& format,
+                     bool incremental) {
   const py::gil_scoped_release released;
   return {root,
           mesh,
           {keep_last, keep_best, metric, higher_is_better, background, catch_sigterm, warn,
-           store::format_from_name(format)}};
+           store::format_from_name(format), incremental}};
 }
 
 void bind_manager(py::module_& module) {

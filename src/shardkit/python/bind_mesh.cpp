@@ -42,6 +42,7 @@ void bind_mesh(py::module_& module) {
            py::arg("replicas"), py::arg("device"), py::arg("timeout"), py::arg("master_host"),
            py::arg("rank_0_hosts_store"), py::arg("make_backend"), py::arg("trains") = true)
       .def_property_readonly("rank", &Mesh::rank)
+      .def_property_readonly("size", &Mesh::size)
       .def_property_readonly("shards", &Mesh::shards)
       .def(
           "any",

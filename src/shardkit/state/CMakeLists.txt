@@ -7,6 +7,7 @@ shardkit_layer(state
     local_tensor.cpp
     match.cpp
     model.cpp
+    near_keys.cpp
     optimizer.cpp
     optimizer_dict.cpp
     optimizer_kinds.cpp

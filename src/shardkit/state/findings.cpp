@@ -20,18 +20,45 @@ std::string unite_lines(std::string_view lower, std::string_view higher) {
   return out.take();
 }
 
+std::string common_lines(std::string_view lower, std::string_view higher) {
+  std::unordered_set<std::string_view> others;
+  for (WireReader in(higher); !in.done();) others.insert(in.get_bytes());
+  WireWriter out;
+  for (WireReader in(lower); !in.done();) {
+    if (const std::string_view line = in.get_bytes(); others.contains(line)) out.put_bytes(line);
+  }
+  return out.take();
+}
+
+std::vector<std::string> combine_lines(const std::vector<std::string>& mine, Channel& channel,
+                                       std::string_view operation, const Channel::Merge& merge) {
+  WireWriter out;
+  for (const std::string& line : mine) out.put_bytes(line);
+  const std::string all = channel.combine(operation, out.take(), merge);
+  std::vector<std::string> lines;
+  for (WireReader in(all); !in.done();) lines.emplace_back(in.get_bytes());
+  return lines;
+}
+
 }  // namespace
 
+std::vector<std::string> lines_of_any_rank(const std::vector<std::string>& mine, Channel& channel,
+                                           std::string_view operation) {
+  return combine_lines(mine, channel, operation, unite_lines);
+}
+
+std::vector<std::string> lines_of_all_ranks(const std::vector<std::string>& mine, Channel& channel,
+                                            std::string_view operation) {
+  return combine_lines(mine, channel, operation, common_lines);
+}
+
 void Findings::agree(Channel& channel, std::string_view operation) {
-  WireWriter out;
-  for (const std::string& line : problems) out.put_bytes("P" + line);
-  for (const std::string& line : warnings) out.put_bytes("W" + line);
-  const std::string all = channel.combine(operation, out.take(), unite_lines);
+  std::vector<std::string> marked;
+  for (const std::string& line : problems) marked.push_back("P" + line);
+  for (const std::string& line : warnings) marked.push_back("W" + line);
   *this = {};
-  for (WireReader in(all); !in.done();) {
-    const std::string_view line = in.get_bytes();
-    (line.front() == 'P' ? problems : warnings).emplace_back(line.substr(1));
-  }
+  for (const std::string& line : lines_of_any_rank(marked, channel, operation))
+    (line.front() == 'P' ? problems : warnings).push_back(line.substr(1));
   throw_problems(operation);
 }
 

@@ -18,4 +18,10 @@ struct Findings {
   void throw_problems(std::string_view operation) const;
 };
 
+/// In the order of the lowest rank that has each. Every rank must make these calls.
+std::vector<std::string> lines_of_any_rank(const std::vector<std::string>& mine, Channel& channel,
+                                           std::string_view operation);
+std::vector<std::string> lines_of_all_ranks(const std::vector<std::string>& mine, Channel& channel,
+                                            std::string_view operation);
+
 }  // namespace shardkit::state

@@ -8,12 +8,15 @@
 #include <set>
 #include <tuple>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "shardkit/format/tree.h"
 #include "shardkit/format/unreadable.h"
 #include "shardkit/layout/geometry.h"
 #include "shardkit/state/dcp_quirks.h"
+#include "shardkit/state/near_keys.h"
 #include "shardkit/state/optimizer_dict.h"
+#include "shardkit/store/entries.h"
 #include "shardkit/tensor/dtype.h"
 
 namespace shardkit::state {
@@ -21,6 +24,9 @@ namespace {
 
 using Kind = Value::Kind;
 using format::child_path;
+
+/// So many missing keys get a suggestion, each of which takes a look at all that was passed over.
+constexpr size_t kHints = 5;
 
 /// Where in the tree the matcher is, and what the request says there.
 struct Place {
@@ -86,6 +92,12 @@ class Matcher {
       // Published weights hold a tied tensor under one of its names.
       if (!filled_.contains(memory_key(tensors()[target]))) report_absent(path);
     }
+    if (partial_ || !match_.missing.empty()) note_passed_over(source_.tree(), "");
+    for (size_t i = 0; !partial_ && i < match_.missing.size(); ++i) {
+      const std::string& path = match_.missing[i];
+      report(path, " is not in ", quote(source_.path()),
+             i < kHints ? suggest_key(path, match_.missing, match_.passed_over) : "");
+    }
     for (const auto& [change, names] : narrowed_) {
       match_.findings.warnings.push_back(concat("precision is lost from ", change, " in ", names));
     }
@@ -114,7 +126,24 @@ class Matcher {
     for (const format::Unreadable& entry : *unreadable_) {
       if (path.starts_with(entry.path + ".")) report_unreadable({entry});
     }
-    if (!partial_) report(path, " is not in ", quote(source_.path()));
+    match_.missing.push_back(path);
+  }
+
+  /// Each entry of a mapping counts by itself, and a list as a whole.
+  void note_passed_over(const Value& saved, const std::string& path) {
+    if (saved.is(Kind::kDict)) {
+      for (const auto& [key, value] : saved.as_dict())
+        note_passed_over(value, child_path(path, key));
+    } else if (!was_entered(saved, path)) {
+      match_.passed_over.push_back(path);
+    }
+  }
+
+  [[nodiscard]] bool was_entered(const Value& saved, const std::string& path) const {
+    return visited_.contains(path) ||
+           std::ranges::any_of(store::branches_of(saved), [&](const store::Branch& branch) {
+             return was_entered(*branch.value, child_path(path, branch.key));
+           });
   }
 
   Value report_kind(const Value& wanted, const Value& saved, const std::string& path) {
@@ -158,6 +187,7 @@ class Matcher {
   }
 
   Value visit_present(const Value& wanted, const Value& saved, const Place& place) {
+    visited_.insert(place.path);
     if (wanted.is(Kind::kPerRank) || (saved.is(Kind::kPerRank) && takes_anything(wanted, place))) {
       return visit_per_rank(wanted, saved, place);
     }
@@ -404,6 +434,7 @@ class Matcher {
   bool partial_;
   Match match_;
   std::unordered_map<std::string, const Value*> by_path_;
+  std::unordered_set<std::string> visited_;
   std::set<MemoryKey> filled_;
   std::optional<std::vector<format::Unreadable>> unreadable_;
   std::vector<std::pair<std::string, size_t>> absent_tensors_;

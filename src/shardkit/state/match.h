@@ -20,6 +20,9 @@ struct Match {
   StateDict loaded;
   std::vector<Fill> fills;
   Findings findings;
+  /// Dotted keys. They are known if the match is partial.
+  std::vector<std::string> missing;
+  std::vector<std::string> passed_over;
 };
 
 /// Works out what loading `wanted` from `source` gives on one rank; request.h has the rules. It

@@ -1,6 +1,7 @@
 shardkit_layer(store
   SOURCES
     block_reader.cpp
+    bucket.cpp
     buffers.cpp
     convert.cpp
     data_file_writer.cpp
@@ -22,11 +23,14 @@ shardkit_layer(store
     foreign/view_reader.cpp
     foreign/weight_files.cpp
     holdings.cpp
+    inheritance.cpp
     merge_trees.cpp
     native_source.cpp
     neighbours.cpp
     open.cpp
     open_files.cpp
+    piece_index.cpp
+    rename.cpp
     save.cpp
     save_copy.cpp
     save_plan.cpp
@@ -34,5 +38,6 @@ shardkit_layer(store
     source.cpp
     step_keeper.cpp
     steps.cpp
+    ties.cpp
     watched_files.cpp
   USES shardkit_format shardkit_io)

@@ -29,7 +29,6 @@ void BlockReader::read(const format::StoredPiece& piece, int64_t offset, int64_t
   verifying_ = verify;
   if (size >= kWorthOwnCallBytes && target == nullptr) return verify_in_place(piece, offset, size);
   if (size >= kWorthOwnCallBytes && !verify) {
-    bytes_read_ += size;
     return file_->read(piece.offset + offset, io::MutableBytes(target, size));
   }
   const int64_t end = offset + size;
@@ -70,7 +69,6 @@ void BlockReader::verify_in_place(const format::StoredPiece& piece, int64_t offs
         at += piece.block_size;
       }
     });
-    bytes_read_ += length + (std::ssize(checksums_) * format::kChecksumBytes);
   }
 }
 
@@ -115,7 +113,6 @@ void BlockReader::flush() {
   checksums_.resize(verifying_ ? blocks_.size() : 0);
   file_->read(checksums_offset_, std::as_writable_bytes(std::span(checksums_)));
   file_->read_scattered(blocks_.front().offset, buffers_);
-  bytes_read_ += batch_size_ + (std::ssize(checksums_) * format::kChecksumBytes);
 
   for (size_t i = 0; i < checksums_.size(); ++i) {
     verify_block(blocks_[i].tensor, blocks_[i].offset, blocks_[i].bytes, checksums_[i]);

@@ -28,8 +28,6 @@ class BlockReader {
             bool verify = true);
   void flush();
 
-  [[nodiscard]] int64_t bytes_read() const { return bytes_read_; }
-
  private:
   struct Block {
     int64_t tensor;
@@ -52,7 +50,6 @@ class BlockReader {
   const std::string* path_;
   uint64_t head_checksum_;
   std::span<const format::StoredTensor> tensors_;
-  int64_t bytes_read_ = 0;
 
   std::vector<Block> blocks_;
   std::vector<io::MutableBytes> buffers_;  ///< The blocks, joined where they adjoin in memory.

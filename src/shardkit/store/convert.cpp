@@ -147,6 +147,7 @@ void check_convert_options(const std::string& destination, Format format,
 
 /// The other formats' writers rename their files only once all the data is written.
 void check_destination_has_renames(const std::string& destination, io::FileSystem& files) {
+  if (files.object_store(destination) != nullptr) return;
   std::string folder = destination;
   while (folder != "." && !files.status(folder)) folder = io::parent_path(folder);
   if (!files.status(folder).value_or(io::FileStatus{}).is_folder) return;
@@ -171,8 +172,9 @@ Format format_from_name(std::string_view name) {
 
 ConvertResult convert(const std::string& source, const std::string& destination,
                       const ConvertOptions& options) {
-  io::refuse_url(source);
-  io::refuse_url(destination);
+  for (const std::string& path : {source, destination}) {
+    if (options.files->object_store(path) == nullptr) io::refuse_url(path);
+  }
   ConvertResult result{.format = options.format ? *options.format : implied_format(destination)};
   check_convert_options(destination, result.format, options);
   const std::unique_ptr<Source> original = open(source, *options.files);

@@ -24,7 +24,7 @@ struct ConvertOptions {
   std::optional<int64_t> max_file_bytes;
   /// Counts the bytes of the tensors written.
   Progress progress;
-  io::FileSystem* files = &io::posix_file_system();
+  io::FileSystem* files = &io::default_file_system();
 };
 
 /// Copies the checkpoint at `source`, of any format, to `destination`. One process calls it; memory

@@ -12,7 +12,9 @@ DataFileWriter::DataFileWriter(io::FileSystem& files, const std::string& path,
     : head_(&head),
       file_(files.create(path)),
       offset_(head.record.head_size),
-      pending_{io::as_bytes(head.bytes)} {}
+      pending_{io::as_bytes(head.bytes)} {
+  file_->expect_size(head.record.size);
+}
 
 void DataFileWriter::append(io::Bytes bytes) {
   while (!bytes.empty()) {

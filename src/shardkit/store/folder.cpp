@@ -1,4 +1,5 @@
-// The commit protocol. One process, the committer, does all but step 2.
+// The commit protocol in a file system; bucket.cpp has an object store's. One process, the
+// committer, does all but step 2.
 //
 // 1. Clear leftovers. Draw an id, and make the claim, an empty file shardkit-ID.pending, by
 //    renaming one with another id. Lock it. Sync the folder, so that no data file can outlast it.
@@ -37,6 +38,7 @@
 
 #include "shardkit/base/checksum.h"
 #include "shardkit/base/fail.h"
+#include "shardkit/store/bucket.h"
 #include "shardkit/store/neighbours.h"
 
 namespace shardkit::store {
@@ -49,12 +51,6 @@ constexpr std::string_view kDataSuffix = ".safetensors";
 constexpr std::string_view kDcpDataSuffix = ".distcp";
 constexpr std::string_view kDcpIndexSuffix = ".index";
 constexpr size_t kFileNumberDigits = 5;
-
-/// The id in a name that begins as those of a save's files do.
-std::optional<uint64_t> save_id_in(std::string_view name) {
-  if (!name.starts_with(kSavePrefix)) return std::nullopt;
-  return from_hex(name.substr(kSavePrefix.size(), 16));
-}
 
 std::string_view after_save_id(std::string_view name) {
   return name.substr(kSavePrefix.size() + 16);
@@ -90,10 +86,6 @@ std::optional<uint64_t> committed_id(io::FileSystem& files, const std::string& f
   return id;
 }
 
-std::string tombstone_path(const std::string& folder, uint64_t id) {
-  return io::join_path(folder, concat(kSavePrefix, to_hex(id), kTombstoneSuffix));
-}
-
 /// Makes a save's claim or manifest its tombstone. False if it is gone already.
 bool bury(io::FileSystem& files, const std::string& path, const std::string& tombstone) {
   return unless_gone(files, path, [&] { files.rename(path, tombstone); });
@@ -108,25 +100,104 @@ void remove_save(io::FileSystem& files, const std::string& folder,
   files.remove(tombstone);
 }
 
-void check_manifest_may_be_replaced(io::FileSystem& files, const std::string& folder) {
-  // Another job may commit or delete ours between any two of these.
-  const auto is_there = [&] { return files.status(manifest_path(folder)).has_value(); };
-  if (is_there() && !has_manifest(files, folder) && is_there()) {
-    fail(quote(manifest_path(folder)), " was not written by shardkit and will not be replaced; ",
-         "move it, or save to another folder");
+class FolderClaim final : public Claim {
+ public:
+  FolderClaim(io::FileSystem& files, std::string folder);
+  FolderClaim(const FolderClaim&) = delete;
+  FolderClaim& operator=(const FolderClaim&) = delete;
+  ~FolderClaim() override;
+
+  std::vector<std::string> commit(format::Manifest manifest) override;
+
+ private:
+  enum class Phase : uint8_t { kWriting, kRenaming, kCommitted };
+
+  bool try_claim();
+
+  io::FileSystem* files_;
+  std::string folder_;
+  std::unique_ptr<io::FileLock> lock_;
+  Phase phase_ = Phase::kWriting;
+};
+
+FolderClaim::FolderClaim(io::FileSystem& files, std::string folder)
+    : files_(&files), folder_(std::move(folder)) {
+  check_manifest_may_be_replaced(files, folder_);
+  // Before writing, or saves that keep being killed would fill the disk. A failure is reported
+  // when the commit tries again.
+  try_to_clear_leftovers(files, folder_);
+  constexpr int kAttempts = 5;
+  for (int attempt = 0; attempt < kAttempts; ++attempt) {
+    if (try_claim()) return;
   }
-  // A damaged one may be, but not one that may belong to a newer release.
-  blaming([&] { return concat("the checkpoint in ", quote(folder), " will not be replaced"); },
-          [&] { find_damage([&] { committed_id(files, folder); }); });
+  fail("another process keeps deleting this save's files in ", quote(folder_));
 }
 
-uint64_t random_save_id() {
-  // Not a seeded generator: two jobs often share every seed.
-  std::random_device device;
-  return (uint64_t{device()} << 32) | device();
+/// False if another job, clearing up, removed the empty folder or the claim before it was locked.
+bool FolderClaim::try_claim() {
+  io::make_folders(*files_, folder_);
+  id_ = random_save_id();
+  const std::string path = claim_path(folder_, id_);
+  // A cleaner that saw the first name must not take it for this save's.
+  if (!io::create_by_rename(*files_, claim_path(folder_, random_save_id()), path)) return false;
+  lock_ = files_->try_lock(path);
+  if (lock_ == nullptr || !files_->status(path)) return false;
+  sync_if_present(*files_, folder_);
+  return true;
+}
+
+FolderClaim::~FolderClaim() {
+  if (phase_ == Phase::kCommitted) return;
+  // NFS keeps a deleted file under another name for as long as it is open.
+  lock_.reset();
+  try {
+    // A rename can take effect and still report failure; only a claim that is still here proves
+    // that it did not.
+    const std::string claim = claim_path(folder_, id_);
+    const std::string tombstone = tombstone_path(folder_, id_);
+    if (!bury(*files_, claim, tombstone) && phase_ == Phase::kRenaming) return;
+    remove_save(*files_, folder_, list_saves(*files_, folder_)[id_], tombstone);
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the next save clears them
+  }
+}
+
+std::vector<std::string> FolderClaim::commit(format::Manifest manifest) {
+  const std::string path = claim_path(folder_, id_);
+  if (!files_->status(path)) {
+    fail(quote(path), " is gone: another job that uses this folder took this save for an ",
+         "interrupted one; give each job its own folder, or enable file locks");
+  }
+  check_data_files(*files_, folder_, manifest);
+  note_neighbours(*files_, folder_, manifest);
+  files_->sync_folder(folder_);
+  lock_->write_and_sync(io::as_bytes(format::encode_manifest(manifest)));
+  phase_ = Phase::kRenaming;
+  files_->rename(path, manifest_path(folder_));
+  phase_ = Phase::kCommitted;
+  lock_.reset();
+  // Another job may have pruned the folder by now.
+  unless_gone(*files_, folder_, [&] {
+    files_->sync_folder(folder_);
+    retire_dcp(*files_, folder_,
+               manifest.packing == format::Packing::kDcp ? dcp_index_path(folder_, id_) : "");
+  });
+  return try_to_clear_leftovers(*files_, folder_);
 }
 
 }  // namespace
+
+std::optional<uint64_t> save_id_in(std::string_view name) {
+  if (!name.starts_with(kSavePrefix)) return std::nullopt;
+  return from_hex(name.substr(kSavePrefix.size(), 16));
+}
+
+std::string save_path(const std::string& folder, uint64_t id, std::string_view suffix) {
+  return io::join_path(folder, concat(kSavePrefix, to_hex(id), suffix));
+}
+
+std::string tombstone_path(const std::string& folder, uint64_t id) {
+  return save_path(folder, id, kTombstoneSuffix);
+}
 
 std::string manifest_path(const std::string& folder) {
   return io::join_path(folder, "manifest.json");
@@ -144,11 +215,11 @@ std::string data_file_path(const std::string& folder, uint64_t id, int64_t numbe
 }
 
 std::string dcp_index_path(const std::string& folder, uint64_t id) {
-  return io::join_path(folder, concat(kSavePrefix, to_hex(id), kDcpIndexSuffix));
+  return save_path(folder, id, kDcpIndexSuffix);
 }
 
 std::string claim_path(const std::string& folder, uint64_t id) {
-  return io::join_path(folder, concat(kSavePrefix, to_hex(id), kClaimSuffix));
+  return save_path(folder, id, kClaimSuffix);
 }
 
 bool is_data_file_name(std::string_view name) {
@@ -180,75 +251,39 @@ format::Manifest read_manifest(io::FileSystem& files, const std::string& folder)
   return decode_manifest_file(files, folder, format::decode_manifest);
 }
 
-Claim::Claim(io::FileSystem& files, std::string folder)
-    : files_(&files), folder_(std::move(folder)) {
-  check_manifest_may_be_replaced(files, folder_);
-  // Before writing, or saves that keep being killed would fill the disk. A failure is reported
-  // when the commit tries again.
-  try_to_clear_leftovers(files, folder_);
-  constexpr int kAttempts = 5;
-  for (int attempt = 0; attempt < kAttempts; ++attempt) {
-    if (try_claim()) return;
+void check_manifest_may_be_replaced(io::FileSystem& files, const std::string& folder) {
+  // Another job may commit or delete ours between any two of these.
+  const auto is_there = [&] { return files.status(manifest_path(folder)).has_value(); };
+  if (is_there() && !has_manifest(files, folder) && is_there()) {
+    fail(quote(manifest_path(folder)), " was not written by shardkit and will not be replaced; ",
+         "move it, or save to another folder");
   }
-  fail("another process keeps deleting this save's files in ", quote(folder_));
+  // A damaged one may be, but not one that may belong to a newer release.
+  blaming([&] { return concat("the checkpoint in ", quote(folder), " will not be replaced"); },
+          [&] { find_damage([&] { committed_id(files, folder); }); });
 }
 
-/// False if another job, clearing up, removed the empty folder or the claim before it was locked.
-bool Claim::try_claim() {
-  io::make_folders(*files_, folder_);
-  id_ = random_save_id();
-  const std::string path = claim_path(folder_, id_);
-  // A cleaner that saw the first name must not take it for this save's.
-  if (!io::create_by_rename(*files_, claim_path(folder_, random_save_id()), path)) return false;
-  lock_ = files_->try_lock(path);
-  if (lock_ == nullptr || !files_->status(path)) return false;
-  sync_if_present(*files_, folder_);
-  return true;
+uint64_t random_save_id() {
+  // Not a seeded generator: two jobs often share every seed.
+  std::random_device device;
+  return (uint64_t{device()} << 32) | device();
 }
 
-Claim::~Claim() {
-  if (phase_ == Phase::kCommitted) return;
-  // NFS keeps a deleted file under another name for as long as it is open.
-  lock_.reset();
-  try {
-    // A rename can take effect and still report failure; only a claim that is still here proves
-    // that it did not.
-    const std::string claim = claim_path(folder_, id_);
-    const std::string tombstone = tombstone_path(folder_, id_);
-    if (!bury(*files_, claim, tombstone) && phase_ == Phase::kRenaming) return;
-    remove_save(*files_, folder_, list_saves(*files_, folder_)[id_], tombstone);
-  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the next save clears them
-  }
-}
-
-std::vector<std::string> Claim::commit(format::Manifest manifest) {
-  const std::string path = claim_path(folder_, id_);
-  if (!files_->status(path)) {
-    fail(quote(path), " is gone: another job that uses this folder took this save for an ",
-         "interrupted one; give each job its own folder, or enable file locks");
-  }
+void check_data_files(io::FileSystem& files, const std::string& folder,
+                      const format::Manifest& manifest) {
   for (const auto& [number, record] : manifest.files) {
     // Opening, unlike looking up, makes NFS refresh the size.
-    const std::string data_path = data_file_path(folder_, id_, number, manifest.packing);
-    const int64_t size = files_->open(data_path)->size();
+    const std::string data_path = data_file_path(folder, manifest.id, number, manifest.packing);
+    const int64_t size = files.open(data_path)->size();
     if (size != record.size) {
       fail(quote(data_path), " was written with ", record.size, " bytes but shows ", size, " here");
     }
   }
-  note_neighbours(*files_, folder_, manifest);
-  files_->sync_folder(folder_);
-  lock_->write_and_sync(io::as_bytes(format::encode_manifest(manifest)));
-  phase_ = Phase::kRenaming;
-  files_->rename(path, manifest_path(folder_));
-  phase_ = Phase::kCommitted;
-  lock_.reset();
-  // Another job may have pruned the folder by now.
-  unless_gone(*files_, folder_, [&] {
-    files_->sync_folder(folder_);
-    retire_dcp(*files_, folder_,
-               manifest.packing == format::Packing::kDcp ? dcp_index_path(folder_, id_) : "");
-  });
-  return try_to_clear_leftovers(*files_, folder_);
+}
+
+std::unique_ptr<Claim> Claim::make(io::FileSystem& files, const std::string& folder) {
+  if (io::ObjectStore* store = files.object_store(folder)) return bucket::claim(*store, folder);
+  return std::make_unique<FolderClaim>(files, folder);
 }
 
 bool unless_gone(io::FileSystem& files, const std::string& path,
@@ -267,6 +302,8 @@ void sync_if_present(io::FileSystem& files, const std::string& folder) {
 }
 
 void clear_leftovers(io::FileSystem& files, const std::string& folder, Unclaimed unclaimed) {
+  if (io::ObjectStore* store = files.object_store(folder))
+    return bucket::clear_leftovers(*store, folder, unclaimed);
   auto saves = list_saves(files, folder);
   for (auto save = saves.begin(); save != saves.end();) {
     const std::string claim = claim_path(folder, save->first);
@@ -298,8 +335,13 @@ void clear_leftovers(io::FileSystem& files, const std::string& folder, Unclaimed
 }
 
 std::vector<std::string> try_to_clear_leftovers(io::FileSystem& files, const std::string& folder) {
+  return as_warning_of_leftovers(folder, [&] { clear_leftovers(files, folder); });
+}
+
+std::vector<std::string> as_warning_of_leftovers(const std::string& folder,
+                                                 const std::function<void()>& clear) {
   try {
-    clear_leftovers(files, folder);
+    clear();
     return {};
   } catch (const Error& error) {
     return {concat("old files are left in ", quote(folder), ": ", error.what())};
@@ -307,6 +349,8 @@ std::vector<std::string> try_to_clear_leftovers(io::FileSystem& files, const std
 }
 
 void remove_checkpoint(io::FileSystem& files, const std::string& folder) {
+  if (io::ObjectStore* store = files.object_store(folder))
+    return bucket::remove_checkpoint(*store, folder);
   const bool had_manifest = has_manifest(files, folder);
   if (had_manifest) {
     // Once the manifest is gone, nothing shows that the files which it replaced are leftovers.

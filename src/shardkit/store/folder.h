@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -14,6 +15,11 @@
 
 namespace shardkit::store {
 
+uint64_t random_save_id();
+/// The id in a name that begins as those of a save's files do.
+std::optional<uint64_t> save_id_in(std::string_view name);
+std::string save_path(const std::string& folder, uint64_t id, std::string_view suffix);
+
 std::string manifest_path(const std::string& folder);
 std::string data_file_name(uint64_t id, int64_t number, format::Packing packing);
 std::string data_file_path(const std::string& folder, uint64_t id, int64_t number,
@@ -21,6 +27,7 @@ std::string data_file_path(const std::string& folder, uint64_t id, int64_t numbe
 /// Where a save writes DCP's index, until the commit.
 std::string dcp_index_path(const std::string& folder, uint64_t id);
 std::string claim_path(const std::string& folder, uint64_t id);
+std::string tombstone_path(const std::string& folder, uint64_t id);
 bool is_data_file_name(std::string_view name);
 
 /// Whether the folder has a manifest of ours, intact or not.
@@ -30,34 +37,34 @@ bool has_save_files(io::FileSystem& files, const std::string& folder);
 
 format::Manifest read_manifest(io::FileSystem& files, const std::string& folder);
 
+/// Throws if someone else's manifest.json is in the way, or one of a newer version.
+void check_manifest_may_be_replaced(io::FileSystem& files, const std::string& folder);
+/// Throws unless each of the manifest's data files is there, with its size.
+void check_data_files(io::FileSystem& files, const std::string& folder,
+                      const format::Manifest& manifest);
+
 /// One save's right to commit to a folder, held by one process. If it is destroyed without having
 /// committed, it deletes that save's files.
 class Claim {
  public:
-  /// Makes the folder if need be, and clears leftovers. Throws if someone else's manifest.json is
-  /// in the way, or one of a newer version.
-  Claim(io::FileSystem& files, std::string folder);
+  /// Makes the folder if need be, checks that its manifest may be replaced, and clears leftovers.
+  static std::unique_ptr<Claim> make(io::FileSystem& files, const std::string& folder);
+
   Claim(const Claim&) = delete;
   Claim& operator=(const Claim&) = delete;
-  ~Claim();
+  virtual ~Claim() = default;
 
   [[nodiscard]] uint64_t id() const { return id_; }
 
   /// Makes `manifest` the folder's checkpoint, durably. Its data files, and any index for
   /// DCP, must have been synced.
   /// Returns why files that are no longer needed could not be deleted, if any could not.
-  std::vector<std::string> commit(format::Manifest manifest);
+  virtual std::vector<std::string> commit(format::Manifest manifest) = 0;
 
- private:
-  enum class Phase : uint8_t { kWriting, kRenaming, kCommitted };
+ protected:
+  Claim() = default;
 
-  bool try_claim();
-
-  io::FileSystem* files_;
-  std::string folder_;
-  uint64_t id_ = 0;
-  std::unique_ptr<io::FileLock> lock_;
-  Phase phase_ = Phase::kWriting;
+  uint64_t id_ = random_save_id();
 };
 
 /// What becomes of data files that have neither a claim nor a tombstone, in a folder with no
@@ -72,6 +79,8 @@ void clear_leftovers(io::FileSystem& files, const std::string& folder,
 
 /// The same, but it returns the reason for a failure.
 std::vector<std::string> try_to_clear_leftovers(io::FileSystem& files, const std::string& folder);
+std::vector<std::string> as_warning_of_leftovers(const std::string& folder,
+                                                 const std::function<void()>& clear);
 
 /// Runs `work` on a path that another job may delete or rename. False if it failed and that is why.
 bool unless_gone(io::FileSystem& files, const std::string& path, const std::function<void()>& work);

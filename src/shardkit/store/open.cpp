@@ -1,13 +1,15 @@
 // Recognises what a path holds.
 #include "shardkit/base/checksum.h"
+#include "shardkit/io/object_files.h"
 #include "shardkit/store/folder.h"
 #include "shardkit/store/foreign/readers.h"
 #include "shardkit/store/neighbours.h"
 #include "shardkit/store/source.h"
 
 namespace shardkit::store {
+namespace {
 
-std::unique_ptr<Source> open(const std::string& path, io::FileSystem& files) {
+std::unique_ptr<Source> open_any_format(const std::string& path, io::FileSystem& files) {
   const std::optional<io::FileStatus> status = files.status(path);
   if (!status) fail("there is no checkpoint at ", quote(path), ": it does not exist");
   // Each format's opener returns null for a path that is not of its format.
@@ -20,6 +22,22 @@ std::unique_ptr<Source> open(const std::string& path, io::FileSystem& files) {
          "so a save or a copy is still running or was interrupted");
   }
   fail("there is no checkpoint at ", quote(path), ": it is in no format that shardkit reads");
+}
+
+}  // namespace
+
+std::unique_ptr<Source> open_listed(const std::string& path, io::FileSystem& files,
+                                    const Opener& opener) {
+  std::unique_ptr<Source> source;
+  io::with_listing(files, path, [&](const std::shared_ptr<io::FileSystem>& view) {
+    source = opener(path, *view);
+    if (view.get() != &files) source->listing_ = view;
+  });
+  return source;
+}
+
+std::unique_ptr<Source> open(const std::string& path, io::FileSystem& files) {
+  return open_listed(path, files, open_any_format);
 }
 
 std::unique_ptr<Source> open(const std::string& path, Channel& channel, io::FileSystem& files) {

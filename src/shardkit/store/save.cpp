@@ -1,7 +1,6 @@
 #include "shardkit/store/save.h"
 
 #include <algorithm>
-#include <optional>
 
 #include "shardkit/base/checksum.h"
 #include "shardkit/base/wire.h"
@@ -11,7 +10,9 @@
 #include "shardkit/store/dcp_view.h"
 #include "shardkit/store/folder.h"
 #include "shardkit/store/holdings.h"
+#include "shardkit/store/inheritance.h"
 #include "shardkit/store/save_plan.h"
+#include "shardkit/store/ties.h"
 #include "shardkit/store/watched_files.h"
 
 namespace shardkit::store {
@@ -87,39 +88,97 @@ void check_folder_is_shared(io::FileSystem& files, const std::string& folder, ui
        "must save to the same folder, on a file system that their hosts share");
 }
 
-format::FileRecord write_data_file(io::FileSystem& files, const std::string& folder, uint64_t id,
-                                   int rank, const SavePlan& plan, std::span<const Leaf> leaves,
-                                   format::Packing packing) {
-  check_folder_is_shared(files, folder, id);
-  std::vector<format::CellId> cells;
-  for (const auto& [cell, place] : plan.writes) cells.push_back(cell);
-  const format::DataFileHead head =
-      format::encode_data_file_head(id, rank, plan.tensors, std::move(cells), packing);
-  DataFileWriter writer(files, data_file_path(folder, id, rank, packing), head);
-  for (const format::StoredPiece& piece : head.pieces) {
-    writer.append(piece_bytes(leaves, plan.writes.at(piece.id)));
-  }
-  writer.finish();
-  return head.record;
-}
+/// This rank's data files.
+struct Written {
+  std::map<int64_t, format::FileRecord> files;
+  std::string trouble;  ///< As in `Inheritance`.
+};
 
-/// Each rank's record, after checking that all worked from the same plan.
-std::map<int64_t, format::FileRecord> gather_records(const format::FileRecord& mine,
-                                                     const SavePlan& plan, Channel& channel) {
+class RankWriter {
+ public:
+  RankWriter(io::FileSystem& files, Heir save, const SavePlan& plan, std::span<const Leaf> leaves,
+             const Progress& progress)
+      : files_(files), save_(std::move(save)), plan_(plan), leaves_(leaves), progress_(progress) {}
+
+  Written write(format::Packing packing, const std::string& base) && {
+    check_folder_is_shared(files_, save_.folder, save_.id);
+    Inheritance parts;
+    std::vector<OwnCell> cells;
+    for (const auto& [cell, place] : plan_.writes) {
+      total_ += std::ssize(piece_bytes(leaves_, place));
+      if (base.empty()) {
+        parts.changed.push_back(cell);
+      } else {
+        cells.push_back({cell, leaves_[place.leaf].tensor->pieces[place.piece].box,
+                         piece_bytes(leaves_, place)});
+      }
+    }
+    if (!base.empty()) parts = inherit(files_, base, save_, cells);
+    for (const format::StoredPiece& piece : parts.pieces) total_ -= piece.size;
+    written_ = {std::move(parts.files), std::move(parts.trouble)};
+
+    if (!parts.unchanged.empty()) {
+      const int64_t number = save_.further_file(written_.files.size());
+      for (format::StoredPiece& piece :
+           write_file(number, std::move(parts.unchanged), format::Packing::kSafetensors, {})) {
+        piece.inherited_from = number;
+        parts.pieces.push_back(piece);
+      }
+    }
+    write_file(save_.rank, std::move(parts.changed), packing, parts.pieces);
+    return std::move(written_);
+  }
+
+ private:
+  std::vector<format::StoredPiece> write_file(int64_t number, std::vector<format::CellId> cells,
+                                              format::Packing packing,
+                                              std::span<const format::StoredPiece> inherited) {
+    constexpr size_t kStrideBytes = size_t{64} << 20;  // A whole number of blocks.
+    format::DataFileHead head = format::encode_data_file_head(save_.id, number, plan_.tensors,
+                                                              std::move(cells), packing, inherited);
+    DataFileWriter writer(files_, data_file_path(save_.folder, save_.id, number, packing), head);
+    for (const format::StoredPiece& piece : head.pieces) {
+      for (io::Bytes rest = piece_bytes(leaves_, plan_.writes.at(piece.id)); !rest.empty();) {
+        const io::Bytes some = rest.first(std::min(rest.size(), kStrideBytes));
+        writer.append(some);
+        rest = rest.subspan(some.size());
+        if (progress_) progress_(done_ += std::ssize(some), total_);
+      }
+    }
+    writer.finish();
+    written_.files[number] = head.record;
+    return std::move(head.pieces);
+  }
+
+  io::FileSystem& files_;
+  Heir save_;
+  const SavePlan& plan_;
+  std::span<const Leaf> leaves_;
+  const Progress& progress_;
+  int64_t done_ = 0;
+  int64_t total_ = 0;
+  Written written_;
+};
+
+/// All ranks' files and the lowest's trouble, after checking that all worked from the same plan.
+Written gather_written(const Written& mine, const SavePlan& plan, Channel& channel) {
   WireWriter out;
-  out.put(plan.all_holdings_checksum).put(mine.size).put(mine.head_size).put(mine.head_checksum);
-  std::map<int64_t, format::FileRecord> records;
-  int64_t rank = 0;
+  out.put(plan.all_holdings_checksum).put_bytes(mine.trouble);
+  for (const auto& [number, record] : mine.files)
+    out.put(number).put(record.size).put(record.head_size).put(record.head_checksum);
+  Written all;
   for (const std::string& message : channel.all_gather(kSave, out.take())) {
     WireReader in(message);
     if (in.get<uint64_t>() != plan.all_holdings_checksum) {
       fail("save: the ranks made different plans; all must run the same release of shardkit");
     }
-    const format::FileRecord record{in.get<int64_t>(), in.get<int64_t>(), in.get<uint64_t>()};
-    if (record.size > 0) records[rank] = record;
-    ++rank;
+    all.trouble = first_present(all.trouble, in.get_bytes());
+    while (!in.done()) {
+      const auto number = in.get<int64_t>();
+      all.files[number] = {in.get<int64_t>(), in.get<int64_t>(), in.get<uint64_t>()};
+    }
   }
-  return records;
+  return all;
 }
 
 }  // namespace
@@ -135,6 +194,7 @@ SaveResult save(const std::string& path, const Snapshot& snapshot, Channel& chan
     fail("save: the ranks were given different formats");
   MergedTree merged = merge_trees(snapshot, channel);
   std::vector<std::string> names = format::name_tensors(merged.tree);
+  share_tied_tensors(merged, names, channel);
   BufferStacks stacks = stack_differing_buffers(merged.leaves, names, channel);
 
   PlanCache unused;
@@ -145,35 +205,41 @@ SaveResult save(const std::string& path, const Snapshot& snapshot, Channel& chan
   check_replicas(*plan, merged.leaves, channel);
 
   WatchedFiles files(*options.files, channel, options.timeout);
-  std::optional<Claim> claim;
+  std::unique_ptr<Claim> claim;
   files.fail_together(kSave, [&] {
     if (rank == 0 && for_dcp) check_fits_dcp(merged.tree);
-    if (rank == 0) claim.emplace(files, path);
+    if (rank == 0) claim = Claim::make(files, path);
   });
   try {
     const std::string id_message = WireWriter().put(claim ? claim->id() : uint64_t{0}).take();
     const auto id = WireReader(channel.broadcast(kSave, id_message)).get<uint64_t>();
 
-    format::FileRecord record;
+    const format::Packing packing =
+        options.base.empty() ? options.packing : format::Packing::kIncremental;
+    Written written;
     files.fail_together(kSave, [&] {
       if (plan->writes.empty()) return;
-      record = write_data_file(files, path, id, rank, *plan, merged.leaves, options.packing);
+      written = RankWriter(files, {path, id, plan->tensors, rank, channel.size()}, *plan,
+                           merged.leaves, options.progress)
+                    .write(packing, options.base);
     });
-    std::map<int64_t, format::FileRecord> records = gather_records(record, *plan, channel);
+    written = gather_written(written, *plan, channel);
 
     files.fail_together(kSave, [&] {
       if (!claim) return;
       format::Manifest manifest{.id = id,
                                 .world_size = channel.size(),
                                 .metrics = options.metrics,
-                                .files = std::move(records),
+                                .files = std::move(written.files),
                                 .tensors = plan->tensors,
                                 .tree = std::move(merged.tree),
                                 .rank_copies = std::move(stacks.copies),
-                                .packing = options.packing,
+                                .packing = packing,
                                 .rank_values = std::move(merged.rank_values)};
       if (for_dcp) write_dcp_view(files, path, manifest);
       result.warnings = claim->commit(std::move(manifest));
+      if (!written.trouble.empty())
+        result.warnings.push_back("what had not changed was written again: " + written.trouble);
     });
   } catch (const PeerError&) {
     throw;

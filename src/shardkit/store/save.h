@@ -26,15 +26,21 @@ struct SaveOptions {
   PlanCache* plan_cache = nullptr;
   /// Recorded in the manifest, for choosing the best step. Rank 0's count.
   std::map<std::string, double> metrics;
-  io::FileSystem* files = &io::posix_file_system();
+  io::FileSystem* files = &io::default_file_system();
   /// The channel's, if it has one. A slow disk then never makes it time out: see WatchedFiles.
   std::chrono::milliseconds timeout{0};
+  /// kSafetensors or kDcp.
   format::Packing packing = format::Packing::kSafetensors;
+  /// Unless it is empty, a checkpoint whose data files are taken over where they still hold. Not
+  /// with kDcp. The same on all ranks.
+  std::string base;
+  /// Counts this rank's bytes.
+  Progress progress;
 };
 
 struct SaveResult {
   bool reused_plan = false;
-  /// On rank 0, why old files could not be deleted. The save stands.
+  /// On rank 0, why old files could not be deleted or taken over. The save stands.
   std::vector<std::string> warnings;
 };
 
@@ -48,7 +54,7 @@ struct SaveResult {
 /// The trees are merged. An entry of a mapping that only some ranks hold is saved. Plain values
 /// under one key must be equal, and so must the bytes of one box, unless they are in a per-rank
 /// value or a buffer. The distinct boxes of a tensor must cover it exactly; replicas share the
-/// writing.
+/// writing. Leaves with one position in the snapshot are stored once.
 SaveResult save(const std::string& path, const Snapshot& snapshot, Channel& channel,
                 const SaveOptions& options = {});
 
@@ -59,7 +65,7 @@ struct CopyOptions {
   int64_t max_file_bytes = kDefaultMaxFileBytes;
   /// Counts the tensors' bytes.
   Progress progress;
-  io::FileSystem* files = &io::posix_file_system();
+  io::FileSystem* files = &io::default_file_system();
 };
 
 /// Writes all that `source` holds as a checkpoint in `path`, from one process, with the guarantees

@@ -82,8 +82,8 @@ void save_copy(const std::string& path, Source& source, const CopyOptions& optio
     if (options.progress) options.progress(done, total);
   };
 
-  Claim claim(*options.files, path);
-  manifest.id = claim.id();
+  const std::unique_ptr<Claim> claim = Claim::make(*options.files, path);
+  manifest.id = claim->id();
   std::vector<std::byte> buffer(std::min(total, kCopyBufferBytes + format::kMaxBlockBytes));
   for (int64_t number = 0; number < std::ssize(cells); ++number) {
     const format::DataFileHead head =
@@ -95,7 +95,7 @@ void save_copy(const std::string& path, Source& source, const CopyOptions& optio
     writer.finish();
     manifest.files[number] = head.record;
   }
-  claim.commit(std::move(manifest));
+  claim->commit(std::move(manifest));
 }
 
 }  // namespace shardkit::store

@@ -90,6 +90,10 @@ ReadRequest Source::from_own_row(const ReadRequest& request) const {
        "; shard it as it was when saved");
 }
 
+void Source::prefetch(std::span<const ReadRequest> requests) {
+  if (listing_) prefetch_boxes(in_bounds(requests));
+}
+
 void Source::verify_reads(std::span<const ReadRequest> requests) {
   const std::vector<ReadRequest> kept = in_bounds(requests);
   check_files(kept);

@@ -45,6 +45,10 @@ struct VerifyOptions {
   Progress progress;
 };
 
+class Source;
+using Opener =
+    std::function<std::unique_ptr<Source>(const std::string& path, io::FileSystem& files)>;
+
 /// An opened checkpoint of any format, for one thread at a time. Its errors name the file and the
 /// tensor; the caller adds the operation.
 class Source {
@@ -100,6 +104,13 @@ class Source {
   /// not the lowest rank's. On another number of ranks than saved it, nothing changes.
   void show_buffers_of(int rank, int world_size);
 
+  /// Announces requests that `verify_reads` and `read` will get. From an object store their bytes
+  /// are fetched now, once, and stay in memory as long as the source.
+  void prefetch(std::span<const ReadRequest> requests);
+
+  /// From now on the tree is this one, whose tensor leaves are still positions in `tensors`.
+  void replace_tree(format::Value tree) { contents_.tree = std::move(tree); }
+
   /// Throws if a request is out of bounds, or a file that it needs is missing or of the wrong size.
   void check(std::span<const ReadRequest> requests);
   void check_all();
@@ -118,6 +129,7 @@ class Source {
   explicit Source(Contents contents) : contents_(std::move(contents)) {}
 
   // They are given only requests that are in bounds and not empty.
+  virtual void prefetch_boxes(std::span<const ReadRequest> /*requests*/) {}
   virtual void check_files(std::span<const ReadRequest> requests) = 0;
   virtual void read_boxes(std::span<const ReadRequest> requests) = 0;
   /// By default it reads them into a scratch buffer.
@@ -135,14 +147,22 @@ class Source {
     bool like_the_lowest = false;  ///< In dtype and shape.
   };
 
-  std::multimap<size_t, OwnRow> own_rows_;  ///< By the buffer's position.
+  friend std::unique_ptr<Source> open_listed(const std::string& path, io::FileSystem& files,
+                                             const Opener& opener);
+
+  std::shared_ptr<io::FileSystem> listing_;  ///< Null unless it is in an object store.
+  std::multimap<size_t, OwnRow> own_rows_;   ///< By the buffer's position.
   Contents contents_;
 };
 
 /// Opens the checkpoint at `path`, whatever its format. `files` must outlive the source. The tree
 /// of a foreign one may hold placeholders, which are not to be passed on: see format/unreadable.h.
 std::unique_ptr<Source> open(const std::string& path,
-                             io::FileSystem& files = io::posix_file_system());
+                             io::FileSystem& files = io::default_file_system());
+
+/// Calls `opener` with files that answer from one listing of the path, if it is in an object store.
+std::unique_ptr<Source> open_listed(const std::string& path, io::FileSystem& files,
+                                    const Opener& opener);
 
 /// Opens a checkpoint in shardkit's own format. Null if `path` is not a folder that has one.
 std::unique_ptr<Source> open_native(const std::string& path, io::FileSystem& files);
@@ -152,6 +172,6 @@ std::unique_ptr<Source> open_native(const std::string& path, format::Manifest ma
 
 /// Every rank must call it. All get the same checkpoint, or all throw the same error.
 std::unique_ptr<Source> open(const std::string& path, Channel& channel,
-                             io::FileSystem& files = io::posix_file_system());
+                             io::FileSystem& files = io::default_file_system());
 
 }  // namespace shardkit::store

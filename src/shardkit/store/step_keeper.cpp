@@ -7,6 +7,7 @@
 
 #include "shardkit/base/checksum.h"
 #include "shardkit/base/wire.h"
+#include "shardkit/io/object_files.h"
 #include "shardkit/store/folder.h"
 #include "shardkit/store/foreign/readers.h"
 
@@ -55,11 +56,12 @@ std::optional<double> StepKeeper::score_of(const std::map<std::string, double>& 
 
 uint64_t StepKeeper::stamp_of(int64_t step, io::FileSystem& files) const {
   const std::string folder = folders_.path(step);
+  const std::shared_ptr<io::FileSystem> listed = io::listed(files, folder);
   WireWriter out;
-  for (const std::string& name : files.list(folder)) {
+  for (const std::string& name : listed->list(folder)) {
     const std::string path = io::join_path(folder, name);
     if (!is_data_file_name(name) && path != manifest_path(folder)) continue;
-    const io::FileStatus status = files.status(path).value_or(io::FileStatus{});
+    const io::FileStatus status = listed->status(path).value_or(io::FileStatus{});
     out.put_bytes(name).put(status.size).put(status.version);
   }
   return checksum(out.take());
@@ -109,8 +111,8 @@ void StepKeeper::refresh(int64_t latest, io::FileSystem& files) {
   known_ = std::move(present);
 }
 
-NewestStep StepKeeper::resume(Channel& channel) {
-  NewestStep newest = folders_.newest_intact(channel);
+NewestStep StepKeeper::resume(Channel& channel, const Progress& progress) {
+  NewestStep newest = folders_.newest_intact(channel, progress);
   has_past_ = has_past_ || newest.step;
   const std::scoped_lock lock(mutex_);
   passed_over_.clear();

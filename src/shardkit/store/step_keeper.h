@@ -39,7 +39,7 @@ class StepKeeper {
  public:
   /// `timeout` is that of the channels: see WatchedFiles.
   StepKeeper(std::string root, Retention retention, std::chrono::milliseconds timeout = {},
-             io::FileSystem& files = io::posix_file_system());
+             io::FileSystem& files = io::default_file_system());
 
   [[nodiscard]] const StepFolders& folders() const { return folders_; }
 
@@ -53,7 +53,7 @@ class StepKeeper {
   void read_ahead();
 
   /// `StepFolders::newest_intact`. The steps that it passes over no longer count.
-  NewestStep resume(Channel& channel);
+  NewestStep resume(Channel& channel, const Progress& progress = {});
 
   /// Makes a step that was just committed the run's newest. Later steps are left from a run that
   /// went further; they are abandoned, and so are those that `resume` found damaged. The

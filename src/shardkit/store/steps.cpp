@@ -5,6 +5,7 @@
 
 #include "shardkit/base/checksum.h"
 #include "shardkit/base/wire.h"
+#include "shardkit/io/object_files.h"
 #include "shardkit/store/folder.h"
 #include "shardkit/store/foreign/readers.h"
 #include "shardkit/store/neighbours.h"
@@ -75,13 +76,25 @@ StepNames StepFolders::names() const {
 }
 
 bool StepFolders::is_committed(int64_t step) const {
-  return has_manifest(*files_, path(step)) && !has_live_dcp(*files_, path(step));
+  bool committed = false;
+  io::with_listing(*files_, path(step), [&](const std::shared_ptr<io::FileSystem>& files) {
+    committed = has_manifest(*files, path(step)) && !has_live_dcp(*files, path(step));
+  });
+  return committed;
 }
 
 std::vector<int64_t> StepFolders::committed() const {
   std::vector<int64_t> steps = names().live;
   std::erase_if(steps, [&](int64_t step) { return !is_committed(step); });
   return steps;
+}
+
+std::optional<int64_t> StepFolders::nearest_committed(int64_t step) const {
+  std::vector<int64_t> steps = names().live;
+  std::ranges::stable_partition(steps, [&](int64_t other) { return other <= step; });
+  const auto found =
+      std::ranges::find_if(steps, [&](int64_t other) { return is_committed(other); });
+  return found == steps.end() ? std::nullopt : std::optional(*found);
 }
 
 void StepFolders::abandon(int64_t step) const {
@@ -116,8 +129,8 @@ void StepFolders::clear_interrupted() const {
   }
 }
 
-StepVerdict StepFolders::verify(int64_t step, WatchedFiles& files,
-                                std::string_view operation) const {
+StepVerdict StepFolders::verify(int64_t step, WatchedFiles& files, std::string_view operation,
+                                const Progress& progress) const {
   const std::string folder = path(step);
   Channel& channel = files.channel();
   const auto agree_on_damage = [&](const std::function<void()>& read) {
@@ -133,8 +146,8 @@ StepVerdict StepFolders::verify(int64_t step, WatchedFiles& files,
     return channel.combine(operation, damage, first_present);
   };
   StepVerdict verdict;
-  verdict.damage =
-      agree_on_damage([&] { verdict.source = open_step(folder, files.for_sources()); });
+  verdict.damage = agree_on_damage(
+      [&] { verdict.source = open_listed(folder, files.for_sources(), open_step); });
   // All have read the same files, so what only some see is not the step's fault.
   if (!channel.all_equal(operation,
                          verdict.source ? to_hex(verdict.source->identity()) : "damaged")) {
@@ -143,22 +156,24 @@ StepVerdict StepFolders::verify(int64_t step, WatchedFiles& files,
          verdict.damage.empty() ? "" : ": ", verdict.damage);
   }
   if (!verdict.source) return verdict;
-  verdict.damage = agree_on_damage(
-      [&] { verdict.source->verify({.part = channel.rank(), .parts = channel.size()}); });
+  verdict.damage = agree_on_damage([&] {
+    verdict.source->verify({.part = channel.rank(), .parts = channel.size(), .progress = progress});
+  });
   return verdict;
 }
 
-NewestStep StepFolders::newest_intact(Channel& channel) const {
+NewestStep StepFolders::newest_intact(Channel& channel, const Progress& progress) const {
   WireWriter listing;
   channel.fail_together("resume", [&] {
     if (channel.rank() != 0) return;
     const StepNames found = names();
     for (const int64_t step : found.live) {
       const std::string folder = path(step);
-      if (!is_folder(*files_, folder)) continue;
+      const std::shared_ptr<io::FileSystem> files = io::listed(*files_, folder);
+      if (!is_folder(*files, folder)) continue;
       // A run that began with DCP must not start afresh.
-      const bool is_dcp = foreign::has_dcp(folder, *files_);
-      if (is_dcp || files_->status(manifest_path(folder)) || has_save_files(*files_, folder)) {
+      const bool is_dcp = foreign::has_dcp(folder, *files);
+      if (is_dcp || files->status(manifest_path(folder)) || has_save_files(*files, folder)) {
         listing.put(step).put(false);
       }
     }
@@ -177,7 +192,7 @@ NewestStep StepFolders::newest_intact(Channel& channel) const {
           {step, concat("it was abandoned; to take it back, delete ", quote(marker_path(step)))});
       continue;
     }
-    StepVerdict verdict = verify(step, files, "resume");
+    StepVerdict verdict = verify(step, files, "resume", progress);
     if (verdict.damage.empty()) {
       newest.step = step;
       newest.source = std::move(verdict.source);

@@ -46,7 +46,7 @@ struct StepVerdict {
 /// calls, unless they say otherwise.
 class StepFolders {
  public:
-  explicit StepFolders(std::string root, io::FileSystem& files = io::posix_file_system());
+  explicit StepFolders(std::string root, io::FileSystem& files = io::default_file_system());
 
   /// A step's folder. The step must not be negative.
   [[nodiscard]] std::string path(int64_t step) const;
@@ -61,6 +61,9 @@ class StepFolders {
   [[nodiscard]] std::vector<int64_t> committed() const;
   [[nodiscard]] bool is_committed(int64_t step) const;
 
+  /// The newest up to `step`, or else the newest.
+  [[nodiscard]] std::optional<int64_t> nearest_committed(int64_t step) const;
+
   /// Both are durable once they return.
   void abandon(int64_t step) const;
   void take_back(int64_t step) const;
@@ -70,11 +73,12 @@ class StepFolders {
 
   /// Reads every byte of a step. Every rank must call it; they share the reading and get the same
   /// answer. If the step cannot be read for another reason than damage, all throw.
-  StepVerdict verify(int64_t step, WatchedFiles& files, std::string_view operation) const;
+  StepVerdict verify(int64_t step, WatchedFiles& files, std::string_view operation,
+                     const Progress& progress = {}) const;
 
   /// The newest live step that verifies; here a step that DCP wrote counts too. Every rank must
   /// call it. Only damage passes over a step, since training would overwrite it.
-  NewestStep newest_intact(Channel& channel) const;
+  NewestStep newest_intact(Channel& channel, const Progress& progress = {}) const;
 
  private:
   [[nodiscard]] std::string marker_path(int64_t step) const;

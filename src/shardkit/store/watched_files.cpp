@@ -8,6 +8,8 @@
 #include <thread>
 #include <utility>
 
+#include "shardkit/base/interrupt.h"
+
 namespace shardkit::store {
 namespace {
 
@@ -174,6 +176,10 @@ void WatchedFiles::fail_together(std::string_view operation, const std::function
     operation_ = operation;
     next_report_ = Clock::now() + time_between_reports(timeout_);
     try {
+      const WhileWaiting reporting([&] {
+        if (Clock::now() >= next_report_) report(/*at_work=*/true);
+        if (lost_contact_) fail_inconclusive("another rank cannot be reached");
+      });
       work();
     } catch (...) {
       failure = std::current_exception();
@@ -192,7 +198,7 @@ void WatchedFiles::fail_together(std::string_view operation, const std::function
 }
 
 void WatchedFiles::run_on_worker(const std::string& path, std::function<void()> call) {
-  if (!worker_) return call();
+  if (is_passed_on(path)) return call();
   // Callers take most errors for damage, so `fail_together` is left to throw the real one.
   if (lost_contact_ && !operation_.empty()) fail_inconclusive("another rank cannot be reached");
   if (!stall_.empty()) fail_inconclusive(stall_);
@@ -233,12 +239,12 @@ void WatchedFiles::close(const std::string& path, std::shared_ptr<void> file) {
 
 std::unique_ptr<io::ReadableFile> WatchedFiles::open(const std::string& path) {
   auto file = run(path, [files = files_, path] { return files->open(path); });
-  if (!worker_) return file;
+  if (is_passed_on(path)) return file;
   return std::make_unique<Reader>(*this, path, std::move(file));
 }
 
 std::unique_ptr<io::WritableFile> WatchedFiles::create(const std::string& path) {
-  if (!worker_) return files_->create(path);
+  if (is_passed_on(path)) return files_->create(path);
   auto file = run(path, [files = files_, path, worker = worker_.get()] {
     std::unique_ptr<io::WritableFile> made = files->create(path);
     // The failed save has been cleared away by now, and nothing would show whose file this is.
@@ -268,6 +274,10 @@ std::vector<std::string> WatchedFiles::list(const std::string& folder) {
 
 void WatchedFiles::rename(const std::string& from, const std::string& to) {
   run_on_worker(from, [files = files_, from, to] { files->rename(from, to); });
+}
+
+void WatchedFiles::link(const std::string& from, const std::string& to) {
+  run_on_worker(from, [files = files_, from, to] { files->link(from, to); });
 }
 
 bool WatchedFiles::remove(const std::string& path) {

@@ -17,6 +17,9 @@ namespace shardkit::store {
 /// still at work. If one operation keeps them waiting for three times the timeout, it is left to
 /// its thread and throws, as do all later ones. The channel stays usable either way.
 ///
+/// An object store's operations end by themselves. They run on the caller's thread, which reports
+/// from within their waits.
+///
 /// It is for one thread, and must outlive the files and locks that it gives out.
 class WatchedFiles final : public io::FileSystem {
  public:
@@ -32,12 +35,16 @@ class WatchedFiles final : public io::FileSystem {
   /// What to open a source on. If operations are only passed on, it may outlive this object.
   [[nodiscard]] io::FileSystem& for_sources() { return worker_ ? *this : *files_; }
 
+  io::ObjectStore* object_store(const std::string& path) override {
+    return files_->object_store(path);
+  }
   std::unique_ptr<io::ReadableFile> open(const std::string& path) override;
   std::unique_ptr<io::WritableFile> create(const std::string& path) override;
   std::optional<io::FileStatus> status(const std::string& path) override;
   bool is_link(const std::string& path) override;
   std::vector<std::string> list(const std::string& folder) override;
   void rename(const std::string& from, const std::string& to) override;
+  void link(const std::string& from, const std::string& to) override;
   bool remove(const std::string& path) override;
   void make_folder(const std::string& path) override;
   void remove_folder_if_empty(const std::string& path) override;
@@ -62,6 +69,7 @@ class WatchedFiles final : public io::FileSystem {
   /// `call` may outlive the caller, so it must own what it uses.
   template <typename Call>
   auto run(const std::string& path, Call call);
+  bool is_passed_on(const std::string& path) { return !worker_ || object_store(path) != nullptr; }
   void run_on_worker(const std::string& path, std::function<void()> call);
   /// Tells the others whether this rank is at work. A failure goes to `lost_contact_`.
   Ranks report(bool at_work);

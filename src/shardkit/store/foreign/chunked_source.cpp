@@ -1,6 +1,7 @@
 #include "shardkit/store/foreign/chunked_source.h"
 
 #include <algorithm>
+#include <map>
 #include <utility>
 
 #include "shardkit/base/checked.h"
@@ -30,6 +31,20 @@ std::vector<layout::Box> boxes_of_chunks(const std::vector<Chunk>& chunks) {
   boxes.reserve(chunks.size());
   for (const Chunk& chunk : chunks) boxes.push_back(chunk.box);
   return boxes;
+}
+
+/// What a read of `wanted` touches. A checksum covers the whole storage.
+io::ByteRange range_of(const Chunk& chunk, const layout::Box& wanted, int64_t element_size) {
+  const View& view = chunk.view;
+  if (chunk.archived || view.storage.crc) return {view.storage.offset, view.storage.bytes};
+  const layout::Box shared = layout::intersect(chunk.box, wanted).value_or(chunk.box);
+  int64_t first = view.first;
+  int64_t count = 1;
+  for (size_t d = 0; d < shared.sizes.size(); ++d) {
+    first += (shared.offsets[d] - chunk.box.offsets[d]) * view.strides[d];
+    count += (shared.sizes[d] - 1) * view.strides[d];
+  }
+  return {view.storage.offset + (first * element_size), count * element_size};
 }
 
 class ChunkedSource final : public Source {
@@ -82,6 +97,15 @@ class ChunkedSource final : public Source {
     for (const std::string& companion : companions()) {
       open_torch_save(companion, {companion}, {}, *file_system_)->verify({});
     }
+  }
+
+  void prefetch_boxes(std::span<const ReadRequest> requests) override {
+    std::map<size_t, std::vector<io::ByteRange>> ranges;
+    for_each_chunk(requests, [&](const ReadRequest& request, Chunk& chunk) {
+      ranges[chunk.view.storage.file].push_back(
+          range_of(chunk, request.box, dtype_size(tensors()[request.tensor].dtype)));
+    });
+    for (auto& [file, of_file] : ranges) files_.open(file).prefetch(std::move(of_file));
   }
 
   void check_files(std::span<const ReadRequest> requests) override {

@@ -29,7 +29,9 @@ void StagedFiles::begin(const std::string& name) {
   refuse_if_taken(destination);
   std::random_device random;
   std::string path =
-      io::join_path(folder_, concat(".shardkit-", std::hex, random(), random(), ".partial"));
+      files_.object_store(folder_) != nullptr
+          ? destination
+          : io::join_path(folder_, concat(".shardkit-", std::hex, random(), random(), ".partial"));
   file_ = files_.create(path);
   staged_.push_back({std::move(path), std::move(destination)});
   size_ = 0;
@@ -50,6 +52,7 @@ void StagedFiles::append(std::string_view bytes) {
 void StagedFiles::commit() {
   end_file();
   for (Staged& file : staged_) {
+    if (file.path == file.destination) continue;
     if (&file == &staged_.back() && staged_.size() > 1) files_.sync_folder(folder_);
     refuse_if_taken(file.destination);
     files_.rename(file.path, file.destination);

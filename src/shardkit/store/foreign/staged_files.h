@@ -17,6 +17,8 @@ namespace shardkit::store::foreign {
 ///  2. Give all but the last their names, and sync the folder.
 ///  3. Give the last its name, and sync the folder. So the last should be the index.
 ///
+/// An object appears only once it is whole, so in an object store each is written under its name.
+///
 /// Unless `commit` succeeds, the destructor removes what was written.
 class StagedFiles {
  public:

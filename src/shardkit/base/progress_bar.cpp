@@ -1,16 +1,18 @@
-#include "shardkit/cli/progress_bar.h"
+#include "shardkit/base/progress_bar.h"
 
 #include <sys/ioctl.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
+#include <cmath>
 #include <cstdlib>
 #include <iomanip>
 #include <iostream>
 
 #include "shardkit/base/fail.h"
 
-namespace shardkit::cli {
+namespace shardkit {
 namespace {
 
 constexpr std::string_view kEraseLine = "\r\x1b[K";
@@ -27,7 +29,8 @@ size_t terminal_columns() {
 
 }  // namespace
 
-ProgressBar::ProgressBar(std::string_view label) : label_(label), enabled_(terminal_can_redraw()) {}
+ProgressBar::ProgressBar(std::string_view label, std::chrono::milliseconds delay)
+    : label_(label), enabled_(terminal_can_redraw()), next_draw_(started_ + delay) {}
 
 void ProgressBar::erase() {
   if (drawn_) std::cerr << kEraseLine;
@@ -56,4 +59,17 @@ void ProgressBar::update(int64_t done, int64_t total, std::string_view detail) {
   drawn_ = true;
 }
 
-}  // namespace shardkit::cli
+void ProgressBar::update_bytes(int64_t done, int64_t total) {
+  if (enabled_ && Clock::now() >= next_draw_)
+    update(done, total, size_text(done) + " of " + size_text(total));
+}
+
+std::string size_text(int64_t bytes) {
+  constexpr std::array<std::string_view, 7> kUnits{"B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
+  int unit = 0;
+  while (bytes >> (10 * unit) >= 1024) ++unit;
+  const double size = std::ldexp(static_cast<double>(bytes), -10 * unit);
+  return concat(std::fixed, std::setprecision(unit == 0 ? 0 : 1), size, " ", kUnits.at(unit));
+}
+
+}  // namespace shardkit
