@@ -79,6 +79,17 @@ if(SHARDKIT_S3)
   endif()
   enable_language(C)
   find_package(aws-c-s3 CONFIG QUIET)
+  if(aws-c-s3_FOUND)
+    include(CheckCSourceCompiles)
+    set(CMAKE_REQUIRED_LIBRARIES AWS::aws-c-s3)
+    check_c_source_compiles("#include <aws/s3/s3_client.h>
+      #include <aws/s3/s3_endpoint_resolver.h>
+      int main() {
+        struct aws_s3_meta_request_options options = {.recv_buffer = 0};
+        return !aws_s3_endpoint_resolver_new(0);
+      }" SHARDKIT_S3_CLIENT_SERVES)
+    unset(CMAKE_REQUIRED_LIBRARIES)
+  endif()
 endif()
 
 if(SHARDKIT_TESTS)

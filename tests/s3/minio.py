@@ -58,7 +58,10 @@ def why_not_possible():
 
 
 class Minio(contextlib.AbstractContextManager):
+    """It serves TLS if `folder`/certs has public.crt and private.key."""
+
     def __init__(self, folder):
+        self._has_tls = Path(folder, "certs", "public.crt").exists()
         (Path(folder) / "data" / BUCKET).mkdir(parents=True)
         command = [PROGRAM, "server", "--quiet", f"--address=127.0.0.1:{PORT}"]
         command += [f"--certs-dir={folder}/certs", f"{folder}/data"]
@@ -77,6 +80,8 @@ class Minio(contextlib.AbstractContextManager):
         deadline = time.monotonic() + 60
         while self._process.poll() is None and time.monotonic() < deadline:
             with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", PORT)) as s:
+                if self._has_tls:
+                    return  # Clients wait out the rest of its start by themselves.
                 s.sendall(b"GET /minio/health/cluster HTTP/1.0\r\nHost: 127.0.0.1\r\n\r\n")
                 if b" 200 " in s.recv(64):
                     return

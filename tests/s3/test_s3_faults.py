@@ -4,6 +4,7 @@ import itertools
 import os
 import random
 import signal
+import subprocess
 import time
 
 import minio
@@ -187,3 +188,26 @@ def test_a_profile_gives_the_keys_and_the_endpoint(tool, url, sample, tmp_path):
     settings["AWS_SHARED_CREDENTIALS_FILE"] = tmp_path / "credentials"
     tool("convert", sample, url, AWS_PROFILE="work", **settings)
     tool("diff", sample, url)
+
+
+def test_tls_trusts_only_the_given_certificates(server, tmp_path):
+    (certs := tmp_path / "certs").mkdir()
+    request = "openssl req -x509 -newkey rsa:2048 -nodes -keyout private.key -out public.crt"
+    names = "-subj /CN=localhost -addext subjectAltName=DNS:localhost"
+    subprocess.run([*request.split(), *names.split()], cwd=certs, check=True, capture_output=True)
+    torch.save({"w": torch.randn(3_000_000)}, local := tmp_path / "state.pt")
+
+    with minio.Minio(tmp_path) as secure:
+
+        def call(*arguments, **settings):
+            program, endpoint = minio.ROOT / ".venv/bin/shardkit", f"https://localhost:{minio.PORT}"
+            process = secure.start(program, *arguments, AWS_ENDPOINT_URL=endpoint, **settings)
+            return process.communicate(timeout=60)[0], process.returncode
+
+        for command in ("convert", "diff"):
+            output, status = call(
+                command, local, "s3://bucket/x", AWS_CA_BUNDLE=certs / "public.crt"
+            )
+            assert status == 0, output
+        output, status = call("verify", "s3://bucket/x", AWS_MAX_ATTEMPTS=2)
+        assert status == 2 and "TLS" in output, output

@@ -18,8 +18,8 @@ class ReadableObject final : public ReadableFile {
 
   void read_scattered(int64_t offset, std::span<const MutableBytes> buffers) const override {
     for (const MutableBytes& buffer : buffers) {
-      reader_->visit({offset, std::ssize(buffer)}, [to = buffer.begin()](Bytes part) mutable {
-        to = std::ranges::copy(part, to).out;
+      reader_->visit({offset, std::ssize(buffer)}, [to = buffer.data()](Bytes part) mutable {
+        to = std::copy_n(part.data(), part.size(), to);
       });
       offset += std::ssize(buffer);
     }

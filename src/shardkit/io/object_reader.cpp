@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <atomic>
 #include <iterator>
+#include <utility>
 
 #include "shardkit/base/fail.h"
 #include "shardkit/base/interrupt.h"
@@ -15,7 +16,7 @@ namespace {
 /// Fetching so much that is not needed costs less than a request of its own.
 constexpr int64_t kGapBytes = int64_t{128} << 10;
 constexpr int64_t kRequestBytes = int64_t{8} << 20;
-constexpr int64_t kMaxRequestsForARange = 64;
+constexpr int64_t kMaxRequestsForARange = 16;
 constexpr int64_t kMaxAheadBytes = int64_t{64} << 20;
 /// Parsers of archives look at the end of one first.
 constexpr int64_t kBehindBytes = int64_t{1} << 20;
@@ -130,15 +131,21 @@ void ObjectReader::visit(ByteRange range, const std::function<void(Bytes)>& look
   }
   WhileWaiting::call();
   const std::scoped_lock lock(mutex_);
+  Bytes part;
   while (range.size > 0) {
     Extent* kept = find_kept(range.offset);
+    // Only what is kept is sure to stay while the next extent is found.
+    if (kept == nullptr && !part.empty()) look(std::exchange(part, {}));
     Extent& extent = kept != nullptr ? *kept : read_ahead(range);
     if (extent.transfer) extent.transfer->wait();
     extent.transfer.reset();
     const int64_t length = std::min(range.size, extent.range.end() - range.offset);
-    look(Bytes(extent.memory.get() + (range.offset - extent.range.offset), length));
+    const std::byte* start = extent.memory.get() + (range.offset - extent.range.offset);
+    if (!part.empty() && start != std::to_address(part.end())) look(std::exchange(part, {}));
+    part = {start - part.size(), part.size() + length};
     range = {range.offset + length, range.size - length};
   }
+  if (!part.empty()) look(part);
 }
 
 }  // namespace shardkit::io

@@ -171,8 +171,10 @@ class Bucket final : public ObjectStore {
 
   std::unique_ptr<Transfer> start_read(const std::string& url, const std::string& tag,
                                        int64_t offset, MutableBytes target) override {
-    Request request{
-        .key = key_of(url), .type = AWS_S3_META_REQUEST_TYPE_GET_OBJECT, .target = target};
+    Request request{.key = key_of(url),
+                    .type = AWS_S3_META_REQUEST_TYPE_GET_OBJECT,
+                    .target = target,
+                    .part_size = std::clamp<int64_t>(std::ssize(target), 8 << 20, 64 << 20)};
     request.headers["Range"] = concat("bytes=", offset, '-', offset + std::ssize(target) - 1);
     if (!tag.empty()) request.headers["If-Match"] = tag;
     return std::make_unique<Download>(*client_, url, request);

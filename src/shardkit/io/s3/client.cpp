@@ -13,7 +13,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cstring>
 #include <thread>
 #include <utility>
 
@@ -158,7 +157,10 @@ int visit_xml_child(aws_xml_node* node, void* data) {
 
 void Client::initialise() {
   static std::once_flag once;
-  std::call_once(once, [] { aws_s3_library_init(allocator()); });
+  std::call_once(once, [] {
+    g_aws_channel_max_fragment_size = size_t{256} << 10;  // By default a system call moves 16 KiB.
+    aws_s3_library_init(allocator());
+  });
 }
 
 Client::Client(const std::string& bucket, const Settings& settings)
@@ -195,7 +197,8 @@ Client::Client(const std::string& bucket, const Settings& settings)
   client_ = owning(client, aws_s3_client_release, "start the S3 client").release();
 }
 
-Call::Call(const Client& client, const Request& request) : target_(request.target) {
+Call::Call(const Client& client, const Request& request)
+    : target_(aws_byte_buf_from_empty_array(request.target.data(), request.target.size())) {
   aws_uri endpoint{};
   const aws_byte_cursor url = cursor(client.url());
   if (aws_uri_init_parse(&endpoint, allocator(), &url) != AWS_OP_SUCCESS)
@@ -234,23 +237,20 @@ Call::Call(const Client& client, const Request& request) : target_(request.targe
     static_cast<Call*>(self)->response_.headers = fields_of(headers);
     return AWS_OP_SUCCESS;
   };
-  options.body_callback = [](aws_s3_meta_request*, const aws_byte_cursor* part, uint64_t,
-                             void* self) -> int {
-    Call& call = *static_cast<Call*>(self);
-    if (call.target_.empty()) {
-      call.response_.body += text_of(*part);
+  if (request.type == AWS_S3_META_REQUEST_TYPE_GET_OBJECT) {
+    options.recv_buffer = &target_;
+  } else {
+    options.body_callback = [](aws_s3_meta_request*, const aws_byte_cursor* part, uint64_t,
+                               void* self) {
+      static_cast<Call*>(self)->response_.body += text_of(*part);
       return AWS_OP_SUCCESS;
-    }
-    if (part->len > call.target_.size() - call.response_.received)
-      return aws_raise_error(AWS_ERROR_S3_INCORRECT_CONTENT_LENGTH);
-    std::memcpy(call.target_.data() + call.response_.received, part->ptr, part->len);
-    call.response_.received += part->len;
-    return AWS_OP_SUCCESS;
-  };
+    };
+  }
   options.finish_callback = [](aws_s3_meta_request*, const aws_s3_meta_request_result* result,
                                void* self) {
     Call& call = *static_cast<Call*>(self);
     call.response_.error = result->error_code;
+    call.response_.received = call.target_.len;
     call.response_.status = result->response_status;
     call.response_.headers.merge(fields_of(result->error_response_headers));
     if (result->error_response_body != nullptr)

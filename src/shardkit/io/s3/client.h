@@ -76,7 +76,7 @@ class Call {
   void signal(bool& flag);
 
   aws_s3_meta_request* request_ = nullptr;
-  MutableBytes target_;
+  aws_byte_buf target_;
   Response response_;  ///< The library's threads write it until `ended_`.
 
   std::mutex mutex_;  ///< Guards the flags.
