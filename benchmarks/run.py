@@ -28,6 +28,7 @@ PARTS = {
     "checkpoint": [],
     "incremental": [],
     "s3": [],
+    "snapshots": [],
     "trainers": [],
     "planning": ["bench_planning"],
 }
@@ -45,7 +46,8 @@ def parse_options() -> argparse.Namespace:
         "link; link: over one of limited bandwidth, with int8 too; muon: its step; "
         "memory: peak against FSDP2; shards: memory on 1 to 4 ranks; depth: "
         "growth with the layers; checkpoint: save, load; incremental: steps that share files; "
-        "s3: save and load on MinIO; trainers: under the drop-in; "
+        "s3: save and load on MinIO; "
+        "snapshots: their stall and resume; trainers: under the drop-in; "
         "planning: many ranks (default: all)",
     )
     parser.add_argument(
@@ -101,7 +103,7 @@ def run_part(part: str, options: argparse.Namespace) -> None:
         case "depth":
             for workload in chosen("deep"):
                 training.growth_with_depth(workload, options.rounds)
-        case "checkpoint" | "incremental" | "s3" | "trainers" | "muon":
+        case "checkpoint" | "incremental" | "s3" | "snapshots" | "trainers" | "muon":
             subprocess.run([sys.executable, launch.ROOT / f"benchmarks/{part}.py"], check=True)
         case "planning":
             subprocess.run([launch.BUILD / "bench_planning"], check=True)

@@ -23,7 +23,7 @@ def wait_until(condition, seconds=120):
         time.sleep(0.01)
 
 
-def _family(pid):
+def family(pid):
     """A process and all that descend from it."""
     found = [pid]
     for member in found:
@@ -78,7 +78,7 @@ class Host:
 
     def signal(self, number):
         if self.launcher is not None and self.launcher.poll() is None:
-            for pid in _family(self.launcher.pid):
+            for pid in family(self.launcher.pid):
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, number)
 

@@ -19,7 +19,7 @@ def _idle_rank_processes():
 #: The modules whose tests run on the checking device too.
 ON_DEVICE = re.compile(
     r"test_(accumulation|background_saves|checkpoints|compression|custom_collectives|device|models"
-    r"|muon|optimizers|parity_with_torch|several_meshes|state_dicts|training_errors"
+    r"|muon|optimizers|parity_with_torch|several_meshes|snapshots|state_dicts|training_errors"
     r"|unsharded_weights|writes)\.py"
 )
 #: Tests that need what it lacks, or that PyTorch itself fails there.

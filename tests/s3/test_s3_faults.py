@@ -67,8 +67,9 @@ def save_in_a_child(url, seed, pid_file):
     return status, found["seed"]
 
 
-def unfinished_uploads():
-    return bucket().list_multipart_uploads(minio.BUCKET)
+def unfinished_uploads(url):
+    keys = [upload["Key"] for upload in bucket().list_multipart_uploads(minio.BUCKET)]
+    return [key for key in keys if f"s3://{minio.BUCKET}/{key}".startswith(url)]
 
 
 def test_an_overwrite_that_is_killed_at_any_request_leaves_the_old_or_the_new(
@@ -94,12 +95,12 @@ def test_an_overwrite_that_is_killed_at_any_request_leaves_the_old_or_the_new(
 
     # The killed saves' files stay while they may be running, and go once their leases have run out.
     assert len(run(2, names_in, url)[0]) > 2
-    assert run(2, unfinished_uploads)[0]
+    assert run(2, unfinished_uploads, url)[0]
     proxy.reset()
     proxy.seconds_ahead = 200
     run(2, save_large, url, 1)
     assert len(run(2, names_in, url)[0]) == 3
-    assert not run(2, unfinished_uploads)[0]
+    assert not run(2, unfinished_uploads, url)[0]
 
 
 def save_alone_in_turns(url):

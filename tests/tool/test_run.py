@@ -208,3 +208,17 @@ def test_a_script_without_its_interpreter_gets_a_hint(tool, tmp_path):
 )
 def test_wrong_usage_is_refused(tool, arguments, named):
     assert named in tool("run", *arguments, status=2).stderr
+
+
+def test_a_failed_job_is_started_again_so_many_times(tool, tmp_path):
+    script = 'touch "$SHARDKIT_RESTART_COUNT.$RANK"; test "$SHARDKIT_RESTART_COUNT$RANK" -gt 15'
+    options = ("run", "-n", "2", "--max-restarts")
+    assert "restart 1 of 1" in tool(*options, 1, "sh", "-c", script, cwd=tmp_path, status=1).stderr
+    assert "restart 3" not in tool(*options, 5, "sh", "-c", script, cwd=tmp_path).stderr
+    assert len(list(tmp_path.iterdir())) == 3 * 2
+
+
+def test_a_job_that_is_asked_to_end_is_not_started_again(tool):
+    script = "kill -TERM $PPID; exec sleep 60"
+    result = tool("run", "-n", "1", "--max-restarts=3", "sh", "-c", script, status=143)
+    assert "restart" not in result.stderr

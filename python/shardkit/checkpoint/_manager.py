@@ -30,6 +30,7 @@ class Manager:
             `save_if_terminated` reports it. Give data loaders `Manager.worker_init_fn`.
         format: "dcp" for steps that PyTorch opens too.
         incremental: A step shares with the one before it the files of tensors that did not change.
+        local: For `snapshot`: a folder on each host itself, in memory or on its disk.
     """
 
     def __init__(
@@ -47,6 +48,7 @@ class Manager:
         allow_pickle: bool = False,
         format: Literal["shardkit", "dcp"] = "shardkit",
         incremental: bool = False,
+        local: str | os.PathLike[str] | None = None,
     ) -> None:
         self._mesh = mesh_for(process_group, no_dist)
         self._allow_pickle = allow_pickle
@@ -63,16 +65,36 @@ class Manager:
                 warn,
                 format,
                 incremental,
+                b"" if local is None else os.fsencode(local),
             )
 
     def resume(self, state: Any) -> int | None:
         """Loads the newest step whose every byte verifies, and warns of each newer one.
 
         Returns the step, or None if none was ever committed. It raises if all are damaged, or if
-        one cannot be read for another reason.
+        one cannot be read for another reason. With `local`, the snapshots that have survived count
+        too.
         """
         with engine_state(state, self._mesh, self._allow_pickle) as objects:
             return self._native.resume(objects)
+
+    @property
+    def resumed_from(self) -> str | None:
+        """Where the last `resume` found its step: in that step's folder, or in `local`."""
+        return os.fsdecode(self._native.resumed_from()) or None
+
+    def snapshot(self, state: Any, step: int) -> None:
+        """Copies this rank's state into `local`, and in the background to another host.
+
+        If there is no room or that host is slow, the step has no snapshot, and there is a warning.
+        """
+        with engine_state(state, self._mesh, self._allow_pickle) as objects:
+            self._native.snapshot(objects, operator.index(step))
+
+    def clear_snapshots(self) -> None:
+        """Deletes the snapshots, for a run that has ended well."""
+        with lock_of(self._mesh):
+            self._native.clear_snapshots()
 
     def save(
         self, state: Any, step: int, metrics: Mapping[str, SupportsFloat] | None = None
@@ -103,7 +125,7 @@ class Manager:
         _C.heed_sigterm_only_from(rank.pid)
 
     def wait(self) -> None:
-        """Waits for a background save, and raises if it failed."""
+        """Waits for a background save, and raises if it failed; and a while for a snapshot."""
         with lock_of(self._mesh):
             self._native.wait()
 

@@ -6,5 +6,6 @@ shardkit_layer(checkpoint
     manager.cpp
     saver.cpp
     sigterm.cpp
+    snapshotter.cpp
     staging.cpp
   USES shardkit_state)

@@ -1,11 +1,14 @@
 #include "shardkit/checkpoint/manager.h"
 
 #include <algorithm>
+#include <iostream>
 
 #include "shardkit/checkpoint/load.h"
 #include "shardkit/checkpoint/saver.h"
 #include "shardkit/checkpoint/sigterm.h"
+#include "shardkit/checkpoint/snapshotter.h"
 #include "shardkit/comm/mesh_state.h"
+#include "shardkit/store/local/lineage.h"
 #include "shardkit/store/step_keeper.h"
 
 namespace shardkit::checkpoint {
@@ -40,9 +43,16 @@ struct Manager::Run {
   std::optional<int64_t> last_saved;
   std::shared_ptr<SaveJob> last_job;
   std::shared_ptr<void> sigterm_handler;
+  std::unique_ptr<Snapshotter> snapshots;  ///< Null without `local`.
+  std::string resumed_from;
 
   [[nodiscard]] Channel& channel() const { return *mesh.state()->channel; }
   void tell(const std::string& warning) const { warn({.warn = options.warn}, mesh, warning); }
+
+  [[nodiscard]] Snapshotter& snapshotter(std::string_view operation) const {
+    if (!snapshots) fail(operation, ": the manager was made without local");
+    return *snapshots;
+  }
 };
 
 Manager::Manager(const std::string& root, Mesh mesh, ManagerOptions options)
@@ -50,10 +60,13 @@ Manager::Manager(const std::string& root, Mesh mesh, ManagerOptions options)
   Run& run = *run_;
   Saver::of(run.mesh).settle("Manager");
   std::string trouble;
+  std::string local;
   run.channel().fail_together("Manager", [&] {
     if (root.empty()) fail("the path of the run's folder is empty");
     if (packing_for(run.options.format) == format::Packing::kDcp && run.options.incremental)
       fail("incremental steps cannot have the format dcp; choose one of the two");
+    io::refuse_url(run.options.local);
+    if (!run.options.local.empty()) local = io::absolute_path(run.options.local);
     run.keeper = std::make_shared<store::StepKeeper>(
         io::absolute_path(root), retention_of(run.options), run.mesh.state()->timeout);
     if (run.mesh.rank() != 0) return;
@@ -65,14 +78,35 @@ Manager::Manager(const std::string& root, Mesh mesh, ManagerOptions options)
     }
   });
   if (!trouble.empty()) run.tell("Manager: " + trouble);
+  if (!run.channel().all_equal("Manager", local.empty() ? "without" : "with"))
+    fail("Manager: only some ranks were given local");
+  if (!local.empty()) {
+    run.snapshots =
+        std::make_unique<Snapshotter>(local, io::absolute_path(root), run.keeper, run.mesh,
+                                      [&run](const std::string& warning) { run.tell(warning); });
+  }
   if (run.options.catch_sigterm) run.sigterm_handler = catch_sigterm();
 }
 
 std::optional<int64_t> Manager::resume(const State& state) {
-  const Run& run = *run_;
+  Run& run = *run_;
   Saver::of(run.mesh).settle("resume");
-  const store::NewestStep newest =
-      run.keeper->resume(run.channel(), show_progress("verify", run.mesh.rank()));
+  store::local::Recovered snapshot;
+  if (run.snapshots) snapshot = run.snapshots->recover();
+  store::NewestStep newest =
+      run.keeper->resume(run.channel(), show_progress("verify", run.mesh.rank()),
+                         snapshot.label ? snapshot.label->step : -1);
+  if (newest.step) {
+    snapshot.label.reset();
+  } else if (snapshot.label) {
+    newest.step = snapshot.label->step;
+    newest.source = std::move(snapshot.source);
+  }
+
+  for (const auto& [step, reason] : snapshot.passed_over) {
+    if (step > newest.step)
+      run.tell(concat("resume: passed over the snapshot of step ", step, ": ", reason));
+  }
   std::string reasons;
   for (const auto& [step, reason] : newest.passed_over) {
     reasons += concat("\n  step ", step, ": ", reason);
@@ -82,11 +116,38 @@ std::optional<int64_t> Manager::resume(const State& state) {
   if (newest.step) {
     newest.source->show_buffers_of(run.mesh.rank(), run.mesh.size());
     load_from(state, *newest.source, run.mesh, {.warn = run.options.warn});
+    newest.source.reset();
+    run.resumed_from = snapshot.label ? run.options.local : path(*newest.step);
   } else if (!reasons.empty()) {
     fail("resume: no step in ", quote(run.root),
          " is intact; to start afresh, move the folder away", reasons);
+  } else {
+    run.resumed_from.clear();
+  }
+  if (!run.snapshots) return newest.step;
+
+  run.snapshots->resumed(newest.step, snapshot.label);
+  if (snapshot.label && !snapshot.has_two_copies) {
+    this->snapshot(state, snapshot.label->step);
+    run.snapshots->settle();
+  }
+  if (newest.step && run.mesh.rank() == 0) {
+    std::cerr << concat("shardkit: resume: took step ", *newest.step, " from ",
+                        snapshot.label ? "the snapshots in " : "", quote(run.resumed_from), "\n");
   }
   return newest.step;
+}
+
+const std::string& Manager::resumed_from() const {
+  return run_->resumed_from;
+}
+
+void Manager::snapshot(const State& state, int64_t step) {
+  run_->snapshotter("snapshot").take(state, step, run_->options.format == Format::kDcp);
+}
+
+void Manager::clear_snapshots() {
+  run_->snapshotter("clear_snapshots").clear();
 }
 
 void Manager::save(const State& state, int64_t step, const Metrics& metrics) {
@@ -95,16 +156,26 @@ void Manager::save(const State& state, int64_t step, const Metrics& metrics) {
   // The channel compares the operations, and so the steps.
   run.channel().fail_together(concat("the save of step ", step), [&] { task.path = path(step); });
   const std::string root = io::parent_path(task.path);
-  task.before_writing = [root, step, incremental = run.options.incremental](io::FileSystem& files) {
+  std::shared_ptr<std::atomic<int64_t>> saved_step;
+  if (run.snapshots) {
+    run.snapshots->enter_step(step);
+    saved_step = run.snapshots->saved_step();
+    if (run.options.background) task.earlier = run.snapshots->copies_of(step);
+  }
+  task.before_writing = [root, step, incremental = run.options.incremental,
+                         has_snapshots = run.snapshots != nullptr](io::FileSystem& files) {
+    // Those that an earlier job took are now of another history.
+    if (!has_snapshots) store::local::remove_lineage(files, root);
     const store::StepFolders folders(root, files);
     static_cast<void>(folders.path_to_save(step));
     const std::optional<int64_t> base =
         incremental ? folders.nearest_committed(step) : std::nullopt;
     return base ? folders.path(*base) : "";
   };
-  task.after_commit = [keeper = run.keeper, step, metrics,
+  task.after_commit = [keeper = run.keeper, step, metrics, saved_step,
                        loaded = has_loaded_from(root)](Channel& channel) {
     keeper->adopt(step, metrics, channel, loaded);
+    if (saved_step) *saved_step = step;
     return prune_steps(*keeper, step, channel);
   };
   if (run.options.keep_best > 0 && !metrics.empty() && !metrics.contains(run.options.metric)) {
@@ -144,6 +215,7 @@ bool Manager::save_if_terminated(const State& state, int64_t step) {
 }
 
 void Manager::wait() {
+  if (run_->snapshots) run_->snapshots->settle();
   Saver::of(run_->mesh).settle("wait");
 }
 

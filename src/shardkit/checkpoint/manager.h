@@ -27,6 +27,8 @@ struct ManagerOptions {
   Format format = Format::kShardkit;  ///< As in `Options`.
   /// A step shares with the one before it the files of tensors that did not change. Not for kDcp.
   bool incremental = false;
+  /// For `snapshot`: a folder on each host itself, in memory or on its disk.
+  std::string local;
 };
 
 /// A run's numbered checkpoints, `root`/step-N. Every rank must make the calls that are not const,
@@ -39,8 +41,17 @@ class Manager {
   Manager(const std::string& root, Mesh mesh, ManagerOptions options = {});
 
   /// Loads the newest step whose every byte verifies, and warns of each newer one. Returns nothing
-  /// if no step was ever committed, and throws if all are damaged or one cannot be read.
+  /// if no step was ever committed, and throws if all are damaged or one cannot be read. With
+  /// `local`, the snapshots that have survived count too.
   std::optional<int64_t> resume(const State& state);
+  /// Where the last `resume` found its step: in that step's folder or in `local`. Empty if nowhere.
+  [[nodiscard]] const std::string& resumed_from() const;
+
+  /// Copies this rank's state into `local`, and in the background to another host. If there is no
+  /// room or that host is slow, the step has no snapshot, and there is a warning.
+  void snapshot(const State& state, int64_t step);
+  /// Deletes the snapshots, for a run that has ended well.
+  void clear_snapshots();
 
   /// Saves a step, and then deletes the earlier ones that are no longer kept. Later steps in the
   /// folder are abandoned: they stay there, but are no longer part of the run.
@@ -50,7 +61,7 @@ class Manager {
   /// is durable and return true; the caller should then exit.
   bool save_if_terminated(const State& state, int64_t step);
 
-  /// Waits for a background save, and throws if it failed.
+  /// Waits for a background save, and throws if it failed; and a bounded time for a snapshot.
   void wait();
 
   /// The run's steps, oldest first.

@@ -58,12 +58,6 @@ std::vector<std::shared_ptr<SaveJob>> jobs_started_here() {
   return jobs;
 }
 
-StateDict describe_to_save(const State& state, const Channel& channel) {
-  state::Walk walk{.rank = channel.rank()};
-  describe_root(state, walk);
-  return std::move(walk.out);
-}
-
 /// Programs that were written for DCP save what differs by rank without marking it.
 bool keeps_each_ranks(const SaveTask& task) {
   return packing_for(task.format) == format::Packing::kDcp;
@@ -158,6 +152,10 @@ std::string Saver::untold_failure(std::string_view operation) {
                                 });
 }
 
+void Saver::wait() const {
+  if (job_) job_->outcome(/*interruptible=*/true);
+}
+
 void Saver::settle(std::string_view operation) {
   const std::string reason = untold_failure(operation);
   if (!reason.empty()) fail(operation, ": ", reason);
@@ -168,9 +166,9 @@ std::vector<std::string> Saver::save(const State& state, const SaveTask& task) {
     Staging staging;
     store::Snapshot snapshot;
     mesh_.channel->fail_together("save", [&] {
-      snapshot = staging.take(describe_to_save(state, *mesh_.channel), /*copy_all=*/false,
-                              keeps_each_ranks(task));
-      staging.wait_for_devices();
+      snapshot = staging.take(describe_to_save(state, mesh_.channel->rank()),
+                              {.may_differ = keeps_each_ranks(task)});
+      staging.finish_copies();
     });
     return write_snapshot(task, snapshot, *mesh_.channel, mesh_.timeout, reused_->plans,
                           /*in_background=*/false);
@@ -186,34 +184,55 @@ std::shared_ptr<SaveJob> Saver::start_thread(const State& state, SaveTask task) 
   if (mesh_.channel->any("async_save", !reused_->channel)) reused_->channel = mesh_.open_channel();
   store::Snapshot snapshot;
   const std::string subject = concat("the background save to ", quote(task.path), " failed: ");
-  mesh_.channel->fail_together("async_save", [&] {
-    task.path = io::absolute_path(task.path);  // The working directory may change meanwhile.
-    snapshot = reused_->staging.take(describe_to_save(state, *mesh_.channel), /*copy_all=*/true,
-                                     keeps_each_ranks(task));
-  });
+  try {
+    mesh_.channel->fail_together("async_save", [&] {
+      task.path = io::absolute_path(task.path);  // The working directory may change meanwhile.
+      snapshot = reused_->staging.take(
+          describe_to_save(state, mesh_.channel->rank()),
+          {.copy_all = true, .may_differ = keeps_each_ranks(task), .earlier = task.earlier});
+    });
+  } catch (...) {
+    reused_->staging.return_earlier();
+    throw;
+  }
+  task.earlier.reset();
 
-  std::promise<SaveJob::Failure> outcome;
-  job_ = std::make_shared<SaveJob>(outcome.get_future());
-  std::thread([outcome = std::move(outcome), subject, reused = reused_, task = std::move(task),
-               timeout = mesh_.timeout, snapshot = std::move(snapshot)]() mutable {
-    SaveJob::Failure failure;
+  job_ = run_in_background([subject, reused = reused_, task = std::move(task),
+                            timeout = mesh_.timeout,
+                            snapshot = std::move(snapshot)]() -> SaveJob::Failure {
     try {
-      reused->channel->fail_together("async_save", [&] { reused->staging.wait_for_devices(); });
+      reused->channel->fail_together("async_save", [&] { reused->staging.finish_copies(); });
       for (const std::string& warning : write_snapshot(task, snapshot, *reused->channel, timeout,
                                                        reused->plans, /*in_background=*/true)) {
         std::cerr << concat("shardkit: warning: async_save: ", warning, "\n");
       }
+      return std::nullopt;
     } catch (const PeerError& error) {
-      failure = subject + error.what();
       reused->channel.reset();  // The next save opens another.
+      return subject + error.what();
     } catch (const std::exception& error) {
-      failure = subject + error.what();
+      return subject + error.what();
     }
-    reused.reset();  // The channel must not be closed by a thread that nobody waits for.
+  });
+  return job_;
+}
+
+std::shared_ptr<SaveJob> run_in_background(std::function<SaveJob::Failure()> work) {
+  std::promise<SaveJob::Failure> outcome;
+  auto job = std::make_shared<SaveJob>(outcome.get_future());
+  std::thread([outcome = std::move(outcome), work = std::move(work)]() mutable {
+    SaveJob::Failure failure = work();
+    work = nullptr;  // A channel must not be closed by a thread that nobody waits for.
     outcome.set_value(std::move(failure));
   }).detach();
-  watch_until_exit(job_);
-  return job_;
+  watch_until_exit(job);
+  return job;
+}
+
+StateDict describe_to_save(const State& state, int rank) {
+  state::Walk walk{.rank = rank};
+  describe_root(state, walk);
+  return std::move(walk.out);
 }
 
 bool finish_saves() {

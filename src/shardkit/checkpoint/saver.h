@@ -33,6 +33,14 @@ class SaveJob {
   std::atomic<bool> told_ = false;
 };
 
+struct StagedCopies;
+
+/// Runs `work` on a thread that the process waits for at exit, and destroys it before the job is
+/// done.
+std::shared_ptr<SaveJob> run_in_background(std::function<SaveJob::Failure()> work);
+
+StateDict describe_to_save(const State& state, int rank);
+
 /// Throws for a format that only `convert` writes.
 format::Packing packing_for(Format format);
 
@@ -41,6 +49,8 @@ struct SaveTask {
   std::string path;
   Format format = Format::kShardkit;
   std::map<std::string, double> metrics;
+  /// For a background save: a snapshot from which it copies, in the background, what that has.
+  std::shared_ptr<const StagedCopies> earlier;
   /// Runs on rank 0, and may refuse the folder. It returns `store::SaveOptions::base`.
   std::function<std::string(io::FileSystem&)> before_writing;
   /// Runs on every rank once the checkpoint is durable, and returns warnings.
@@ -66,6 +76,8 @@ class Saver {
   std::shared_ptr<SaveJob> start(const State& state, const SaveTask& task);
   /// Waits for the background save, and throws on all ranks if it failed and one was not told.
   void settle(std::string_view operation);
+  /// Only waits. One rank may call it alone.
+  void wait() const;
 
  private:
   struct Reused;

@@ -49,9 +49,34 @@ void share_tied_leaves(state::StateDict& dict) {
   });
 }
 
+std::vector<int64_t> identity_of(const at::Tensor& tensor) {
+  std::vector<int64_t> identity{reinterpret_cast<intptr_t>(tensor.storage().unsafeGetStorageImpl()),
+                                tensor.storage_offset(),
+                                static_cast<int64_t>(tensor.scalar_type()),
+                                static_cast<int64_t>(tensor.is_conj()),
+                                static_cast<int64_t>(tensor.is_neg()),
+                                tensor.is_inference() ? 0 : tensor._version()};
+  identity.insert(identity.end(), tensor.sizes().begin(), tensor.sizes().end());
+  identity.insert(identity.end(), tensor.strides().begin(), tensor.strides().end());
+  return identity;
+}
+
+std::vector<Arena::Place> place_in_one_block(
+    std::span<const int64_t> sizes, const std::function<io::MutableBytes(int64_t)>& reserve) {
+  std::vector<Arena::Place> places;
+  int64_t total = 0;
+  for (const int64_t size : sizes)
+    places.push_back({{}, std::exchange(total, total + tensor::align(size))});
+  const at::Tensor block = at::from_blob(reserve(total).data(), {total}, at::kByte);
+  for (Arena::Place& place : places) place.block = block;
+  return places;
+}
+
 }  // namespace
 
-store::Snapshot Staging::take(state::StateDict dict, bool copy_all, bool may_differ) {
+store::Snapshot Staging::take(state::StateDict dict, const StagingOptions& options) {
+  const bool copy_all = options.copy_all;
+  const bool may_differ = options.may_differ;
   struct Copy {
     at::Tensor source;
     store::Piece* piece;
@@ -91,14 +116,17 @@ store::Snapshot Staging::take(state::StateDict dict, bool copy_all, bool may_dif
   std::vector<int64_t> sizes;
   for (const Copy& copy : copies) sizes.push_back(static_cast<int64_t>(copy.source.nbytes()));
   const std::vector<Arena::Place> places =
-      memory_.reserve(sizes, /*pinned=*/copy_all && !devices.empty());
+      options.reserve && devices.empty()
+          ? place_in_one_block(sizes, options.reserve)
+          : memory_.reserve(sizes, /*pinned=*/copy_all && !devices.empty());
+  const auto target_of = [&](size_t i) {
+    return static_cast<std::byte*>(places[i].block.mutable_data_ptr()) + places[i].offset;
+  };
   const auto copy_out = [&](size_t i) {
     const at::Tensor& source = copies[i].source;
     const auto& [block, offset] = places[i];
-    std::byte* target = static_cast<std::byte*>(block.mutable_data_ptr()) + offset;
-    copies[i].piece->data = target;
     if (tensor::is_plain_memory(source)) {
-      std::memcpy(target, source.const_data_ptr(), source.nbytes());
+      std::memcpy(target_of(i), source.const_data_ptr(), source.nbytes());
     } else {
       // A view of the allocation, so that the allocator of pinned memory knows of the copy.
       block.narrow(0, offset, sizes[i])
@@ -107,9 +135,24 @@ store::Snapshot Staging::take(state::StateDict dict, bool copy_all, bool may_dif
           .copy_(source, /*non_blocking=*/true);
     }
   };
+  std::map<std::vector<int64_t>, const std::byte*> earlier;
+  if (earlier_ = options.earlier; earlier_) {
+    for (const StagedCopies::Copy& copy : earlier_->copies)
+      earlier.emplace(copy.identity, copy.data);
+  }
+  to_lend_.clear();
   std::unordered_map<at::Device, std::vector<size_t>> beside;
   for (size_t i = 0; i < copies.size(); ++i) {
     const at::Tensor& source = copies[i].source;
+    copies[i].piece->data = target_of(i);
+    if (options.reserve)
+      to_lend_.push_back(
+          {source.storage().getWeakStorageImpl(), identity_of(source), target_of(i)});
+    if (const auto same = earlier_ ? earlier.find(identity_of(source)) : earlier.end();
+        same != earlier.end()) {
+      deferred_.emplace_back(io::Bytes(same->second, source.nbytes()), target_of(i));
+      continue;
+    }
     // The next forward may write to a buffer, and would then wait for everything.
     const bool later = copy_all && !copies[i].is_buffer && can_be_read_beside(source);
     later ? beside[source.device()].push_back(i) : copy_out(i);
@@ -129,7 +172,17 @@ store::Snapshot Staging::take(state::StateDict dict, bool copy_all, bool may_dif
   return snapshot;
 }
 
-void Staging::wait_for_devices() {
+std::shared_ptr<const StagedCopies> Staging::lend(std::shared_ptr<void> owner,
+                                                  std::shared_future<void> ready) {
+  return std::make_shared<StagedCopies>(std::exchange(to_lend_, {}), std::move(owner),
+                                        std::move(ready));
+}
+
+void Staging::finish_copies() {
+  const std::shared_ptr<const StagedCopies> earlier = std::move(earlier_);
+  const auto deferred = std::exchange(deferred_, {});
+  if (earlier) earlier->ready.get();
+  for (const auto& [bytes, target] : deferred) std::memcpy(target, bytes.data(), bytes.size());
   for (const tensor::Mark& mark : std::exchange(downloads_, {})) mark.wait_on_host();
   readings_.clear();
 }

@@ -17,8 +17,9 @@ inline constexpr int kExitTrouble = 2;
 
 /// Runs `command` as `ranks` ranks on this host, until all have ended. Returns the status to exit
 /// with, as a shell would give it: 0, the first failed rank's exit code, 128 plus the signal that
-/// killed it, or 126 or 127 for a program that cannot be run or found.
-int run(int ranks, const std::vector<std::string>& command);
+/// killed it, or 126 or 127 for a program that cannot be run or found. A job that fails is started
+/// again, so many times, unless it was asked to end.
+int run(int ranks, int max_restarts, const std::vector<std::string>& command);
 
 int inspect(const std::string& path, bool json);
 

@@ -21,7 +21,7 @@ size_t count_own_words(std::span<char*> words) {
   if (words.size() < 2 || std::string_view(words[1]) != "run") return words.size();
   for (size_t i = 2; i < words.size(); ++i) {
     const std::string_view word = words[i];
-    if (word == "-n" || word == "--ranks") {
+    if (word == "-n" || word == "--ranks" || word == "--max-restarts") {
       ++i;
     } else if (word == "--") {
       return std::min(i + 2, words.size());
@@ -57,6 +57,7 @@ struct Arguments {
   std::string first;
   std::string second;
   bool json = false;
+  int max_restarts = 0;
   int ranks = 0;
   store::Selection selection;
   double tolerance = 0;
@@ -86,6 +87,9 @@ void define_commands(CLI::App& app, Arguments& to) {
   run->add_option("-n,--ranks", to.ranks, "How many ranks to start")
       ->required()
       ->check(CLI::Range(1, 4096));
+  run->add_option("--max-restarts", to.max_restarts,
+                  "How often to start all ranks again after a failure")
+      ->check(CLI::Range(0, INT32_MAX - 1));
   run->add_option("PROGRAM", to.first, "What each rank runs, followed by its arguments")
       ->required();
   run->footer("Exits as the first rank to fail did.");
@@ -184,7 +188,8 @@ int dispatch(std::span<char*> words) {
   }
   const std::string command = app.get_subcommands().front()->get_name();
   try {
-    if (command == "run") return run(given.ranks, {words.begin() + own - 1, words.end()});
+    if (command == "run")
+      return run(given.ranks, given.max_restarts, {words.begin() + own - 1, words.end()});
     const int status = work_on_checkpoints(command, given);
     if (!std::cout.flush()) fail_errno("cannot write the output");
     return status;

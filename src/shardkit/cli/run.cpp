@@ -107,6 +107,9 @@ class Supervisor {
     return status_;
   }
 
+  /// Not if the job was asked to end, or a rank of it could not be killed.
+  [[nodiscard]] bool may_restart() const { return !interrupted_ && phase_ != Phase::kAbandoned; }
+
  private:
   using Clock = std::chrono::steady_clock;
   enum class Phase : uint8_t { kRunning, kFailed, kTerminated, kKilled, kAbandoned };
@@ -129,7 +132,9 @@ class Supervisor {
       return;
     }
     processes_.send(signal);
-    if (signal == SIGTERM || signal == SIGINT || signal == SIGHUP) processes_.send(SIGCONT);
+    const bool ends = signal == SIGTERM || signal == SIGINT || signal == SIGHUP;
+    if (ends) processes_.send(SIGCONT);
+    if (ends || signal == SIGQUIT) interrupted_ = true;
     if (signal == SIGTERM) asked_to_end_ = true;
   }
 
@@ -166,12 +171,29 @@ class Supervisor {
   Phase phase_ = Phase::kRunning;
   Clock::time_point deadline_;
   bool asked_to_end_ = false;
+  bool interrupted_ = false;
   int status_ = 0;
 };
 
+/// Returns 0, or the status for a program that cannot be run.
+int start_ranks(RankProcesses& processes, int ranks, const std::vector<std::string>& command,
+                const sigset_t& mask) {
+  for (int rank = 0; rank < ranks; ++rank) {
+    set_variable("RANK", rank);
+    set_variable("LOCAL_RANK", rank);
+    if (const int reason = processes.start(command, mask); reason != 0) {
+      const std::string& program = command.front();
+      announce("cannot run ", quote(program), ": ", std::strerror(reason),
+               program.ends_with(".py") ? "; put the Python interpreter before a script" : "");
+      return reason == ENOENT ? 127 : 126;
+    }
+  }
+  return 0;
+}
+
 }  // namespace
 
-int run(int ranks, const std::vector<std::string>& command) {
+int run(int ranks, int max_restarts, const std::vector<std::string>& command) {
   // If our parent ignored SIGCHLD, the kernel would discard the ranks' exit statuses.
   std::signal(SIGCHLD, SIG_DFL);
   sigset_t blocked = supervised_signals();
@@ -179,19 +201,17 @@ int run(int ranks, const std::vector<std::string>& command) {
   sigset_t original;
   sigprocmask(SIG_BLOCK, &blocked, &original);
 
-  describe_job(ranks);
-  RankProcesses processes;
-  for (int rank = 0; rank < ranks; ++rank) {
-    set_variable("RANK", rank);
-    set_variable("LOCAL_RANK", rank);
-    if (const int reason = processes.start(command, original); reason != 0) {
-      const std::string& program = command.front();
-      announce("cannot run ", quote(program), ": ", std::strerror(reason),
-               program.ends_with(".py") ? "; put the Python interpreter before a script" : "");
-      return reason == ENOENT ? 127 : 126;
-    }
+  for (int restarts = 0;; ++restarts) {
+    describe_job(ranks);
+    set_variable("SHARDKIT_RESTART_COUNT", restarts);
+    RankProcesses processes;
+    if (const int status = start_ranks(processes, ranks, command, original); status != 0)
+      return status;
+    Supervisor supervisor(processes);
+    const int status = supervisor.wait();
+    if (status == 0 || restarts == max_restarts || !supervisor.may_restart()) return status;
+    announce("restart ", restarts + 1, " of ", max_restarts);
   }
-  return Supervisor(processes).wait();
 }
 
 }  // namespace shardkit::cli

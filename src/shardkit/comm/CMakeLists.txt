@@ -26,7 +26,7 @@ shardkit_layer(comm
     shm_transport.cpp
     sockets.cpp
     waiter.cpp
-  USES shardkit_tensor)
+  USES shardkit_tensor shardkit_io)
 target_include_directories(shardkit_comm SYSTEM PRIVATE ${PROJECT_BINARY_DIR}/gloo_stubs)
 
 # ProcessGroupGloo.hpp includes these, and torch ships none of them. gloo_backend.cpp declares the

@@ -96,7 +96,10 @@ std::vector<std::string> addresses_of_interfaces(std::string_view list) {
 
 }  // namespace
 
-std::string address_of_interface(const std::string& name) {
+std::string listening_address(const Peers& peers) {
+  const std::string names = environment_variable("GLOO_SOCKET_IFNAME");
+  const std::string name = names.substr(0, names.find(','));
+  if (name.empty()) return peers.own_address;
   ifaddrs* all = nullptr;
   if (getifaddrs(&all) != 0) fail_errno("mesh: cannot list the network interfaces");
   std::string address;

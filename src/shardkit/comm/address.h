@@ -15,7 +15,8 @@ void announce_address(const Peers& peers);
 /// known to be on another host.
 std::string choose_address(const Peers& peers);
 
-/// The address that Gloo takes for this name: the interface's first. Throws if it has none.
-std::string address_of_interface(const std::string& name);
+/// The address that Gloo takes: the first of the first interface in GLOO_SOCKET_IFNAME, or else the
+/// chosen one. Throws if that interface has none.
+std::string listening_address(const Peers& peers);
 
 }  // namespace shardkit::comm

@@ -65,6 +65,10 @@ std::shared_ptr<MeshState> connect(Connection connection) {
     return state;
   }
   connection.peers = meet_with_same_request(peers, describe_request(connection, request));
+  state->address = [peers] {
+    const bool encrypts = environment_variable("GLOO_DEVICE_TRANSPORT") == "TCP_TLS";
+    return encrypts ? "" : listening_address(peers);
+  };
   const auto next_peers = [peers, count = std::make_shared<int>(0)] {
     return peers.under(concat("channel", (*count)++));
   };

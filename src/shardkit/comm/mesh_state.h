@@ -24,6 +24,8 @@ struct MeshState {
   at::Device device = at::kCPU;
   std::string_view transport_name = "c10d";
   std::chrono::milliseconds timeout{0};  ///< How long a rank waits for the others.
+  /// Where other hosts can reach this rank over plain TCP. Empty if they must not.
+  std::function<std::string()> address = [] { return std::string(); };
   std::shared_ptr<Channel> channel;
   std::shared_ptr<Transport> transport;  ///< Null if the ranks do not train.
   /// Opens another channel between the same ranks. Every rank must call it.

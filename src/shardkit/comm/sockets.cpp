@@ -1,14 +1,12 @@
 #include "shardkit/comm/sockets.h"
 
-#include <netdb.h>
-#include <netinet/tcp.h>
 #include <poll.h>
 #include <sys/socket.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <climits>
+#include <list>
 #include <random>
 #include <span>
 #include <utility>
@@ -26,42 +24,7 @@ namespace {
 /// The listener's token, which only the store tells, and the caller's rank.
 using Greeting = std::array<uint64_t, 2>;
 
-std::shared_ptr<addrinfo> resolve(const std::string& address, const std::string& port) {
-  const addrinfo hints{.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
-  addrinfo* found = nullptr;
-  if (const int error = getaddrinfo(address.c_str(), port.c_str(), &hints, &found); error != 0)
-    fail("mesh: cannot use the address ", quote(address), ": ", gai_strerror(error));
-  return {found, freeaddrinfo};
-}
-
-std::string port_of(int socket) {
-  sockaddr_storage address{};
-  socklen_t size = sizeof address;
-  getsockname(socket, reinterpret_cast<sockaddr*>(&address), &size);
-  std::array<char, NI_MAXSERV> port{};
-  getnameinfo(reinterpret_cast<sockaddr*>(&address), size, nullptr, 0, port.data(), port.size(),
-              NI_NUMERICSERV);
-  return port.data();
-}
-
 }  // namespace
-
-class Sockets::Descriptor {
- public:
-  explicit Descriptor(int socket) : socket_(socket) {
-    if (socket < 0) fail_errno("mesh: cannot open a socket");
-    const int on = 1;
-    setsockopt(socket, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
-  }
-  Descriptor(const Descriptor&) = delete;
-  Descriptor& operator=(const Descriptor&) = delete;
-  ~Descriptor() { close(socket_); }
-
-  [[nodiscard]] int get() const { return socket_; }
-
- private:
-  int socket_;
-};
 
 /// What is left to send to one rank, or to receive from it.
 class Sockets::Remainder {
@@ -132,11 +95,12 @@ class Sockets::Exchange final : public c10d::Work {
   bool move_some(std::span<pollfd> links) {
     bool any_left = false;
     for (size_t peer = 0; peer < links.size(); ++peer) {
-      if (!sockets_->links_[peer]) {
+      const std::optional<io::Socket>& link = sockets_->links_[peer];
+      if (!link) {
         links[peer] = {.fd = -1};
         continue;
       }
-      const int socket = sockets_->links_[peer]->get();
+      const int socket = link->descriptor();
       if ((links[peer].revents & ~POLLIN) != 0) unsent_[peer].move(socket, /*sending=*/true);
       if ((links[peer].revents & ~POLLOUT) != 0) unreceived_[peer].move(socket, /*sending=*/false);
       const int events =
@@ -162,56 +126,49 @@ bool Sockets::may_replace_gloo() {
 
 Sockets::Sockets(const Peers& members) : links_(members.size()), timeout_(members.timeout) {
   reserve_descriptors(members.size());
-  const std::string interface = environment_variable("GLOO_SOCKET_IFNAME");
-  const std::string own = interface.empty() ? members.own_address : address_of_interface(interface);
-  const std::shared_ptr<addrinfo> here = resolve(own, "0");
-  const Descriptor listener(socket(here->ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
-  if (bind(listener.get(), here->ai_addr, here->ai_addrlen) != 0 ||
-      listen(listener.get(), SOMAXCONN) != 0) {
-    fail_errno(concat("mesh: cannot listen at ", own));
-  }
+  const std::string own = listening_address(members);
+  const io::Socket listener = io::Socket::listen(own);
   std::random_device random;
   const uint64_t token = (uint64_t{random()} << 32) | random();
-  members.store->set(
-      concat("socket/", members.rank),
-      WireWriter().put_bytes(own).put_bytes(port_of(listener.get())).put(token).take());
+  members.store->set(concat("socket/", members.rank),
+                     WireWriter().put_bytes(own).put_bytes(listener.port()).put(token).take());
   members.wait_for_all("sockets");
 
   // The kernel completes a connection before it is accepted, so no rank waits for another here.
   for (int peer = 0; peer < members.rank; ++peer) {
     const std::string entry = members.store->get_to_str(concat("socket/", peer));
     WireReader in(entry);
-    const std::string address(in.get_bytes());
-    const std::shared_ptr<addrinfo> there = resolve(address, std::string(in.get_bytes()));
+    const io::Endpoint endpoint{std::string(in.get_bytes()), std::string(in.get_bytes())};
     const Greeting greeting{in.get<uint64_t>(), static_cast<uint64_t>(members.rank)};
-    links_[peer] =
-        std::make_shared<Descriptor>(socket(there->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
-    const int link = links_[peer]->get();
-    if (TEMP_FAILURE_RETRY(::connect(link, there->ai_addr, there->ai_addrlen)) != 0 ||
-        send(link, greeting.data(), sizeof greeting, MSG_NOSIGNAL) != sizeof greeting) {
-      fail_errno(concat("mesh: cannot connect to ", members.name({peer}), " at ", address));
-    }
+    blaming([&] { return "mesh: " + members.name({peer}); },
+            [&] {
+              links_[peer]
+                  .emplace(io::Socket::connect(endpoint, timeout_))
+                  .send(std::as_bytes(std::span(greeting)));
+            });
   }
   accept_higher_ranks(listener, members, token);
 }
 
 /// A stranger, such as a port scanner, neither takes a rank's place nor holds the others up.
-void Sockets::accept_higher_ranks(const Descriptor& listener, const Peers& members,
+void Sockets::accept_higher_ranks(const io::Socket& listener, const Peers& members,
                                   uint64_t token) {
   const auto deadline = std::chrono::steady_clock::now() + timeout_;
-  std::vector<std::shared_ptr<const Descriptor>> silent;
-  const auto has_greeted = [&](const std::shared_ptr<const Descriptor>& link) {
+  std::list<io::Socket> silent;
+  const auto has_greeted = [&](io::Socket& link) {
     Greeting greeting{};
-    const ssize_t size = recv(link->get(), &greeting, sizeof greeting, MSG_DONTWAIT | MSG_PEEK);
+    const ssize_t size =
+        recv(link.descriptor(), &greeting, sizeof greeting, MSG_DONTWAIT | MSG_PEEK);
     if (size != sizeof greeting) return size == 0;
-    recv(link->get(), &greeting, sizeof greeting, 0);
-    if (greeting[0] == token && greeting[1] < links_.size()) links_[greeting[1]] = link;
+    link.receive(std::as_writable_bytes(std::span(greeting)));
+    if (greeting[0] == token && greeting[1] < links_.size()) links_[greeting[1]] = std::move(link);
     return true;
   };
   while (true) {
-    for (int link = 0; (link = accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC)) >= 0;)
-      silent.push_back(std::make_shared<Descriptor>(link));
-    std::erase_if(silent, has_greeted);
+    while (std::optional<io::Socket> link = listener.accept(timeout_))
+      silent.push_back(std::move(*link));
+    for (auto link = silent.begin(); link != silent.end();)
+      link = has_greeted(*link) ? silent.erase(link) : std::next(link);
     std::vector<int> absent;
     for (int peer = members.rank + 1; peer < members.size(); ++peer) {
       if (!links_[peer]) absent.push_back(peer);
@@ -219,8 +176,8 @@ void Sockets::accept_higher_ranks(const Descriptor& listener, const Peers& membe
     if (absent.empty()) return;
     if (std::chrono::steady_clock::now() > deadline)
       throw PeerError(concat("mesh: ", members.name(absent), " did not connect in time"));
-    std::vector<pollfd> awaited = {{.fd = listener.get(), .events = POLLIN}};
-    for (const auto& link : silent) awaited.push_back({.fd = link->get(), .events = POLLIN});
+    std::vector<pollfd> awaited = {{.fd = listener.descriptor(), .events = POLLIN}};
+    for (const auto& link : silent) awaited.push_back({.fd = link.descriptor(), .events = POLLIN});
     poll(awaited.data(), awaited.size(), kPollInterval.count());
     check_interrupt();
   }

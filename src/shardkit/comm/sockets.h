@@ -4,10 +4,12 @@
 
 #include <chrono>
 #include <memory>
+#include <optional>
 #include <torch/csrc/distributed/c10d/Work.hpp>
 #include <vector>
 
 #include "shardkit/comm/peers.h"
+#include "shardkit/io/socket.h"
 
 namespace shardkit::comm {
 
@@ -30,13 +32,12 @@ class Sockets : public std::enable_shared_from_this<Sockets> {
   c10::intrusive_ptr<c10d::Work> exchange(Parcels outgoing, Parcels incoming);
 
  private:
-  class Descriptor;
   class Remainder;
   class Exchange;
 
-  void accept_higher_ranks(const Descriptor& listener, const Peers& members, uint64_t token);
+  void accept_higher_ranks(const io::Socket& listener, const Peers& members, uint64_t token);
 
-  std::vector<std::shared_ptr<const Descriptor>> links_;  ///< Null for this rank.
+  std::vector<std::optional<io::Socket>> links_;  ///< None for this rank.
   std::chrono::milliseconds timeout_;
   bool broken_ = false;  ///< A stream that stopped half-way would give later exchanges wrong bytes.
 };

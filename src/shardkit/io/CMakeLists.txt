@@ -5,6 +5,7 @@ shardkit_layer(io
     object_reader.cpp
     posix_file_system.cpp
     routed_files.cpp
+    socket.cpp
   USES shardkit_base)
 
 if(TARGET AWS::aws-c-s3 AND SHARDKIT_S3_CLIENT_SERVES)

@@ -10,38 +10,6 @@
 namespace shardkit::io {
 namespace {
 
-class ReadableObject final : public ReadableFile {
- public:
-  explicit ReadableObject(std::shared_ptr<ObjectReader> reader) : reader_(std::move(reader)) {}
-
-  [[nodiscard]] int64_t size() const override { return reader_->size(); }
-
-  void read_scattered(int64_t offset, std::span<const MutableBytes> buffers) const override {
-    for (const MutableBytes& buffer : buffers) {
-      reader_->visit({offset, std::ssize(buffer)}, [to = buffer.data()](Bytes part) mutable {
-        to = std::copy_n(part.data(), part.size(), to);
-      });
-      offset += std::ssize(buffer);
-    }
-  }
-
-  void inspect(int64_t offset, int64_t length,
-               const std::function<void(Bytes)>& look) const override {
-    std::vector<std::byte> joined;
-    reader_->visit({offset, length}, [&](Bytes part) {
-      if (std::ssize(part) == length) return look(part);
-      joined.reserve(length);
-      joined.insert(joined.end(), part.begin(), part.end());
-    });
-    if (!joined.empty()) look(joined);
-  }
-
-  void prefetch(std::vector<ByteRange> ranges) const override { reader_->keep(std::move(ranges)); }
-
- private:
-  std::shared_ptr<ObjectReader> reader_;
-};
-
 /// An upload in parts takes three requests or more, so a small object waits to be sent in one.
 class WritableObject final : public WritableFile {
  public:
@@ -127,9 +95,13 @@ std::unique_ptr<ReadableFile> ObjectFiles::open(const std::string& path) {
     const std::optional<ObjectInfo> object = find(path);
     if (!object || object->is_folder)
       fail("cannot open ", quote(path), object ? ": it is a folder" : ": there is no such object");
-    readers_[path] = std::make_shared<ObjectReader>(*store_, path, *object);
+    readers_[path] = std::make_shared<ObjectReader>(
+        path, object->size,
+        [store = store_, path, tag = object->tag](int64_t offset, MutableBytes target) {
+          return store->start_read(path, tag, offset, target);
+        });
   }
-  return std::make_unique<ReadableObject>(readers_[path]);
+  return as_file(readers_[path]);
 }
 
 std::vector<std::string> ObjectFiles::list(const std::string& folder) {

@@ -41,7 +41,43 @@ std::shared_ptr<std::byte> counted_memory(int64_t size) {
           }};
 }
 
+class ReadableObject final : public ReadableFile {
+ public:
+  explicit ReadableObject(std::shared_ptr<ObjectReader> reader) : reader_(std::move(reader)) {}
+
+  [[nodiscard]] int64_t size() const override { return reader_->size(); }
+
+  void read_scattered(int64_t offset, std::span<const MutableBytes> buffers) const override {
+    for (const MutableBytes& buffer : buffers) {
+      reader_->visit({offset, std::ssize(buffer)}, [to = buffer.data()](Bytes part) mutable {
+        to = std::copy_n(part.data(), part.size(), to);
+      });
+      offset += std::ssize(buffer);
+    }
+  }
+
+  void inspect(int64_t offset, int64_t length,
+               const std::function<void(Bytes)>& look) const override {
+    std::vector<std::byte> joined;
+    reader_->visit({offset, length}, [&](Bytes part) {
+      if (std::ssize(part) == length) return look(part);
+      joined.reserve(length);
+      joined.insert(joined.end(), part.begin(), part.end());
+    });
+    if (!joined.empty()) look(joined);
+  }
+
+  void prefetch(std::vector<ByteRange> ranges) const override { reader_->keep(std::move(ranges)); }
+
+ private:
+  std::shared_ptr<ObjectReader> reader_;
+};
+
 }  // namespace
+
+std::unique_ptr<ReadableFile> as_file(std::shared_ptr<ObjectReader> reader) {
+  return std::make_unique<ReadableObject>(std::move(reader));
+}
 
 bool ObjectReader::keeps_any() const {
   const std::scoped_lock lock(mutex_);
@@ -55,8 +91,7 @@ std::vector<ObjectReader::Extent> ObjectReader::fetch(ByteRange range,
   for (int64_t done = 0; done < range.size; done += most) {
     const ByteRange part{range.offset + done, std::min(most, range.size - done)};
     const MutableBytes target(memory.get() + done, part.size);
-    extents.push_back(
-        {part, {memory, target.data()}, store_->start_read(url_, info_.tag, part.offset, target)});
+    extents.push_back({part, {memory, target.data()}, start_read_(part.offset, target)});
   }
   return extents;
 }
@@ -126,7 +161,7 @@ ObjectReader::Extent& ObjectReader::read_ahead(ByteRange range) {
 
 void ObjectReader::visit(ByteRange range, const std::function<void(Bytes)>& look) {
   if (range.offset < 0 || range.size > size() - range.offset) {
-    fail("cannot read ", range.size, " bytes at offset ", range.offset, " of ", quote(url_),
+    fail("cannot read ", range.size, " bytes at offset ", range.offset, " of ", quote(name_),
          ", which has ", size());
   }
   WhileWaiting::call();

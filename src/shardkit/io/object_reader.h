@@ -18,10 +18,12 @@ namespace shardkit::io {
 /// other read joins a run of ascending reads, which fetches ahead as far as it has come.
 class ObjectReader {
  public:
-  ObjectReader(ObjectStore& store, std::string url, ObjectInfo info)
-      : store_(&store), url_(std::move(url)), info_(std::move(info)) {}
+  using StartRead = std::function<std::unique_ptr<Transfer>(int64_t offset, MutableBytes target)>;
 
-  [[nodiscard]] int64_t size() const { return info_.size; }
+  ObjectReader(std::string name, int64_t size, StartRead start_read)
+      : name_(std::move(name)), size_(size), start_read_(std::move(start_read)) {}
+
+  [[nodiscard]] int64_t size() const { return size_; }
   [[nodiscard]] bool keeps_any() const;
 
   void keep(std::vector<ByteRange> ranges);
@@ -46,13 +48,15 @@ class ObjectReader {
   Extent* find_kept(int64_t offset);
   Extent& read_ahead(ByteRange range);
 
-  ObjectStore* store_;
-  std::string url_;
-  ObjectInfo info_;
+  std::string name_;
+  int64_t size_;
+  StartRead start_read_;
 
   mutable std::mutex mutex_;        ///< Guards the rest.
   std::map<int64_t, Extent> kept_;  ///< By their ends. They do not overlap.
   std::list<Run> runs_;             ///< The most recently used comes first.
 };
+
+std::unique_ptr<ReadableFile> as_file(std::shared_ptr<ObjectReader> reader);
 
 }  // namespace shardkit::io

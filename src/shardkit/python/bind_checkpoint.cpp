@@ -135,12 +135,12 @@ void bind_source(py::module_& module) {
 Manager make_manager(const std::string& root, const Mesh& mesh, int keep_last, int keep_best,
                      const std::string& metric, bool higher_is_better, bool background,
                      bool catch_sigterm, const Warn& warn, const std::string& format,
-                     bool incremental) {
+                     bool incremental, const std::string& local) {
   const py::gil_scoped_release released;
   return {root,
           mesh,
           {keep_last, keep_best, metric, higher_is_better, background, catch_sigterm, warn,
-           store::format_from_name(format), incremental}};
+           store::format_from_name(format), incremental, local}};
 }
 
 void bind_manager(py::module_& module) {
@@ -150,6 +150,9 @@ void bind_manager(py::module_& module) {
       .def("resume", &Manager::resume, ReleaseGil())
       .def("save", &Manager::save, ReleaseGil())
       .def("save_if_terminated", &Manager::save_if_terminated, ReleaseGil())
+      .def("snapshot", &Manager::snapshot, ReleaseGil())
+      .def("clear_snapshots", &Manager::clear_snapshots, ReleaseGil())
+      .def("resumed_from", [](const Manager& self) { return py::bytes(self.resumed_from()); })
       .def("wait", &Manager::wait, ReleaseGil())
       .def("steps", &Manager::steps, ReleaseGil())
       .def("best_step", &Manager::best_step, ReleaseGil())

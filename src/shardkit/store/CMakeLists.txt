@@ -24,12 +24,19 @@ shardkit_layer(store
     foreign/weight_files.cpp
     holdings.cpp
     inheritance.cpp
+    local/courier.cpp
+    local/hosts.cpp
+    local/lineage.cpp
+    local/publish.cpp
+    local/recover.cpp
+    local/slot.cpp
     merge_trees.cpp
     native_source.cpp
     neighbours.cpp
     open.cpp
     open_files.cpp
     piece_index.cpp
+    prepared_save.cpp
     rename.cpp
     save.cpp
     save_copy.cpp

@@ -31,7 +31,7 @@ std::unique_ptr<Source> open_listed(const std::string& path, io::FileSystem& fil
   std::unique_ptr<Source> source;
   io::with_listing(files, path, [&](const std::shared_ptr<io::FileSystem>& view) {
     source = opener(path, *view);
-    if (view.get() != &files) source->listing_ = view;
+    if (view.get() != &files) source->own_remote_files(view);
   });
   return source;
 }

@@ -91,7 +91,7 @@ ReadRequest Source::from_own_row(const ReadRequest& request) const {
 }
 
 void Source::prefetch(std::span<const ReadRequest> requests) {
-  if (listing_) prefetch_boxes(in_bounds(requests));
+  if (remote_files_) prefetch_boxes(in_bounds(requests));
 }
 
 void Source::verify_reads(std::span<const ReadRequest> requests) {

@@ -104,7 +104,10 @@ class Source {
   /// not the lowest rank's. On another number of ranks than saved it, nothing changes.
   void show_buffers_of(int rank, int world_size);
 
-  /// Announces requests that `verify_reads` and `read` will get. From an object store their bytes
+  /// For the files that it was opened on, if they lie across a network.
+  void own_remote_files(std::shared_ptr<io::FileSystem> files) { remote_files_ = std::move(files); }
+
+  /// Announces requests that `verify_reads` and `read` will get. From remote files their bytes
   /// are fetched now, once, and stay in memory as long as the source.
   void prefetch(std::span<const ReadRequest> requests);
 
@@ -147,11 +150,8 @@ class Source {
     bool like_the_lowest = false;  ///< In dtype and shape.
   };
 
-  friend std::unique_ptr<Source> open_listed(const std::string& path, io::FileSystem& files,
-                                             const Opener& opener);
-
-  std::shared_ptr<io::FileSystem> listing_;  ///< Null unless it is in an object store.
-  std::multimap<size_t, OwnRow> own_rows_;   ///< By the buffer's position.
+  std::shared_ptr<io::FileSystem> remote_files_;
+  std::multimap<size_t, OwnRow> own_rows_;  ///< By the buffer's position.
   Contents contents_;
 };
 

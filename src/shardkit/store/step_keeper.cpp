@@ -111,13 +111,43 @@ void StepKeeper::refresh(int64_t latest, io::FileSystem& files) {
   known_ = std::move(present);
 }
 
-NewestStep StepKeeper::resume(Channel& channel, const Progress& progress) {
-  NewestStep newest = folders_.newest_intact(channel, progress);
-  has_past_ = has_past_ || newest.step;
+NewestStep StepKeeper::resume(Channel& channel, const Progress& progress, int64_t after) {
+  NewestStep newest = folders_.newest_intact(channel, progress, after);
+  has_past_ = has_past_ || newest.step || after >= 0;
   const std::scoped_lock lock(mutex_);
   passed_over_.clear();
   for (const PassedOver& passed : newest.passed_over) passed_over_.insert(passed.step);
   return newest;
+}
+
+void StepKeeper::abandon_others(int64_t step, bool loaded_a_step, const StepNames& names,
+                                io::FileSystem& files) {
+  const StepFolders folders(root_, files);
+  const std::set<int64_t> damaged = passed_over();
+  const auto was_saved = [&](int64_t other) {
+    const std::string folder = folders.path(other);
+    const bool is_folder = files.status(folder).value_or(io::FileStatus{}).is_folder;
+    return is_folder && (has_manifest(files, folder) || foreign::has_dcp(folder, files));
+  };
+  const bool starts_again =
+      !has_past_ && !loaded_a_step && std::ranges::any_of(names.live, [&](int64_t other) {
+        return other > step && was_saved(other);
+      });
+  // The highest goes last, so that a resume after a crash finds it or this step, and none
+  // between.
+  for (const int64_t other : std::views::reverse(names.live)) {
+    const bool left_behind = other > step || starts_again || damaged.contains(other);
+    if (other != step && left_behind && was_saved(other)) folders.abandon(other);
+  }
+  has_past_ = true;
+}
+
+void StepKeeper::leave_behind(int64_t step, Channel& channel, bool loaded_a_step) {
+  WatchedFiles files(*files_, channel, timeout_);
+  files.fail_together("snapshot", [&] {
+    if (channel.rank() == 0)
+      abandon_others(step, loaded_a_step, StepFolders(root_, files).names(), files);
+  });
 }
 
 void StepKeeper::adopt(int64_t step, const std::map<std::string, double>& metrics, Channel& channel,
@@ -127,24 +157,8 @@ void StepKeeper::adopt(int64_t step, const std::map<std::string, double>& metric
     if (channel.rank() != 0) return;
     const StepFolders folders(root_, files);
     const StepNames names = folders.names();
-    const std::set<int64_t> damaged = passed_over();
     if (names.abandoned.contains(step)) folders.take_back(step);
-    const auto was_saved = [&](int64_t other) {
-      const std::string folder = folders.path(other);
-      const bool is_folder = files.status(folder).value_or(io::FileStatus{}).is_folder;
-      return is_folder && (has_manifest(files, folder) || foreign::has_dcp(folder, files));
-    };
-    const bool starts_again =
-        !has_past_ && !loaded_a_step && std::ranges::any_of(names.live, [&](int64_t other) {
-          return other > step && was_saved(other);
-        });
-    // The highest goes last, so that a resume after a crash finds it or this step, and none
-    // between.
-    for (const int64_t other : std::views::reverse(names.live)) {
-      const bool left_behind = other > step || starts_again || damaged.contains(other);
-      if (other != step && left_behind && was_saved(other)) folders.abandon(other);
-    }
-    has_past_ = true;
+    abandon_others(step, loaded_a_step, names, files);
     known_[step] = {.counts = true, .score = score_of(metrics)};
   });
   const std::scoped_lock lock(mutex_);

@@ -52,8 +52,9 @@ class StepKeeper {
   /// For rank 0. Reads the steps' manifests now, so that no save has to.
   void read_ahead();
 
-  /// `StepFolders::newest_intact`. The steps that it passes over no longer count.
-  NewestStep resume(Channel& channel, const Progress& progress = {});
+  /// `StepFolders::newest_intact`. The steps that it passes over no longer count. `after` is a step
+  /// that the run has from elsewhere.
+  NewestStep resume(Channel& channel, const Progress& progress = {}, int64_t after = -1);
 
   /// Makes a step that was just committed the run's newest. Later steps are left from a run that
   /// went further; they are abandoned, and so are those that `resume` found damaged. The
@@ -61,6 +62,9 @@ class StepKeeper {
   /// saved or, as rank 0's `loaded_a_step` says, loaded one in another way.
   void adopt(int64_t step, const std::map<std::string, double>& metrics, Channel& channel,
              bool loaded_a_step = false);
+
+  /// Abandons what `adopt` would, for a run that is at a step which it has not saved.
+  void leave_behind(int64_t step, Channel& channel, bool loaded_a_step);
 
   /// Deletes the steps before `latest` that are not kept, but first reads back the newest and the
   /// best of those that stay, unless it has done so and their files are untouched. A step whose
@@ -85,6 +89,8 @@ class StepKeeper {
   /// Changes when one of a step's files is written to or taken away.
   [[nodiscard]] uint64_t stamp_of(int64_t step, io::FileSystem& files) const;
   [[nodiscard]] Step read_step(int64_t step, io::FileSystem& files) const;
+  void abandon_others(int64_t step, bool loaded_a_step, const StepNames& names,
+                      io::FileSystem& files);
   void refresh(int64_t latest, io::FileSystem& files);
   [[nodiscard]] Choice choose(int64_t latest) const;
   /// False if another job changed the step meanwhile, so that nothing is known of it.

@@ -162,12 +162,14 @@ StepVerdict StepFolders::verify(int64_t step, WatchedFiles& files, std::string_v
   return verdict;
 }
 
-NewestStep StepFolders::newest_intact(Channel& channel, const Progress& progress) const {
+NewestStep StepFolders::newest_intact(Channel& channel, const Progress& progress,
+                                      int64_t after) const {
   WireWriter listing;
   channel.fail_together("resume", [&] {
     if (channel.rank() != 0) return;
     const StepNames found = names();
     for (const int64_t step : found.live) {
+      if (step <= after) break;
       const std::string folder = path(step);
       const std::shared_ptr<io::FileSystem> files = io::listed(*files_, folder);
       if (!is_folder(*files, folder)) continue;
@@ -178,7 +180,7 @@ NewestStep StepFolders::newest_intact(Channel& channel, const Progress& progress
       }
     }
     for (const int64_t step : found.abandoned) {
-      if (is_folder(*files_, path(step))) listing.put(step).put(true);
+      if (after < 0 && is_folder(*files_, path(step))) listing.put(step).put(true);
     }
   });
   const std::string steps = channel.broadcast("resume", listing.take());

@@ -1,0 +1,5 @@
+add_executable(soak_worker soak_worker.cpp)
+target_link_libraries(soak_worker PRIVATE shardkit)
+shardkit_warnings(soak_worker)
+shardkit_uses_torch(soak_worker)
+shardkit_test_program(soak_worker)
