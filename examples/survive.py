@@ -1,6 +1,6 @@
 """Training that goes on where it was after any failure, on however many ranks are left.
 
-    shardkit run -n 3 --max-restarts 5 python examples/survive.py run --local /dev/shm
+    shardkit run -n 3 --max-restarts 5 python examples/survive.py run /dev/shm
 
 Kill a rank while it runs. The weights at the end are those of a run that nothing disturbed.
 docs/resilience.md has the commands for several hosts.
@@ -63,7 +63,7 @@ def train_step(model, optimizer, batch, rank=0, ranks=1):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("root", help="a folder that all hosts share, or an s3:// URL")
-    parser.add_argument("--local", required=True, help="a folder on each host itself")
+    parser.add_argument("local", help="a folder on each host itself")
     parser.add_argument("--steps", type=int, default=3000)
     options = parser.parse_args()
 

@@ -32,11 +32,37 @@ TEST_F(Checkpoint, AResumedRunEqualsTheUnbrokenOne) {
   }
 }
 
+TEST_F(Checkpoint, SnapshotsAndIncrementalStepsResume) {
+  Rows model(&mesh, 0.3), resumed(&mesh, 0.9);
+  int64_t step = 0;
+  const auto on_host = [&](int host) {
+    return Manager(path + "/run", mesh,
+                   {.background = true, .incremental = true, .local = concat(path, "/", host)});
+  };
+  Manager manager = on_host(mesh.rank());
+  while (step < 5) {
+    ++step;
+    manager.snapshot({{"model", model}, {"step", step}}, step);
+    if (step % 2 == 0) manager.save({{"model", model}, {"step", step}}, step);
+  }
+  manager.wait();
+
+  Manager again = on_host(mesh.rank() == 1 ? 9 : mesh.rank());
+  EXPECT_EQ(again.resume({{"model", resumed}, {"step", step}}), 5);
+  expect_same_weights(model, resumed);
+  again.clear_snapshots();
+  EXPECT_EQ(again.resume({{"model", resumed}, {"step", step}}), 4);
+  EXPECT_EQ(again.resumed_from(), again.path(step));
+}
+
 TEST_F(Checkpoint, TheDcpFormatLoadsByEitherIndexAndInPart) {
   Rows model(&mesh, 0.3), resumed(&mesh, 0.9), by_dcp(&mesh, 0.9);
   async_save({{"model", model}, {"tokens", mesh.rank()}}, path, {.format = Format::kDcp}).wait();
   int64_t tokens = -1, absent = 5;
-  load({{"model", resumed}, {"tokens", tokens}, {"absent", absent}}, path, {.strict = false});
+  const LoadResult left = load({{"net", resumed}, {"tokens", tokens}, {"absent", absent}}, path,
+                               {.strict = false, .rename = rename_by_prefix({{"model", "net"}})});
+  EXPECT_EQ(left.missing_keys, std::vector<std::string>{"absent"});
+  EXPECT_TRUE(left.unexpected_keys.empty());
   expect_same_weights(model, resumed);
   EXPECT_EQ(tokens, mesh.rank());
   EXPECT_EQ(absent, 5);

@@ -1,15 +1,27 @@
 // soak_worker FOLDER LOCAL: trains until the step in FOLDER/last, and saves FOLDER/result. Rank 0
-// notes in FOLDER/events how far it has come.
+// notes in FOLDER/events how far it has come, and every rank what its host holds at the start.
 #include <ATen/CPUGeneratorImpl.h>
 
+#include <filesystem>
 #include <fstream>
 #include <iostream>
 
+#include "shardkit/base/fail.h"
 #include "shardkit/shardkit.h"
+#include "shardkit/store/local/slot.h"
 
 namespace {
 
 namespace checkpoint = shardkit::checkpoint;
+
+void note_slots(const std::string& folder, const std::string& local) {
+  for (const auto& entry : std::filesystem::recursive_directory_iterator(local)) {
+    const auto slot = shardkit::store::local::SlotReader::open(entry.path());
+    if (!slot) continue;
+    std::ofstream(folder + "/events", std::ios::app) << shardkit::concat(
+        "holds ", slot->label().step, " ", slot->label().id, " ", slot->label().rank, "\n");
+  }
+}
 
 void train(const std::string& folder, const std::string& local) {
   const shardkit::Mesh mesh = shardkit::Mesh::from_environment();
@@ -29,6 +41,8 @@ void train(const std::string& folder, const std::string& local) {
       {"model", model}, {"optimizer", optimizer}, {"random", checkpoint::PerRank(random)}};
 
   checkpoint::Manager manager(folder + "/run", mesh, {.background = true, .local = local});
+  note_slots(folder, local);
+  mesh.barrier();
   note("resuming", 0);
   int64_t step = manager.resume(state).value_or(0);
   note("resumed", step);

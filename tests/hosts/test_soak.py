@@ -16,7 +16,7 @@ from pathlib import Path
 
 import torch
 from cluster import cluster
-from hosts import ROOT, TOOL, wait_until
+from hosts import ROOT, TOOL
 
 from shardkit import checkpoint
 
@@ -31,10 +31,10 @@ class Soak:
 
     def events(self):
         lines = (self.job.folder / "events").read_text().split("\n")[:-1]
-        return [(event, int(step)) for event, step in map(str.split, lines)]
+        return [(event, *map(int, numbers)) for event, *numbers in map(str.split, lines)]
 
     def count(self, wanted):
-        return sum(event == wanted for event, _ in self.events())
+        return sum(event == wanted for event, *_ in self.events())
 
     def wait(self, condition, poll=0.01):
         deadline = time.monotonic() + 120
@@ -63,6 +63,8 @@ class Soak:
         elif kind == "flip a bit":
             for each in job.hosts:
                 self.signal(each, signal.SIGSTOP)
+            with (job.folder / "events").open("a") as events:
+                events.write("flipped 0\n")
             self.flip_a_bit(self.draw.choice(sorted(job.local(host).glob("*/*-[01]"))))
             for each in job.hosts:
                 self.signal(each, signal.SIGKILL)
@@ -84,20 +86,26 @@ class Soak:
             os.pwrite(file.fileno(), bytes([byte ^ 1]), offset)
 
     def tally(self):
-        """A snapshot has reached the neighbours by the time the call for the next one returns."""
-        outcomes, last = collections.Counter(), collections.defaultdict(int)
-        for event, step in self.events():
-            if event == "resumed":
-                assert last["sure"] <= step <= last["finished"] + 1, (step, last)
-                repeated = max(last["finished"] - step, 0)
-                assert repeated <= 1 or last["copied"] < last["finished"]
-                outcomes[f"repeated {repeated}"] += 1
-                last = dict.fromkeys(("sure", "finished", "copied"), step)
-            elif event == "copied":
-                last |= {"sure": last["copied"], "copied": step}
+        """Each resume must take the newest step of which the hosts held every rank's part. That is
+        at least the one before the last whose snapshot returned."""
+        outcomes, held = collections.Counter(), collections.defaultdict(set)
+        sure = finished = copied = flipped = 0
+        for event, step, *more in self.events():
+            if event == "holds":
+                held[step, more[0]].add(more[1])
             elif event == "finished":
-                last["finished"] = step
-        outcomes["repeated 0"] -= 1  # The first start.
+                finished = step
+                held.clear()
+            elif event == "copied":
+                sure, copied = copied, step
+            elif event == "flipped":
+                flipped = True
+            elif event == "resumed" and finished > 0:
+                covered = max(number for (number, _), ranks in held.items() if len(ranks) == 3)
+                assert sure <= step <= covered and (step == covered or flipped), (step, held)
+                outcomes["at most one repeated" if finished - step <= 1 else "an older step"] += 1
+                sure, finished, copied, flipped = step, step, step, False
+                held.clear()
         return outcomes
 
 
@@ -123,9 +131,9 @@ def test_after_many_faults_the_weights_are_those_of_an_unbroken_run(tmp_path):
 
 def test_the_example_goes_on_after_losing_a_host_for_good(tmp_path):
     script, steps = ROOT / "examples/survive.py", 300
-    command = (Path(sys.executable), script, tmp_path / "run", f"--steps={steps}", "--local")
+    command = (Path(sys.executable), script, f"--steps={steps}", tmp_path / "run")
     with cluster(tmp_path, "2:3", *command) as job:
-        wait_until(lambda: "step 50 on 3 ranks" in job.logs())
+        Soak(job).wait(lambda: "step 50 on 3 ranks" in job.logs())
         job.lose(job.hosts[0])
         output = "".join(host.finish() for host in job.hosts[1:])
     assert "from the snapshots" in output and f"step {steps} on 2 ranks" in output

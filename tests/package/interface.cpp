@@ -139,6 +139,11 @@ struct Loader : checkpoint::Stateful {
   const checkpoint::Options options{.mesh = model->mesh(), .warn = warn};
   checkpoint::save(all, "path", options);
   checkpoint::load(all, "path", options);
+  const checkpoint::Rename rename = checkpoint::rename_by_prefix({{"old", "new"}});
+  const checkpoint::LoadResult left =
+      checkpoint::load(all, "path", {.strict = false, .rename = rename});
+  use(left.missing_keys, left.unexpected_keys,
+      checkpoint::ManagerOptions{.incremental = true, .local = "local"});
   dict = checkpoint::read("path", {"key"}, options);
   const checkpoint::PendingSave pending = checkpoint::async_save(all, "path", options);
   if (!pending.done()) pending.wait();
@@ -152,6 +157,9 @@ struct Loader : checkpoint::Stateful {
                                            .warn = warn};
   checkpoint::Manager manager("root", model->mesh(), keeping);
   manager.save(all, 1, checkpoint::Manager::Metrics{{"loss", 1}});
+  manager.snapshot(all, 1);
+  manager.clear_snapshots();
+  use(manager.resumed_from());
   manager.wait();
   use(manager.resume(all), manager.save_if_terminated(all, 1));
   use(manager.steps(), manager.best_step(), manager.path(1));

@@ -70,3 +70,10 @@ def test_what_differs_by_rank_in_version_2():
     load(state := {"tokens": 0, "seed": None}, checkpoint_id=SAMPLE.with_name("version2-dcp"))
     rank = torch.distributed.get_rank()
     assert_same(state, {"tokens": 10 + rank, "seed": torch.tensor([rank])})
+
+
+def test_an_incremental_step_with_a_tie_in_version_2():
+    """The third of three steps, by two ranks. One file of each is from the first, which is gone."""
+    frozen = torch.arange(350.0).view(7, 50)
+    expected = {"frozen": frozen, "tied": frozen, "trained": torch.full((3,), 3.0), "step": 3}
+    assert_same(read(SAMPLE.with_name("version2-incremental")), expected)

@@ -1,5 +1,8 @@
 """What holds for a folder holds for a prefix in a real server. s3fs is the independent client."""
 
+import os
+import pty
+import time
 import warnings
 
 import fsspec
@@ -178,3 +181,34 @@ def test_a_listing_of_more_than_a_page(run, proxy, url):
     assert any("continuation-token" in request for request in proxy.requests)
     run(2, resume_run, url)
     assert len(run(2, names_in, url)[0]) == 1100 + 3
+
+
+def written_to_stderr(call, url, on_terminal):
+    reading, writing = pty.openpty() if on_terminal else os.pipe()
+    kept = os.dup(2)
+    os.dup2(writing, 2)
+    os.environ["TERM"] = "xterm"
+    call(url, 1) if call is save_large else call(url)
+    os.write(2, b"$")
+    os.dup2(kept, 2)
+    text = b""
+    while not text.endswith(b"$"):
+        text += os.read(reading, 4096)
+    return text[:-1].decode()
+
+
+@pytest.mark.parametrize("on_terminal", [True, False])
+def test_slow_calls_draw_a_bar_on_rank_0s_terminal_only(run, proxy, url, on_terminal):
+    for label, call, slow in (
+        ("save", save_large, ".pending"),
+        ("load", load_large, "0.safetensors"),
+    ):
+        delays = [1.1]
+        proxy.reset(
+            lambda r, s=slow, d=delays: time.sleep(d.pop()) if d and r.path.endswith(s) else None
+        )
+        first, second = run(2, written_to_stderr, call, url, on_terminal)
+        assert second == ""
+        assert (
+            (f"{label} [" in first and first.endswith("\r\x1b[K")) if on_terminal else first == ""
+        )

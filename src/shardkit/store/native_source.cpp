@@ -39,8 +39,11 @@ int64_t position_in(const layout::Box& stored, const layout::Shape& offsets) {
 
 class NativeSource final : public Source {
  public:
-  NativeSource(const std::string& path, format::Manifest manifest, io::FileSystem& files)
-      : Source(contents_of(path, manifest)), index_(path, std::move(manifest), files) {}
+  NativeSource(const std::string& path, format::Manifest manifest, io::FileSystem& files,
+               std::set<int64_t> verified)
+      : Source(contents_of(path, manifest)),
+        index_(path, std::move(manifest), files),
+        verified_(std::move(verified)) {}
 
   [[nodiscard]] uint64_t identity() const override { return index_.manifest().id; }
 
@@ -140,7 +143,12 @@ class NativeSource final : public Source {
   void verify_boxes(std::span<const ReadRequest> requests) override {
     std::vector<ReadRequest> untargeted(requests.begin(), requests.end());
     for (ReadRequest& request : untargeted) request.target = nullptr;
-    read_boxes(untargeted);
+    std::vector<Overlap> overlaps = find_overlaps(untargeted);
+    std::erase_if(overlaps,
+                  [&](const Overlap& overlap) { return verified_.contains(overlap.file->number); });
+    read_in_order(std::move(overlaps), [&](const Overlap& overlap, BlockReader& reader) {
+      read_overlap(overlap, reader);
+    });
   }
 
   void read_overlap(const Overlap& overlap, BlockReader& reader) const {
@@ -205,6 +213,7 @@ class NativeSource final : public Source {
   }
 
   PieceIndex index_;
+  std::set<int64_t> verified_;
 };
 
 }  // namespace
@@ -216,8 +225,8 @@ std::unique_ptr<Source> open_native(const std::string& path, io::FileSystem& fil
 }
 
 std::unique_ptr<Source> open_native(const std::string& path, format::Manifest manifest,
-                                    io::FileSystem& files) {
-  return std::make_unique<NativeSource>(path, std::move(manifest), files);
+                                    io::FileSystem& files, std::set<int64_t> verified) {
+  return std::make_unique<NativeSource>(path, std::move(manifest), files, std::move(verified));
 }
 
 }  // namespace shardkit::store

@@ -5,6 +5,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <set>
 #include <span>
 #include <string>
 #include <utility>
@@ -166,9 +167,10 @@ std::unique_ptr<Source> open_listed(const std::string& path, io::FileSystem& fil
 
 /// Opens a checkpoint in shardkit's own format. Null if `path` is not a folder that has one.
 std::unique_ptr<Source> open_native(const std::string& path, io::FileSystem& files);
-/// The same, by a manifest that need not be in the folder.
+/// The same, by a manifest that need not be in the folder. `verify_reads` passes over the data
+/// files in `verified`, which the caller has just read.
 std::unique_ptr<Source> open_native(const std::string& path, format::Manifest manifest,
-                                    io::FileSystem& files);
+                                    io::FileSystem& files, std::set<int64_t> verified = {});
 
 /// Every rank must call it. All get the same checkpoint, or all throw the same error.
 std::unique_ptr<Source> open(const std::string& path, Channel& channel,

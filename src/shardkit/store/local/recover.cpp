@@ -114,17 +114,21 @@ SlotFiles::Open opener_of(const Hosts& hosts, const Copy& copy, const std::strin
   };
 }
 
-/// Reads each rank's part from the first of its copies.
+/// Reads each rank's part from the first of its copies. A load from it verifies again only what
+/// crosses the network.
 std::unique_ptr<Source> open_snapshot(const Hosts& hosts, format::Manifest manifest,
                                       const std::vector<Copy>& copies) {
   const std::string name = concat("snapshot of step ", copies.front().label.step);
   const auto files = std::make_shared<SlotFiles>();
+  std::set<int64_t> verified;
   for (const Copy& copy : copies) {
     const std::string path = data_file_path(name, manifest.id, copy.label.rank);
-    if (!files->files.contains(path))
-      files->files[path] = opener_of(hosts, copy, path, manifest.files.at(copy.label.rank).size);
+    if (files->files.contains(path)) continue;
+    files->files[path] = opener_of(hosts, copy, path, manifest.files.at(copy.label.rank).size);
+    if (copy.host == hosts.own()) verified.insert(copy.label.rank);
   }
-  std::unique_ptr<Source> source = open_native(name, std::move(manifest), *files);
+  std::unique_ptr<Source> source =
+      open_native(name, std::move(manifest), *files, std::move(verified));
   source->own_remote_files(files);
   return source;
 }
