@@ -1,4 +1,4 @@
-"""Three hosts, each with a torchrun agent and a local folder, around a fourth that only meets them."""
+"""Three hosts, each with a torchrun agent and a local folder, and a fourth for the rendezvous."""
 
 import contextlib
 import shutil

@@ -45,7 +45,7 @@ def _with_own_classes(model: Any) -> Iterator[None]:
 
 @dataclass
 class Conversion:
-    """Tensors of the checkpoint that the library makes into others, of which `target` is the first."""
+    """Saved tensors that the library makes into others, of which `target` is the first."""
 
     model: Any
     converter: Any

@@ -53,12 +53,13 @@ def _saver(ours: Callable[..., Any], background: bool) -> Callable[..., Any]:
 
 
 @functools.wraps(checkpoint.load)
-def _load(state_dict: Any, storage_reader: Any = None, **arguments: Any) -> None:
+def _load(state_dict: Any, storage_reader: Any = None, **arguments: Any) -> Any:
     path = arguments.get("checkpoint_id") or getattr(storage_reader, "path", "")
     if _dcp.is_url(path) or (
         isinstance(path, (str, os.PathLike)) and _needs_unpickling(os.fsencode(path))
     ):
-        return _torch_driver.load(state_dict, storage_reader=storage_reader, **arguments)
+        _torch_driver.load(state_dict, storage_reader=storage_reader, **arguments)
+        return None
     return checkpoint.load(state_dict, storage_reader, **(_LOADING | arguments))
 
 
