@@ -31,8 +31,8 @@ TEST(Snapshots, ALostHostsPartsAreReadFromTheNextInAnyShape) {
                            for (const int step : {1, 2, 3}) {
                              RankState state;
                              state.set("w", state.rows(step, shape, channel));
-                             const local::Label label{
-                                 100U + step, 7, step, step, -1, channel.rank(), channel.size()};
+                             const local::Label label{100U + step,   7, step, step, channel.rank(),
+                                                      channel.size()};
                              publisher.publish(state.snapshot, /*is_reserved=*/false, label,
                                                label.id - 1, channel);
                              channel.barrier("test");
@@ -46,7 +46,7 @@ TEST(Snapshots, ALostHostsPartsAreReadFromTheNextInAnyShape) {
                            const local::Recovered found = local::recover(
                                hosts, scratch.path(), io::posix_file_system(), channel);
                            ASSERT_EQ(found.label.value_or(local::Label{}).step, 3);
-                           EXPECT_FALSE(found.has_two_copies);
+                           EXPECT_EQ(found.add_second_copies(), "");
                            const layout::Box box =
                                layout::chunk(layout::Box::whole(shape), 1, 2, channel.rank());
                            EXPECT_EQ(read_box(*found.source, 0, box),

@@ -5,6 +5,7 @@ SHARDKIT_SOAK_FAULTS=50 gives the long form; with `-s` it prints how many steps 
 
 import collections
 import contextlib
+import glob
 import importlib.util
 import os
 import random
@@ -51,7 +52,7 @@ class Soak:
         job, host, resumes = self.job, self.draw.choice(self.job.hosts), self.count("resumed")
         time.sleep(self.draw.uniform(0.05, 0.4))
         if kind == "kill in a save":
-            self.wait(lambda: any(job.folder.glob("run/*/*.pending")), poll=0.001)
+            self.wait(lambda: glob.glob("run/*/*.pending", root_dir=job.folder), poll=0.001)
         if kind == "lose a host":
             job.lose(host)
             job.start_agent(host)

@@ -136,6 +136,23 @@ def test_weights_that_do_not_fit_are_refused(tmp_path):
     weights["lm_head.weight"][-1, -1] += 1
     save_file(weights, source / "model.safetensors")
     pool(3).run(refuse, source, "differ in the checkpoint", tie_word_embeddings=True)
+    weights["lm_head.weight"] = weights["lm_head.weight"].to(torch.float8_e4m3fn)
+    save_file(weights, source / "model.safetensors")
+    pool(3).run(refuse, source, "is quantised")
+    save_file({"other": torch.ones(1)}, source / "model.safetensors")
+    pool(3).run(refuse, source, "none of the model's weights")
+
+
+def load_after_to_empty(source):
+    model = on_meta("AutoModelForCausalLM", source).to_empty(device="cpu")
+    model.model.rotary_emb.inv_freq.fill_(77)
+    load_pretrained(model, source)
+    expected = output_of(reference("AutoModelForCausalLM", source))
+    assert_same(torch.from_numpy(output_of(model)), torch.from_numpy(expected), 1e-6)
+
+
+def test_buffers_are_set_after_to_empty_too(tmp_path):
+    pool(3).run(load_after_to_empty, tiny(tmp_path))
 
 
 def save_in_bfloat16(source, folder, no_dist):

@@ -39,6 +39,28 @@ def test_a_function_renames_weights_and_optimizer_state(tmp_path):
 
 
 @on_default(2)
+def test_a_prefix_that_is_added_keeps_the_optimizers_state(tmp_path):
+    old = run_of(0, "a", "b")
+    train(*old.values(), range(2))
+    save(old, checkpoint_id=tmp_path)
+    model = wrap(nn.Sequential(Chain(1, "a", "b")), "shardkit")
+    new = {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
+    load(
+        new,
+        checkpoint_id=tmp_path,
+        rename={"model": "model.0", "optimizer.state": "optimizer.state.0"},
+    )
+    assert_go_on_alike([*old.values()], [*new.values()])
+
+
+def test_another_view_of_a_loaded_tensor_is_still_missing(tmp_path):
+    save({"a": torch.ones(4)}, checkpoint_id=tmp_path, no_dist=True)
+    both = torch.zeros(4, 2)
+    with pytest.raises(shardkit.Error, match='"b" is not in'):
+        load({"a": both.view(-1)[:4], "b": both[:, 0]}, checkpoint_id=tmp_path, no_dist=True)
+
+
+@on_default(2)
 def test_a_mapping_replaces_the_longest_prefix(tmp_path):
     old = run_of(0, "a", "b", "ab")
     save({"net": old["model"]}, checkpoint_id=tmp_path)
@@ -81,10 +103,16 @@ def test_a_head_of_another_size_is_an_error_until_it_is_left_out(tmp_path):
         (lambda key: 3, "expected a key or None"),
         (lambda key: {}[key], "KeyError"),
         ({"a": ""}, "an empty key"),
+        ({"a": "m"}, 'a value and a mapping the key "m"'),
+        ({"m.l.0": "c"}, 'cannot move "m.l.0" by itself'),
     ],
 )
 def test_a_bad_renaming_changes_nothing(tmp_path, rename, reason):
-    save({"a": torch.ones(2), "b": torch.ones(2)}, checkpoint_id=tmp_path, no_dist=True)
+    save(
+        {"a": torch.ones(2), "b": torch.ones(2), "m": {"l": [torch.ones(2)]}},
+        checkpoint_id=tmp_path,
+        no_dist=True,
+    )
     state = {"a": torch.zeros(2)}
     with pytest.raises(shardkit.Error, match=reason):
         load(state, checkpoint_id=tmp_path, no_dist=True, rename=rename)

@@ -217,6 +217,60 @@ def test_a_save_writes_from_the_snapshot_what_that_has(tmp_path):
     assert not list(tmp_path.glob("[ab]/*"))
 
 
+def alone(folder):
+    return Manager(folder / "run", local=folder / "local", background=True, no_dist=True)
+
+
+def filled(value, size=3):
+    return {"w": torch.full((size,), value)}
+
+
+def resumed_alone(folder):
+    state = filled(0)
+    return alone(folder).resume(state), state["w"][0]
+
+
+def test_a_save_stands_before_the_snapshot_of_its_step_and_takes_it_along(tmp_path):
+    manager = alone(tmp_path)
+    manager.save(filled(1), 10)
+    manager.snapshot(filled(2), 20)
+    manager.save(filled(3), 20)
+    manager.wait()
+    assert resumed_alone(tmp_path) == (20, 3)
+    shutil.rmtree(manager.path(20))
+    with pytest.warns(UserWarning, match="step 20 has been taken out"):
+        assert resumed_alone(tmp_path) == (10, 1)
+
+
+def test_another_job_does_not_write_into_a_snapshot_that_is_being_saved(tmp_path):
+    first, second, state = alone(tmp_path), alone(tmp_path), filled(1, 100_000)
+    for manager, own in ((first, state), (second, filled(2))):
+        manager.snapshot(own, 5)
+        manager.wait()
+    first.save(state, 5)
+    first.snapshot(filled(3), 6)
+    first.wait()
+    assert_same(read(first.path(5)), state)
+    assert resumed_alone(tmp_path) == (6, 3)
+
+
+def test_a_first_snapshot_that_fails_abandons_nothing(tmp_path):
+    alone(tmp_path).save(filled(1), 10)
+    with pytest.raises(shardkit.Error, match="meta device"):
+        alone(tmp_path).snapshot({"w": torch.ones(3, device="meta")}, 1)
+    assert resumed_alone(tmp_path) == (10, 1)
+
+
+def resume_only_the_model(hosts, folder):
+    return manager_on(hosts, folder).resume({"model": new_run(1)["model"]})
+
+
+def test_a_resume_of_a_part_leaves_the_whole_with_two_copies(tmp_path):
+    on("ab", go_on, tmp_path, 3)
+    assert on("ax", resume_only_the_model, tmp_path) == 3
+    assert on("xy", resume, tmp_path)[0] == 3
+
+
 def test_a_snapshot_needs_local(tmp_path):
     with pytest.raises(shardkit.Error, match="made without local"):
         Manager(tmp_path, no_dist=True).snapshot({}, 1)

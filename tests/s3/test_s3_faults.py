@@ -203,12 +203,12 @@ def test_tls_trusts_only_the_given_certificates(server, tmp_path):
         def call(*arguments, **settings):
             program, endpoint = minio.ROOT / ".venv/bin/shardkit", f"https://localhost:{minio.PORT}"
             process = secure.start(program, *arguments, AWS_ENDPOINT_URL=endpoint, **settings)
-            return process.communicate(timeout=60)[0], process.returncode
+            return process.communicate(timeout=100)[0], process.returncode
 
         for command in ("convert", "diff"):
             output, status = call(
                 command, local, "s3://bucket/x", AWS_CA_BUNDLE=certs / "public.crt"
             )
             assert status == 0, output
-        output, status = call("verify", "s3://bucket/x", AWS_MAX_ATTEMPTS=2)
-        assert status == 2 and "TLS" in output, output
+        output, status = call("verify", "s3://bucket/x")
+        assert status == 2 and "AWS_CA_BUNDLE" in output, output

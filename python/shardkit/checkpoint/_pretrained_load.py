@@ -16,7 +16,12 @@ from shardkit._parts import parts_of
 from shardkit.checkpoint._api import LoadResult, load
 from shardkit.checkpoint._ranks import fail_together, lock_of, mesh_for
 from shardkit.checkpoint._shards import copy_into, home_of
-from shardkit.checkpoint._transformers import Conversion, check_is_pretrained, plan_conversions
+from shardkit.checkpoint._transformers import (
+    Conversion,
+    ConversionPlan,
+    check_is_pretrained,
+    plan_conversions,
+)
 from shardkit.checkpoint.state_dict import get_model_state_dict
 
 _OPERATION = "load_pretrained"
@@ -50,6 +55,7 @@ def load_pretrained(
         weights = _Weights(_C.open_source(os.fsencode(folder), mesh))
         with fail_together(mesh, _OPERATION):
             plan = plan_conversions(model, get_model_state_dict(model), weights.shapes())
+            _check_fits(plan, get_model_state_dict(model), weights, folder)
             names_of = _names_of_each_tensor(model)
             missing = _settle_ties(plan.renamed, plan.targets(), names_of, weights, mesh)
             missing = plan.worth_reporting(missing)
@@ -100,6 +106,9 @@ class _Weights:
     def shapes(self) -> dict[str, list[int]]:
         return {key: self._tensors[position][1] for key, position in self._positions.items()}
 
+    def dtype(self, key: str) -> torch.dtype:
+        return self._tensors[self._positions[key]][0]
+
     def read(self, key: str, rows: range | None = None) -> torch.Tensor:
         sizes = list(self._tensors[self._positions[key]][1])
         offsets = [0] * len(sizes)
@@ -115,6 +124,24 @@ class _Weights:
         count = shape[0] if shape else 1
         rows = range(count * mesh.rank // mesh.size, count * (mesh.rank + 1) // mesh.size)
         return torch.equal(self.read(first, rows), self.read(second, rows))
+
+
+def _check_fits(
+    plan: ConversionPlan, state: dict[str, Any], weights: _Weights, folder: str
+) -> None:
+    if not plan.targets():
+        raise _C.Error(
+            f'"{folder}" has none of the model\'s weights at its top level; for a training '
+            "checkpoint, use load"
+        )
+    sources = plan.renamed | {
+        key: each.target for each in plan.conversions for keys in each.keys.values() for key in keys
+    }
+    for key, name in sources.items():
+        stored = weights.dtype(key)
+        is_quantised = stored.itemsize == 1 and stored != torch.bool
+        if is_quantised and stored != state[name].dtype and state[name].is_floating_point():
+            raise _C.Error(f'"{key}" is quantised, as {stored}; load the unquantised model')
 
 
 def _names_of_each_tensor(model: nn.Module) -> list[list[str]]:
@@ -151,16 +178,13 @@ def _settle_ties(
 
 
 def _materialise(model: Any, targets: set[str], names_of: list[list[str]]) -> None:
-    """Gives memory to what is on the meta device, and values to what the checkpoint will not."""
+    """Gives memory to what is on the meta device, and values to all that the checkpoint will not."""
 
     def tensors() -> dict[str, torch.Tensor]:
         parameters = model.named_parameters(remove_duplicate=False)
         return dict([*parameters, *model.named_buffers(remove_duplicate=False)])
 
     before = tensors()
-    on_meta = {name for name, tensor in before.items() if tensor.is_meta}
-    if not on_meta:
-        return
     shard = next((t for t in before.values() if isinstance(t, DTensor)), None)
     device = torch.device("cpu") if shard is None else home_of(shard, torch.device("cpu"))
     first_names: dict[int, str] = {}
@@ -178,7 +202,7 @@ def _materialise(model: Any, targets: set[str], names_of: list[list[str]]) -> No
     # The library passes over what is marked. Custom code may not, so the load comes afterwards.
     loaded = {name for names in names_of if not targets.isdisjoint(names) for name in names}
     for name, tensor in tensors().items():
-        vars(tensor)["_is_hf_initialized"] = name in loaded or name not in on_meta
+        vars(tensor)["_is_hf_initialized"] = name in loaded
     for module in model.modules():
         vars(module).pop("_is_hf_initialized", None)
     model.initialize_weights()

@@ -62,6 +62,8 @@ def save_pretrained(
             blanks = {name: _cast(_blank_like(tensor), dtype) for name, tensor in tensors.items()}
             files = _deal_into_files(blanks, min(mesh.size, _MAX_WRITERS), max_file_bytes)
             keys = _published_keys(model, blanks, files)
+            with tempfile.TemporaryDirectory() as trial:  # The library may refuse it.
+                _transformers.save_configuration(model, trial, torch.float32)
             root.mkdir(parents=True, exist_ok=True)
             names = _free_names(root, len(files))
         # Ranks that were given other models or folders name other operations.

@@ -95,7 +95,8 @@ std::optional<int64_t> Manager::resume(const State& state) {
   if (run.snapshots) snapshot = run.snapshots->recover();
   store::NewestStep newest =
       run.keeper->resume(run.channel(), show_progress("verify", run.mesh.rank()),
-                         snapshot.label ? snapshot.label->step : -1);
+                         snapshot.label ? std::optional(snapshot.label->step) : std::nullopt);
+  // A save stands before a snapshot of its step, since it may have been made later.
   if (newest.step) {
     snapshot.label.reset();
   } else if (snapshot.label) {
@@ -103,6 +104,7 @@ std::optional<int64_t> Manager::resume(const State& state) {
     newest.source = std::move(snapshot.source);
   }
 
+  if (!snapshot.trouble.empty()) run.tell("resume: " + snapshot.trouble);
   for (const auto& [step, reason] : snapshot.passed_over) {
     if (step > newest.step)
       run.tell(concat("resume: passed over the snapshot of step ", step, ": ", reason));
@@ -126,11 +128,7 @@ std::optional<int64_t> Manager::resume(const State& state) {
   }
   if (!run.snapshots) return newest.step;
 
-  run.snapshots->resumed(newest.step, snapshot.label);
-  if (snapshot.label && !snapshot.has_two_copies) {
-    this->snapshot(state, snapshot.label->step);
-    run.snapshots->settle();
-  }
+  run.snapshots->resumed(newest.step, snapshot);
   if (newest.step && run.mesh.rank() == 0) {
     std::cerr << concat("shardkit: resume: took step ", *newest.step, " from ",
                         snapshot.label ? "the snapshots in " : "", quote(run.resumed_from), "\n");
@@ -156,11 +154,11 @@ void Manager::save(const State& state, int64_t step, const Metrics& metrics) {
   // The channel compares the operations, and so the steps.
   run.channel().fail_together(concat("the save of step ", step), [&] { task.path = path(step); });
   const std::string root = io::parent_path(task.path);
-  std::shared_ptr<std::atomic<int64_t>> saved_step;
+  std::optional<store::local::Lineage> lineage;
   if (run.snapshots) {
-    run.snapshots->enter_step(step);
-    saved_step = run.snapshots->saved_step();
-    if (run.options.background) task.earlier = run.snapshots->copies_of(step);
+    Snapshotter::ForSave snapshot = run.snapshots->begin_save(step);
+    lineage = snapshot.lineage;
+    if (run.options.background) task.earlier = std::move(snapshot.copies);
   }
   task.before_writing = [root, step, incremental = run.options.incremental,
                          has_snapshots = run.snapshots != nullptr](io::FileSystem& files) {
@@ -172,10 +170,16 @@ void Manager::save(const State& state, int64_t step, const Metrics& metrics) {
         incremental ? folders.nearest_committed(step) : std::nullopt;
     return base ? folders.path(*base) : "";
   };
-  task.after_commit = [keeper = run.keeper, step, metrics, saved_step,
+  task.after_commit = [keeper = run.keeper, step, metrics, lineage, root,
+                       timeout = run.mesh.state()->timeout,
                        loaded = has_loaded_from(root)](Channel& channel) {
     keeper->adopt(step, metrics, channel, loaded);
-    if (saved_step) *saved_step = step;
+    if (lineage) {
+      store::WatchedFiles files(io::default_file_system(), channel, timeout);
+      files.fail_together("save", [&] {
+        if (channel.rank() == 0) store::local::write_lineage(files, root, *lineage);
+      });
+    }
     return prune_steps(*keeper, step, channel);
   };
   if (run.options.keep_best > 0 && !metrics.empty() && !metrics.contains(run.options.metric)) {

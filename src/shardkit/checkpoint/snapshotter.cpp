@@ -13,7 +13,6 @@
 #include "shardkit/checkpoint/load.h"
 #include "shardkit/comm/mesh_state.h"
 #include "shardkit/store/folder.h"
-#include "shardkit/store/local/lineage.h"
 #include "shardkit/store/local/publish.h"
 
 namespace shardkit::checkpoint {
@@ -93,40 +92,57 @@ bool Snapshotter::settle() {
   confirmed_ = last_.id;
   losses_ = 0;
   try {
+    if (!has_left_behind_ && last_.id != 0) leave_behind();
     if (std::exchange(has_unused_slots_, false)) hosts().remove_unused_slots();
-  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): they only take space
+  } catch (const PeerError&) {
+    throw;
+  } catch (const Error& error) {
+    tell_(error.what());
   }
   return true;
+}
+
+void Snapshotter::write_lineage(const std::function<void(io::FileSystem&)>& first) {
+  Channel& channel = *mesh_.state()->channel;
+  store::WatchedFiles files(io::default_file_system(), channel, mesh_.state()->timeout);
+  files.fail_together(kSnapshot, [&] {
+    if (channel.rank() != 0) return;
+    if (first) first(files);
+    store::local::write_lineage(files, root_, lineage_);
+  });
+}
+
+void Snapshotter::leave_behind() {
+  keeper_->leave_behind(last_.step, *mesh_.state()->channel, has_loaded_from(root_));
+  write_lineage([&](io::FileSystem& files) {
+    lineage_.saved_step =
+        store::StepFolders(root_, files).nearest_committed(last_.step).value_or(-1);
+  });
+  has_left_behind_ = true;
 }
 
 void Snapshotter::enter_step(int64_t step) {
   const bool goes_back = last_step_ && step < *last_step_;
   if (last_.attempt == 0 || goes_back) {
     Saver::of(mesh_).wait();  // Its failure is left for the next save to report.
-    settle();
-    if (goes_back) {
-      confirmed_ = 0;
-      *saved_step_ = -1;
-      last_.attempt = 0;
-      last_.id = 0;  // Should it still be confirmed, it protects nothing.
-    }
-    Channel& channel = *mesh_.state()->channel;
-    const store::local::Lineage lineage{
-        WireReader(channel.broadcast(kSnapshot, WireWriter().put(store::random_save_id()).take()))
-            .get<uint64_t>(),
-        confirmed_};
-    store::WatchedFiles files(io::default_file_system(), channel, mesh_.state()->timeout);
-    files.fail_together(kSnapshot, [&] {
-      if (channel.rank() == 0) write_lineage(files, root_, lineage);
-    });
-    last_.attempt = lineage.attempt;
+    // A snapshot that is still under way will protect nothing, even if it is confirmed.
+    if (goes_back) last_.attempt = last_.id = confirmed_ = 0;
+    const std::string drawn = WireWriter().put(store::random_save_id()).take();
+    lineage_ = {WireReader(mesh_.state()->channel->broadcast(kSnapshot, drawn)).get<uint64_t>(),
+                confirmed_, confirmed_ == 0 ? -1 : lineage_.saved_step};
+    write_lineage();
+    last_.attempt = lineage_.attempt;
     has_left_behind_ = false;
   }
   last_step_ = step;
 }
 
-std::shared_ptr<const StagedCopies> Snapshotter::copies_of(int64_t step) const {
-  return last_.step == step && last_.id != 0 ? copies_ : nullptr;
+Snapshotter::ForSave Snapshotter::begin_save(int64_t step) {
+  enter_step(step);
+  has_left_behind_ = true;  // The save sees to that.
+  if (last_.step != step || last_.id == 0) return {{lineage_.attempt, lineage_.base, step}};
+  deadline_ = std::chrono::steady_clock::now() + hosts().patience();
+  return {{lineage_.attempt, lineage_.base, step}, copies_};
 }
 
 std::string Snapshotter::stage(const State& state, bool may_differ) {
@@ -161,11 +177,6 @@ void Snapshotter::take(const State& state, int64_t step, bool may_differ) {
   });
   try {
     enter_step(step);
-    if (!has_left_behind_) {
-      Saver::of(mesh_).wait();
-      keeper_->leave_behind(step, channel, has_loaded_from(root_));
-    }
-    has_left_behind_ = true;
   } catch (const PeerError&) {
     throw;
   } catch (const Error& error) {
@@ -182,7 +193,6 @@ void Snapshotter::take(const State& state, int64_t step, bool may_differ) {
     return report_loss(step, trouble);
 
   last_.step = step;
-  last_.saved_step = *saved_step_;
   last_.id = checksum(WireWriter().put(last_.attempt).put(++last_.sequence).take());
   const auto downloaded = std::make_shared<std::promise<void>>();
   copies_ = shared_->staging.lend(shared_, downloaded->get_future());
@@ -211,13 +221,15 @@ store::local::Recovered Snapshotter::recover() {
   return store::local::recover(hosts(), root_, io::default_file_system(), *mesh_.state()->channel);
 }
 
-void Snapshotter::resumed(std::optional<int64_t> step,
-                          const std::optional<store::local::Label>& label) {
+void Snapshotter::resumed(std::optional<int64_t> step, const store::local::Recovered& snapshot) {
   last_step_ = step;
-  last_.attempt = 0;
-  last_.id = 0;
-  confirmed_ = label ? label->id : 0;
-  *saved_step_ = label ? label->saved_step : step.value_or(-1);
+  last_.attempt = last_.id = 0;
+  confirmed_ = snapshot.label ? snapshot.label->id : 0;
+  lineage_.saved_step = snapshot.saved_step;
+  has_unused_slots_ = true;
+  if (!snapshot.label) return;
+  if (const std::string trouble = snapshot.add_second_copies(); !trouble.empty())
+    tell_("resume: parts of the snapshot have only one copy: " + trouble);
 }
 
 void Snapshotter::clear() {

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <atomic>
 #include <chrono>
 #include <cstdint>
 #include <functional>
@@ -10,6 +9,7 @@
 
 #include "shardkit/checkpoint/saver.h"
 #include "shardkit/checkpoint/staging.h"
+#include "shardkit/store/local/lineage.h"
 #include "shardkit/store/local/recover.h"
 #include "shardkit/store/step_keeper.h"
 
@@ -40,22 +40,24 @@ class Snapshotter {
   void clear();
 
   store::local::Recovered recover();
-  /// The run goes on from this step, and from the snapshot with that label if there is one.
-  void resumed(std::optional<int64_t> step, const std::optional<store::local::Label>& label);
+  /// The run goes on from this step, and from that snapshot if it has a label.
+  void resumed(std::optional<int64_t> step, const store::local::Recovered& snapshot);
 
-  /// Before a save or a snapshot, so that no snapshot of another history can be taken for a later
-  /// one.
-  void enter_step(int64_t step);
-  /// For the save of a step: what the last snapshot has copied, if it is of that step.
-  [[nodiscard]] std::shared_ptr<const StagedCopies> copies_of(int64_t step) const;
-  /// Whoever commits a step sets it.
-  [[nodiscard]] const std::shared_ptr<std::atomic<int64_t>>& saved_step() const {
-    return saved_step_;
-  }
+  struct ForSave {
+    store::local::Lineage lineage;               ///< To be written once the step is committed.
+    std::shared_ptr<const StagedCopies> copies;  ///< The last snapshot's, if that is of this step.
+  };
+  ForSave begin_save(int64_t step);
 
  private:
   struct Shared;
 
+  /// Before a save or a snapshot, so that no snapshot of another history can be taken for a later
+  /// one.
+  void enter_step(int64_t step);
+  /// Once a snapshot stands, the steps in the root that are of another history no longer count.
+  void leave_behind();
+  void write_lineage(const std::function<void(io::FileSystem&)>& first = {});
   /// Returns why there is no room, if there is none on this rank.
   std::string stage(const State& state, bool may_differ);
   void report_loss(int64_t step, const std::string& reason);
@@ -66,7 +68,7 @@ class Snapshotter {
   Tell tell_;
   std::shared_ptr<Shared>
       shared_;  ///< With the thread of a snapshot, and a save that copies from it.
-  std::shared_ptr<std::atomic<int64_t>> saved_step_ = std::make_shared<std::atomic<int64_t>>(-1);
+  store::local::Lineage lineage_;
 
   store::local::Label last_;          ///< Its attempt is 0 until the lineage has been written.
   std::optional<int64_t> last_step_;  ///< That was resumed, saved or copied.

@@ -54,7 +54,7 @@ class ReadableFile {
 
   /// Announces ranges that will be read, perhaps twice. An object store fetches them now, and keeps
   /// them in memory.
-  virtual void prefetch(std::vector<ByteRange> /*ranges*/) const {}
+  virtual void prefetch(const std::vector<ByteRange>& /*ranges*/) const {}
 
   /// Checks the range against the file's size before it allocates.
   [[nodiscard]] std::string read_string(int64_t offset, int64_t length) const;

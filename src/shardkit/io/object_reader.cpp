@@ -67,7 +67,7 @@ class ReadableObject final : public ReadableFile {
     if (!joined.empty()) look(joined);
   }
 
-  void prefetch(std::vector<ByteRange> ranges) const override { reader_->keep(std::move(ranges)); }
+  void prefetch(const std::vector<ByteRange>& ranges) const override { reader_->keep(ranges); }
 
  private:
   std::shared_ptr<ObjectReader> reader_;

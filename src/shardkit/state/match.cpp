@@ -67,10 +67,10 @@ Dict positions_of(const OptimizerRequest& optimizer) {
 }
 
 /// Equal for the names of a tied weight, even where a shard is empty.
-using MemoryKey = std::tuple<const void*, int64_t, layout::Shape>;
+using MemoryKey = std::tuple<const void*, int64_t, layout::Shape, layout::Shape>;
 MemoryKey memory_key(const LocalTensor& tensor) {
   return {tensor.local.storage().unsafeGetStorageImpl(), tensor.local.storage_offset(),
-          tensor.shape};
+          tensor.shape, tensor.local.strides().vec()};
 }
 
 class Matcher {

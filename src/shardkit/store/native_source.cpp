@@ -129,7 +129,7 @@ class NativeSource final : public Source {
       ranges[overlap.file].push_back({piece.checksums_offset + (first * format::kChecksumBytes),
                                       count * format::kChecksumBytes});
     }
-    for (auto& [file, of_file] : ranges) index_.open(*file).prefetch(std::move(of_file));
+    for (const auto& [file, of_file] : ranges) index_.open(*file).prefetch(of_file);
   }
 
   void check_files(std::span<const ReadRequest> requests) override { find_overlaps(requests); }

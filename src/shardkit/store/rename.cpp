@@ -58,6 +58,9 @@ class Renamer {
             keeps_name
                 ? std::string(without_final_dot(moved->substr(0, moved->size() - name.size())))
                 : "";
+        // An optimizer's states must stay under this key, so they then move one by one.
+        if (name == "state" && !keeps_name && node.as_dict().find("param_groups") != nullptr)
+          targets_.erase(&child);
         together = together && keeps_name && target.value_or(parent) == parent;
         target = parent;
       }
@@ -68,6 +71,11 @@ class Renamer {
         fail("rename gives ", quote(other->second), " and ", quote(path), " the key ",
              quote(*target));
       if (target->empty()) fail("rename gives ", quote(path), " an empty key");
+      format::for_each_tensor(node, [&](const std::string& inner, const format::Value& /*leaf*/) {
+        if (!inner.empty() && rename_(join_keys(path, inner)) != join_keys(*target, inner))
+          fail("rename cannot move ", quote(join_keys(path, inner)), " by itself, but only all of ",
+               quote(path));
+      });
     }
     if (target) targets_[&node] = *target;
     return target;
@@ -118,7 +126,9 @@ class Renamer {
         if (!rest.empty() || is_branch(value))
           return insert(inner->as_dict(), rest, std::move(value));
       }
-      if (end == std::string::npos) return static_cast<void>(mapping.set(key, std::move(value)));
+      if (end != std::string::npos) continue;
+      if (inner != nullptr) fail("rename gives a value and a mapping the key ", quote(key));
+      return static_cast<void>(mapping.set(key, std::move(value)));
     }
     for (const auto& [name, child] : value.as_dict()) {
       name.is(format::Value::Kind::kString) ? insert(mapping, name.as_string(), child)

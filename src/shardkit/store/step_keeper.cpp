@@ -111,9 +111,10 @@ void StepKeeper::refresh(int64_t latest, io::FileSystem& files) {
   known_ = std::move(present);
 }
 
-NewestStep StepKeeper::resume(Channel& channel, const Progress& progress, int64_t after) {
-  NewestStep newest = folders_.newest_intact(channel, progress, after);
-  has_past_ = has_past_ || newest.step || after >= 0;
+NewestStep StepKeeper::resume(Channel& channel, const Progress& progress,
+                              std::optional<int64_t> first) {
+  NewestStep newest = folders_.newest_intact(channel, progress, first);
+  has_past_ = has_past_ || newest.step || first;
   const std::scoped_lock lock(mutex_);
   passed_over_.clear();
   for (const PassedOver& passed : newest.passed_over) passed_over_.insert(passed.step);

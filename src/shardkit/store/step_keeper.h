@@ -52,9 +52,10 @@ class StepKeeper {
   /// For rank 0. Reads the steps' manifests now, so that no save has to.
   void read_ahead();
 
-  /// `StepFolders::newest_intact`. The steps that it passes over no longer count. `after` is a step
+  /// `StepFolders::newest_intact`. The steps that it passes over no longer count. `first` is a step
   /// that the run has from elsewhere.
-  NewestStep resume(Channel& channel, const Progress& progress = {}, int64_t after = -1);
+  NewestStep resume(Channel& channel, const Progress& progress = {},
+                    std::optional<int64_t> first = {});
 
   /// Makes a step that was just committed the run's newest. Later steps are left from a run that
   /// went further; they are abandoned, and so are those that `resume` found damaged. The

@@ -163,13 +163,13 @@ StepVerdict StepFolders::verify(int64_t step, WatchedFiles& files, std::string_v
 }
 
 NewestStep StepFolders::newest_intact(Channel& channel, const Progress& progress,
-                                      int64_t after) const {
+                                      std::optional<int64_t> first) const {
   WireWriter listing;
   channel.fail_together("resume", [&] {
     if (channel.rank() != 0) return;
     const StepNames found = names();
     for (const int64_t step : found.live) {
-      if (step <= after) break;
+      if (step < first) break;
       const std::string folder = path(step);
       const std::shared_ptr<io::FileSystem> files = io::listed(*files_, folder);
       if (!is_folder(*files, folder)) continue;
@@ -180,7 +180,7 @@ NewestStep StepFolders::newest_intact(Channel& channel, const Progress& progress
       }
     }
     for (const int64_t step : found.abandoned) {
-      if (after < 0 && is_folder(*files_, path(step))) listing.put(step).put(true);
+      if (!first && is_folder(*files_, path(step))) listing.put(step).put(true);
     }
   });
   const std::string steps = channel.broadcast("resume", listing.take());

@@ -78,9 +78,9 @@ class StepFolders {
 
   /// The newest live step that verifies; here a step that DCP wrote counts too. Every rank must
   /// call it. Only damage passes over a step, since training would overwrite it.
-  /// Steps up to `after` are not looked at.
+  /// Steps before `first` are not looked at.
   NewestStep newest_intact(Channel& channel, const Progress& progress = {},
-                           int64_t after = -1) const;
+                           std::optional<int64_t> first = {}) const;
 
  private:
   [[nodiscard]] std::string marker_path(int64_t step) const;

@@ -58,6 +58,11 @@ Fields error_in(const Response& response) {
     fail_inconclusive(subject, "no AWS credentials were found; set AWS_ACCESS_KEY_ID and ",
                       "AWS_SECRET_ACCESS_KEY, or AWS_PROFILE");
   }
+  if (response.error == AWS_IO_TLS_ERROR_NEGOTIATION_FAILURE) {
+    fail_inconclusive(subject, "TLS with ", quote(client.url()),
+                      " failed; if it has a certificate ",
+                      "of your own, name that in AWS_CA_BUNDLE");
+  }
   if (response.status < 300)
     fail_inconclusive(subject, quote(client.url()), " failed: ", aws_error_str(response.error));
   fail_inconclusive(subject, quote(client.url()), " answered ", response.status,

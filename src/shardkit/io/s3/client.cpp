@@ -170,7 +170,7 @@ Client::Client(const std::string& bucket, const Settings& settings)
                                                              .tls_ctx = tls.get()};
   const auto credentials = owning(aws_credentials_provider_new_chain_default(allocator(), &chain),
                                   aws_credentials_provider_release, "look for AWS credentials");
-  aws_signing_config_aws signing{};
+  aws_signing_config_aws signing{.config_type = AWS_SIGNING_CONFIG_AWS};
   aws_s3_init_default_signing_config(&signing, cursor(settings.region), credentials.get());
 
   // The library's own default gives up early when many requests are throttled at once.
@@ -246,10 +246,19 @@ Call::Call(const Client& client, const Request& request)
       return AWS_OP_SUCCESS;
     };
   }
+  // The TLS library waits 10 to 30 s after it has refused a certificate, and would refuse it again.
+  options.telemetry_callback = [](aws_s3_meta_request* whole, aws_s3_request_metrics* attempt,
+                                  void* self) {
+    if (aws_s3_request_metrics_get_error_code(attempt) != AWS_IO_TLS_ERROR_NEGOTIATION_FAILURE)
+      return;
+    static_cast<Call*>(self)->response_.error = AWS_IO_TLS_ERROR_NEGOTIATION_FAILURE;
+    aws_s3_meta_request_cancel(whole);
+  };
   options.finish_callback = [](aws_s3_meta_request*, const aws_s3_meta_request_result* result,
                                void* self) {
     Call& call = *static_cast<Call*>(self);
-    call.response_.error = result->error_code;
+    if (result->error_code != AWS_ERROR_S3_CANCELED || call.response_.error == 0)
+      call.response_.error = result->error_code;
     call.response_.received = call.target_.len;
     call.response_.status = result->response_status;
     call.response_.headers.merge(fields_of(result->error_response_headers));

@@ -105,7 +105,7 @@ class ChunkedSource final : public Source {
       ranges[chunk.view.storage.file].push_back(
           range_of(chunk, request.box, dtype_size(tensors()[request.tensor].dtype)));
     });
-    for (auto& [file, of_file] : ranges) files_.open(file).prefetch(std::move(of_file));
+    for (const auto& [file, of_file] : ranges) files_.open(file).prefetch(of_file);
   }
 
   void check_files(std::span<const ReadRequest> requests) override {

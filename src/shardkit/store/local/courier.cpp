@@ -57,16 +57,19 @@ io::Socket ask(const Contact& server, std::chrono::milliseconds patience, Reques
   return link;
 }
 
+void send_range(const io::Socket& link, const SlotReader& slot, io::ByteRange range) {
+  constexpr int64_t kStrideBytes = int64_t{4} << 20;
+  for (int64_t at = range.offset; at < range.end(); at += kStrideBytes)
+    slot.inspect(at, std::min(kStrideBytes, range.end() - at),
+                 [&](io::Bytes bytes) { link.send(bytes); });
+}
+
 void serve_range(const io::Socket& link, const std::string& path, io::ByteRange range) {
   const std::unique_ptr<SlotReader> slot = SlotReader::open(path);
   const auto check = [&] {
     if (!slot) fail(quote(path), " is gone");
   };
-  if (!answer(link, check)) return;
-  constexpr int64_t kStrideBytes = int64_t{4} << 20;
-  for (int64_t at = range.offset; at < range.end(); at += kStrideBytes)
-    slot->inspect(at, std::min(kStrideBytes, range.end() - at),
-                  [&](io::Bytes bytes) { link.send(bytes); });
+  if (answer(link, check)) send_range(link, *slot, range);
 }
 
 }  // namespace
@@ -161,6 +164,20 @@ void send_copy(const Contact& to, std::chrono::milliseconds patience, int64_t in
   for (const io::Bytes& part : data_file) request.range.size += std::ssize(part);
   const io::Socket link = ask(to, patience, request);
   link.send(data_file);
+  link.send(io::as_bytes(manifest));
+  await_answer(link);
+}
+
+void send_copy(const Contact& to, std::chrono::milliseconds patience, int64_t index,
+               const SlotReader& slot) {
+  const std::string manifest = slot.read_manifest();
+  const io::Socket link = ask(to, patience,
+                              {.is_copy = 1,
+                               .slot = {1, index},
+                               .range = {0, slot.size()},
+                               .label = slot.label(),
+                               .manifest_size = std::ssize(manifest)});
+  send_range(link, slot, {0, slot.size()});
   link.send(io::as_bytes(manifest));
   await_answer(link);
 }

@@ -56,6 +56,10 @@ class SlotServer {
 void send_copy(const Contact& to, std::chrono::milliseconds patience, int64_t index, uint64_t keep,
                const Label& label, std::span<const io::Bytes> data_file, std::string_view manifest);
 
+/// Passes a slot of this host on.
+void send_copy(const Contact& to, std::chrono::milliseconds patience, int64_t index,
+               const SlotReader& slot);
+
 /// Reads from the data file in a slot.
 void fetch_range(const Contact& from, std::chrono::milliseconds patience, SlotName slot,
                  int64_t offset, io::MutableBytes target);

@@ -11,10 +11,12 @@
 
 namespace shardkit::store::local {
 
-/// It lies in the run's root, and is replaced whenever a job begins to write or goes back.
+/// It lies in the run's root, and is replaced whenever a job begins to write, goes back or saves.
 struct Lineage {
   uint64_t attempt = 0;  ///< Drawn at random. The snapshots since then carry it.
   uint64_t base = 0;     ///< The id of the snapshot that the attempt resumed from, or 0.
+  int64_t saved_step =
+      -1;  ///< The newest in the root. If that is taken away, the run was rolled back.
 };
 
 /// Nothing if there is none, or it is damaged.

@@ -47,7 +47,7 @@ std::optional<Run> read_run(const std::string& root, io::FileSystem& files, Chan
   return found.empty() ? std::nullopt : std::optional(found.front());
 }
 
-std::vector<Copy> list_own_copies(const Hosts& hosts) try {
+std::vector<Copy> list_own_copies(const Hosts& hosts, std::string& trouble) try {
   std::vector<Copy> copies;
   if (hosts.index() != 0) return copies;
   make_private_folder(hosts.folder());
@@ -56,8 +56,9 @@ std::vector<Copy> list_own_copies(const Hosts& hosts) try {
       copies.push_back({slot->label(), name, hosts.own()});
   }
   return copies;
-} catch (const Error&) {
-  return {};  // Like a host that is new.
+} catch (const Error& error) {
+  trouble = error.what();
+  return {};  // Like a host that is new: a disk that has died must not stop the job.
 }
 
 /// The copies of each snapshot of the run, newest first.
@@ -140,16 +141,44 @@ bool succeeds(const std::function<void()>& read) try {
   return false;
 }
 
-/// The ranks of each host share the reading of its copies. Returns the manifest, or nothing if no
-/// copy of that is intact, and leaves the copies that verify.
-std::optional<format::Manifest> keep_intact(std::vector<Copy>& copies, const Hosts& hosts,
-                                            Channel& channel) {
+/// This rank's share of those on its host.
+std::vector<Copy> own_share(const std::vector<Copy>& copies, const Hosts& hosts) {
   std::vector<Copy> mine;
   for (size_t turn = 0; const Copy& copy : copies) {
     if (copy.host == hosts.own() &&
         std::cmp_equal(turn++ % hosts.ranks_of(hosts.own()).size(), hosts.index()))
       mine.push_back(copy);
   }
+  return mine;
+}
+
+std::string add_second_copies(std::vector<Copy> copies, const Hosts& hosts, Channel& channel) {
+  // Beyond the slots that any rank writes, so the next snapshot that is confirmed clears them away.
+  constexpr int64_t kFirstSpare = 1'000'000;
+  if (hosts.count() == 1) return "";
+  const std::vector<int> lone = ranks_short_of(2, copies, copies.front().label.world_size);
+  std::set<int64_t> seen;
+  std::erase_if(copies, [&](const Copy& copy) {
+    return !std::ranges::binary_search(lone, copy.label.rank) ||
+           !seen.insert(copy.label.rank).second;
+  });
+  std::string trouble;
+  try {
+    for (const Copy& copy : own_share(copies, hosts)) {
+      send_copy(hosts.contact_of(hosts.server_on(hosts.next())), hosts.patience(),
+                kFirstSpare + copy.label.rank, *open_copy(hosts, copy));
+    }
+  } catch (const Error& error) {
+    trouble = error.what();
+  }
+  return channel.combine(kResume, trouble, first_present);
+}
+
+/// Returns the manifest, or nothing if no copy of that is intact, and leaves the copies that
+/// verify.
+std::optional<format::Manifest> keep_intact(std::vector<Copy>& copies, const Hosts& hosts,
+                                            Channel& channel) {
+  std::vector<Copy> mine = own_share(copies, hosts);
   std::string text;
   std::erase_if(mine, [&](const Copy& copy) {
     return copy.label.rank == 0 && !succeeds([&] {
@@ -181,31 +210,32 @@ Recovered recover(const Hosts& hosts, const std::string& root, io::FileSystem& f
   Recovered result;
   const std::optional<Run> run = read_run(root, files, channel);
   if (!run) return result;
-  for (std::vector<Copy>& copies :
-       group_by_snapshot(gather_lists(list_own_copies(hosts), channel), *run)) {
-    const Label any = copies.front().label;
-    std::vector<int> lacking = ranks_short_of(1, copies, any.world_size);
-    if (!lacking.empty()) {
-      result.passed_over.push_back({any.step, "no host has the part of " + name_ranks(lacking)});
-      continue;
+  const std::vector<Copy> all = gather_lists(list_own_copies(hosts, result.trouble), channel);
+  result.trouble = channel.combine(kResume, result.trouble, first_present);
+  result.saved_step = run->lineage.saved_step;
+  for (std::vector<Copy>& copies : group_by_snapshot(all, *run)) {
+    const Label label = copies.front().label;
+    if (result.saved_step > run->newest_step) {
+      result.passed_over.push_back(
+          {label.step, concat("step ", result.saved_step, " has been taken out of the run")});
+      break;
     }
-    const Label label =
-        std::ranges::find(copies, 0, [](const Copy& copy) { return copy.label.rank; })->label;
-    if (label.saved_step > run->newest_step) {
-      result.passed_over.push_back({label.step, concat("it follows step ", label.saved_step,
-                                                       ", which was taken out of the run")});
+    std::vector<int> lacking = ranks_short_of(1, copies, label.world_size);
+    if (!lacking.empty()) {
+      result.passed_over.push_back({label.step, "no host has the part of " + name_ranks(lacking)});
       continue;
     }
     std::optional<format::Manifest> manifest = keep_intact(copies, hosts, channel);
     lacking = manifest ? ranks_short_of(1, copies, label.world_size) : std::vector{0};
     if (!manifest || !lacking.empty()) {
-      result.passed_over.push_back(
-          {label.step, "every copy of the part of " + name_ranks(lacking) + " is damaged"});
+      result.passed_over.push_back({label.step, "every copy of the part of " + name_ranks(lacking) +
+                                                    " is damaged or unreadable"});
       continue;
     }
     result.label = label;
-    result.has_two_copies =
-        hosts.count() == 1 || ranks_short_of(2, copies, label.world_size).empty();
+    result.add_second_copies = [copies, &hosts, &channel] {
+      return add_second_copies(copies, hosts, channel);
+    };
     std::ranges::stable_partition(copies,
                                   [&](const Copy& copy) { return copy.host == hosts.own(); });
     result.source = open_snapshot(hosts, std::move(*manifest), copies);

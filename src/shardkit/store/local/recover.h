@@ -12,10 +12,14 @@
 namespace shardkit::store::local {
 
 struct Recovered {
-  std::optional<Label> label;  ///< Rank 0's. Nothing if no snapshot is covered.
+  std::optional<Label> label;  ///< Nothing if no snapshot is covered.
   /// It reads from this host where it can. The other hosts' ranks must stay until it is done.
   std::unique_ptr<Source> source;
-  bool has_two_copies = false;          ///< Of every part, or one if there is only one host.
+  /// Sends each part that only one host has to the next. Every rank must call it. Returns why that
+  /// failed, if it did.
+  std::function<std::string()> add_second_copies;
+  int64_t saved_step = -1;              ///< As in the lineage.
+  std::string trouble;                  ///< Why a host's snapshots could not be looked at.
   std::vector<PassedOver> passed_over;  ///< Newer snapshots.
 };
 

@@ -33,9 +33,8 @@ struct Front {
 
 class SlotFile {
  public:
-  explicit SlotFile(const std::string& path)
-      : path_(path),
-        number_(::open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600)) {
+  explicit SlotFile(const std::string& path, int flags = 0)
+      : path_(path), number_(::open(path.c_str(), flags | O_RDWR | O_CLOEXEC | O_NOFOLLOW, 0600)) {
     if (number_ < 0) fail_errno("cannot open " + quote(path));
   }
   SlotFile(const SlotFile&) = delete;
@@ -100,13 +99,19 @@ io::MutableBytes SlotWriter::begin(const std::string& folder, SlotName pair, uin
   Side& side = sides_.at(pair.side);
   begun_ = &side;
 
-  const SlotFile file(side.path = pair.path(folder));
-  file.write_front({});
+  side.path = pair.path(folder);
   struct stat facts{};
-  fstat(file.number(), &facts);
   const int64_t total = kLabelPage + size;
-  if (!side.mapping || side.inode != facts.st_ino || side.size != size || facts.st_size < total) {
+  if (side.mapping && side.size == size && lstat(side.path.c_str(), &facts) == 0 &&
+      facts.st_ino == side.inode && facts.st_size >= total) {
+    SlotFile(side.path).write_front({});
+  } else {
+    // A new file, since another process, such as a rank that was frozen, may have the old one
+    // mapped.
     side.mapping.reset();
+    unlink(side.path.c_str());
+    const SlotFile file(side.path, O_CREAT | O_EXCL);
+    fstat(file.number(), &facts);
     // Or a full file system would kill the process at its first write to the memory.
     errno = posix_fallocate(file.number(), 0, total);
     if (const int reason = errno; reason != 0) {
@@ -130,7 +135,8 @@ void SlotWriter::seal(const Label& label, std::span<const io::Bytes> data_file,
   const SlotFile file(begun_->path);
   struct stat facts{};
   if (fstat(file.number(), &facts) != 0 || facts.st_ino != begun_->inode)
-    fail(quote(begun_->path), " was deleted while it was being written");
+    fail(quote(begun_->path),
+         " was replaced while it was being written; another job uses this folder");
   const std::byte* start = begun_->mapping.get();
   const int64_t mapped = kLabelPage + begun_->size;
   int64_t end = mapped;

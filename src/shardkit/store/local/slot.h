@@ -35,7 +35,6 @@ struct Label {
   uint64_t attempt = 0;  ///< See lineage.h.
   int64_t sequence = 0;  ///< It rises within an attempt.
   int64_t step = 0;
-  int64_t saved_step = -1;  ///< The last that the run had in its root.
   int64_t rank = 0;
   int64_t world_size = 0;
 };
