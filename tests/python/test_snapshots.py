@@ -105,9 +105,8 @@ def test_a_flipped_bit_costs_that_copy_and_two_cost_the_step(tmp_path):
     for offsets, step in [((at,), 3) for at in (3, 4100, size - 2000, size - 9)] + [
         ((4100, 7000), 2)
     ]:
-        for path in slots(tmp_path / "a") + slots(tmp_path / "b"):
-            shutil.copy(whole / path.relative_to(tmp_path), path)
-        shutil.copy(whole / "run/snapshots.lineage", tmp_path / "run")
+        shutil.rmtree(tmp_path)
+        shutil.copytree(whole, tmp_path, symlinks=True)
         for path, offset in zip((own, copy), offsets, strict=False):
             content = bytearray(path.read_bytes())
             content[min(offset, len(content) - 9)] ^= 1
