@@ -178,7 +178,7 @@ def _settle_ties(
 
 
 def _materialise(model: Any, targets: set[str], names_of: list[list[str]]) -> None:
-    """Gives memory to what is on the meta device, and values to all that the checkpoint will not."""
+    """Gives memory to what is on the meta device, and values to what no checkpoint holds."""
 
     def tensors() -> dict[str, torch.Tensor]:
         parameters = model.named_parameters(remove_duplicate=False)
