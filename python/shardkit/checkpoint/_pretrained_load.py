@@ -107,7 +107,8 @@ class _Weights:
         return {key: self._tensors[position][1] for key, position in self._positions.items()}
 
     def dtype(self, key: str) -> torch.dtype:
-        return self._tensors[self._positions[key]][0]
+        dtype: torch.dtype = self._tensors[self._positions[key]][0]
+        return dtype
 
     def read(self, key: str, rows: range | None = None) -> torch.Tensor:
         sizes = list(self._tensors[self._positions[key]][1])
