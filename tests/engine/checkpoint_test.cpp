@@ -141,18 +141,25 @@ TEST_F(Checkpoint, TakesOverFromPython) {
   const char* folder = std::getenv("SHARDKIT_TEST_HANDOVER");
   if (folder == nullptr) GTEST_SKIP() << "Python's tests provide the checkpoint";
   namespace nn = torch::nn;
-  auto model = fully_shard(nn::Sequential(nn::Linear(5, 7), nn::Tanh(), nn::Linear(7, 2)), mesh);
-  optim::AdamW optimizer(model->parameters());
-  int64_t step = 0;
-  const State run{{"model", model}, {"optimizer", optimizer}, {"step", step}};
-  load(run, concat(folder, "/python"));
-  ASSERT_EQ(step, 2);
-  for (; step < 4; ++step) {
-    optimizer.zero_grad();
-    model->forward((at::arange(20.0).view({4, 5}) + step).sin()).square().mean().backward();
-    optimizer.step();
-  }
-  save(run, concat(folder, "/cpp"));
+  const auto take_over = [&]<typename Optimizer>(std::string_view name, bool bias) {
+    auto model =
+        fully_shard(nn::Sequential(nn::Linear(nn::LinearOptions(5, 7).bias(bias)), nn::Tanh(),
+                                   nn::Linear(nn::LinearOptions(7, 2).bias(bias))),
+                    mesh);
+    Optimizer optimizer(model->parameters());
+    int64_t step = 0;
+    const State run{{"model", model}, {"optimizer", optimizer}, {"step", step}};
+    load(run, concat(folder, "/python-", name));
+    ASSERT_EQ(step, 2);
+    for (; step < 4; ++step) {
+      optimizer.zero_grad();
+      model->forward((at::arange(20.0).view({4, 5}) + step).sin()).square().mean().backward();
+      optimizer.step();
+    }
+    save(run, concat(folder, "/cpp-", name));
+  };
+  take_over.operator()<optim::AdamW>("AdamW", true);
+  take_over.operator()<optim::Muon>("Muon", false);
 }
 
 TEST_F(Checkpoint, PlainValuesComeBackAsSaved) {
