@@ -1,6 +1,9 @@
 // soak_worker FOLDER LOCAL: trains until the step in FOLDER/last, and saves FOLDER/result. Rank 0
 // notes in FOLDER/events how far it has come, and every rank what its host holds at the start.
 #include <ATen/CPUGeneratorImpl.h>
+#include <torch/nn/modules/activation.h>
+#include <torch/nn/modules/container/sequential.h>
+#include <torch/nn/modules/linear.h>
 
 #include <filesystem>
 #include <fstream>

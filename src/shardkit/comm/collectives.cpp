@@ -116,7 +116,7 @@ class GlooCollectives final : public Collectives {
         from[peer].push_back(incoming(set, peer));
       }
     }
-    const Works works = {sockets_->exchange(std::move(to), std::move(from))};
+    Works works = {sockets_->exchange(std::move(to), std::move(from))};
     return waiter_.start([&](c10d::Backend& /*gloo*/) { return works; });
   }
 

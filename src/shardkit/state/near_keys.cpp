@@ -31,7 +31,7 @@ std::string suggest_key(const std::string& wanted, const std::vector<std::string
       4 * likeness(wanted, *nearest) < 3 * std::min(wanted.size(), nearest->size())) {
     return "";
   }
-  const std::string hint = concat("; it has ", quote(*nearest));
+  std::string hint = concat("; it has ", quote(*nearest));
 
   // The parts before the longest ending that is whole words in both.
   const std::string dotted = "." + wanted;
