@@ -14,6 +14,7 @@ from shardkit import _C
 from shardkit import _torch_private as private
 from shardkit._parts import parts_of
 from shardkit.checkpoint._api import LoadResult, load
+from shardkit.checkpoint._dcp import is_url
 from shardkit.checkpoint._ranks import fail_together, lock_of, mesh_for
 from shardkit.checkpoint._shards import copy_into, home_of
 from shardkit.checkpoint._transformers import (
@@ -54,9 +55,11 @@ def load_pretrained(
             folder = _find_folder(os.fspath(name_or_folder), revision)
         weights = _Weights(_C.open_source(os.fsencode(folder), mesh))
         with fail_together(mesh, _OPERATION):
-            plan = plan_conversions(model, get_model_state_dict(model), weights.shapes())
-            _check_fits(plan, get_model_state_dict(model), weights, folder)
-            names_of = _names_of_each_tensor(model)
+            state = get_model_state_dict(model)
+            plan = plan_conversions(model, state, weights.shapes())
+            _check_fits(plan, state, weights, folder)
+            names_of = _names_of_each_tensor(state)
+            del state  # Its tensors are about to be replaced.
             missing = _settle_ties(plan.renamed, plan.targets(), names_of, weights, mesh)
             missing = plan.worth_reporting(missing)
             if strict and missing:
@@ -81,7 +84,7 @@ def load_pretrained(
 
 
 def _find_folder(name: str, revision: str | None) -> str:
-    if "://" in name or os.path.exists(name):
+    if is_url(name) or os.path.exists(name):
         return name
     from huggingface_hub import snapshot_download
 
@@ -145,9 +148,9 @@ def _check_fits(
             raise _C.Error(f'"{key}" is quantised, as {stored}; load the unquantised model')
 
 
-def _names_of_each_tensor(model: nn.Module) -> list[list[str]]:
+def _names_of_each_tensor(state: dict[str, Any]) -> list[list[str]]:
     names = defaultdict(list)
-    for name, tensor in get_model_state_dict(model).items():
+    for name, tensor in state.items():
         if isinstance(tensor, torch.Tensor):
             local = private.local_of(tensor)
             names[local.untyped_storage(), local.storage_offset()].append(name)

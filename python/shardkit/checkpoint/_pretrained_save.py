@@ -18,6 +18,7 @@ from shardkit import _C
 from shardkit import _torch_private as private
 from shardkit._mesh import full_tensor
 from shardkit.checkpoint import _transformers
+from shardkit.checkpoint._dcp import is_url
 from shardkit.checkpoint._ranks import fail_together, lock_of, mesh_for
 from shardkit.checkpoint.state_dict import get_model_state_dict
 
@@ -53,7 +54,7 @@ def save_pretrained(
     root = Path(folder)
     with lock_of(mesh):
         with fail_together(mesh, _OPERATION):
-            if "://" in os.fspath(folder):
+            if is_url(os.fspath(folder)):
                 raise _C.Error("from_pretrained opens no URL; save to a folder, and copy that")
             if dtype is not None and not dtype.is_floating_point:
                 raise _C.Error(f"dtype is {dtype}; expected a floating-point one")

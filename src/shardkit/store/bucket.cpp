@@ -1,8 +1,7 @@
 // The commit protocol for a store with no renames and no locks. The committer does all but step 2.
 //
 // 1. Clear leftovers. Draw an id, and put the claim, shardkit-ID.pending. Check that two
-// conditional
-//    puts to it fail. While the save runs, put shardkit-ID.lease now and then.
+//    conditional puts to it fail. While the save runs, put shardkit-ID.lease now and then.
 // 2. Each writer checks that it sees the claim, and uploads its data files.
 // 3. Take the tag of manifest.json. If there is none, put the mark shardkit-ID.committing.
 // 4. Only then list the folder: the claim must be there, and every data file with its size.
@@ -16,9 +15,8 @@
 // a. For each save whose claim and lease are both old, put shardkit-ID.deleted, a tombstone, and
 //    delete the claim. That save can no longer pass step 4, but may have passed it.
 // b. If there is a tombstone, put the manifest again with one more line break, on the condition
-// that
-//    it has not changed. Its tag is then one that none of those saves has seen, so their step 5
-//    fails. With no manifest that cannot be done, so spare the saves that have a mark.
+//    that it has not changed. Its tag is then one that none of those saves has seen, so their step
+//    5 fails. With no manifest that cannot be done, so spare the saves that have a mark.
 // c. Delete the data files of saves with no claim, except those of the manifest and of .metadata.
 //    With no manifest, delete only those that have a tombstone.
 // d. Abort the uploads of the saves that have a tombstone, and delete the tombstones.
